@@ -1,0 +1,13 @@
+"""The errors whose message is meant to be read without a traceback."""
+
+
+class InputError(ValueError):
+    """A config, a data file or a checkpoint is unusable. Commands exit with code 2."""
+
+
+class JobError(RuntimeError):
+    """The job cannot start or go on. Commands exit with code 1."""
+
+
+class MismatchError(JobError):
+    """The ranks did different things. Every rank raises it, before any data is mixed."""
