@@ -1,0 +1,197 @@
+"""Building the parts of a run from its config."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from dpar.errors import InputError
+from dpar.train.config import Config
+from dpar.train.config.arguments import call
+from dpar.train.config.lookup import classes_in, find
+from dpar.train.config.signatures import parameters_of
+from dpar.train.models import MODELS
+from dpar.train.objectives import Objective
+from dpar.train.schedules import SCHEDULES
+
+
+def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, Any | None]:
+    """(train, validation or None): map-style data sets, or streams of this rank's batches."""
+    from dpar.data.readers import READERS
+
+    component = config.data
+    offered = {"rank": rank, "size": size, "batch_size": config.batch_size}
+    # A reader's `size` would be an option of its own.
+    is_reader = ":" not in component.name
+    result = call(component, find(component, READERS), offered={} if is_reader else offered)
+
+    # A list is itself a data set, unless it holds data sets, as random_split's does.
+    is_pair = isinstance(result, tuple) or (
+        isinstance(result, list) and bool(result) and isinstance(result[0], Dataset)
+    )
+    parts: list[Any] = list(result) if is_pair else [result, None]
+    expected = f"{component.name} must return (train, validation) or train alone"
+    if len(parts) != 2:
+        raise component.error(f"{expected}, not {len(parts)} values.")
+    train, validation = parts
+    for part in [train] if validation is None else parts:
+        usable = is_map_style(part) or isinstance(part, Iterable)
+        if not usable or isinstance(part, str | Mapping | torch.Tensor | np.ndarray):
+            raise component.error(
+                f"{expected}, each a data set or an iterable of batches, not {type(part).__name__}."
+                " Wrap tensors in torch.utils.data.TensorDataset."
+            )
+    if is_map_style(train) and len(train) == 0:
+        raise component.error("the training set has no samples.")
+    return train, validation
+
+
+def is_map_style(data: Any) -> bool:
+    """Whether `data` is indexed by sample, rather than a stream of batches."""
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return indexed and not isinstance(data, IterableDataset)
+
+
+def build_model(config: Config, train: Any) -> nn.Module:
+    """The model. `train` is asked for `input_shape` and `outputs` only if they are wanted."""
+    component = config.model
+    factory = find(component, MODELS)
+    parameters = parameters_of(factory)
+    offered = {}
+    for name, infer in (("input_shape", _input_shape), ("outputs", _outputs)):
+        if name in parameters and name not in component.options:
+            if (value := _described(train, name) or infer(train)) is not None:
+                offered[name] = tuple(value) if name == "input_shape" else value
+            elif parameters[name].default is inspect.Parameter.empty:
+                raise component.error(f"the data does not show `{name}`. Set model.{name}.")
+    model = call(component, factory, offered=offered)
+    if not isinstance(model, nn.Module):
+        raise component.error(
+            f"{component.name} returned {type(model).__name__}, not an nn.Module."
+        )
+    return model
+
+
+def _described(data: Any, name: str) -> Any:
+    description = getattr(data, "description", None)
+    return description.get(name) if isinstance(description, Mapping) else None
+
+
+def _first_sample(data: Any) -> tuple[Any, Any]:
+    """(input, target), or Nones if `data` does not show them."""
+    if not is_map_style(data) or getattr(data, "collate_fn", None):
+        return None, None
+    with torch.random.fork_rng(devices=[]):  # augmentation must not change the initial weights
+        sample = data[0]
+    if isinstance(sample, tuple | list) and len(sample) == 2:
+        return sample[0], sample[1]
+    return None, None
+
+
+def _input_shape(data: Any) -> tuple[int, ...] | None:
+    inputs, _ = _first_sample(data)
+    return tuple(inputs.shape) if hasattr(inputs, "shape") else None
+
+
+def _outputs(data: Any) -> int | None:
+    _, target = _first_sample(data)
+    if isinstance(target, float | np.floating | np.ndarray | torch.Tensor):
+        target = torch.as_tensor(target)
+        if target.is_floating_point():
+            return target.numel()
+    # One label does not tell how many classes there are.
+    while isinstance(data, Subset):
+        data = data.dataset
+    if (classes := getattr(data, "classes", None)) is not None:
+        return len(classes)
+    if isinstance(data, TensorDataset) and target is not None:
+        return int(data.tensors[-1].max()) + 1
+    return None
+
+
+def load_initial_weights(model: nn.Module, path: Path) -> None:
+    """Load a safetensors file that matches the model. Of tied weights it needs only one."""
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"init_weights: cannot read {path} as a safetensors file ({error}). "
+            "Save weights with safetensors.torch.save_model."
+        ) from None
+    own = model.state_dict(keep_vars=True)
+    loaded = {id(tensor) for name, tensor in own.items() if name in weights}
+    problems = {
+        "missing from the file": [name for name in own if id(own[name]) not in loaded],
+        "not in the model": [name for name in weights if name not in own],
+        "of another shape": [
+            f"{name} (file {list(tensor.shape)}, model {list(own[name].shape)})"
+            for name, tensor in weights.items()
+            if name in own and not nn.parameter.is_lazy(own[name])
+            if tensor.shape != own[name].shape
+        ],
+    }
+    found = [f"{kind}: {_some(names)}" for kind, names in problems.items() if names]
+    if found:
+        raise InputError(
+            f"init_weights: {path} does not fit the model. Weights {'; '.join(found)}."
+        )
+    model.load_state_dict(weights, strict=False)
+
+
+def _some(names: list[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" * (len(names) > shown))
+
+
+def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
+    """The plain optimizer, over the parameters that require a gradient."""
+    component = config.optimizer
+    factory = find(component, classes_in(torch.optim, Optimizer))
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise config.model.error("the model has no parameters to train.")
+    wants_model = next(iter(parameters_of(factory)), None) == "model"
+    optimizer = call(component, factory, model if wants_model else trainable)
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer).__name__
+        raise component.error(f"{component.name} returned {kind}, not a torch.optim.Optimizer.")
+    if needed := _required_arguments(type(optimizer).step):
+        raise component.error(f"{component.name} needs a {needed[0]} to step. Choose another.")
+    return optimizer
+
+
+def build_schedule(
+    config: Config, optimizer: Optimizer, total_steps: int | None
+) -> lr_scheduler.LRScheduler | None:
+    """The schedule, to be stepped after each optimizer step. `total_steps` is None if unknown."""
+    if (component := config.schedule) is None:
+        return None
+    factory = find(component, SCHEDULES | classes_in(lr_scheduler, lr_scheduler.LRScheduler))
+    offered = {} if total_steps is None else {"total_steps": total_steps}
+    schedule = call(component, factory, optimizer, offered=offered)
+    if not isinstance(schedule, lr_scheduler.LRScheduler):
+        kind = type(schedule).__name__
+        raise component.error(f"{component.name} returned {kind}, not an LRScheduler.")
+    if _required_arguments(type(schedule).step):
+        raise component.error(f"{component.name} needs a metric to step. Choose another.")
+    return schedule
+
+
+def _required_arguments(method: Any) -> list[str]:
+    return [
+        parameter.name
+        for parameter in list(inspect.signature(method).parameters.values())[1:]
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        and parameter.default is parameter.empty
+    ]
+
+
+def build_objective(config: Config) -> Objective:
+    return Objective(config.loss, config.metrics)

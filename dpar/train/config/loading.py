@@ -1,0 +1,195 @@
+"""A config file and its overrides to a Config, and back to YAML."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from dpar.errors import InputError
+from dpar.train.config.component import Component
+from dpar.train.config.document import MAX_DEPTH, Node, parse, read_document, scalar_value
+from dpar.train.config.messages import Place, describe, show, suggest
+from dpar.train.config.paths import absolute, absolute_name, annotated_paths, is_path_key
+from dpar.train.config.schema import Config, Section, to_plain
+from dpar.train.config.signatures import mentions, parameters_of
+
+_COMPONENT_KEYS = ("model", "data", "optimizer", "loss", "schedule")
+_PATH_KEYS = ("output", "init_weights")
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, apply `dotted.key=value` overrides and make every path absolute."""
+    path = Path(path)
+    root = read_document(path)
+    if not isinstance(root.value, dict):
+        found = "is empty" if root.value is None else f"holds {show(root.plain())}"
+        raise root.place.error(f"a config is made of `key: value` lines, but this one {found}.")
+    root = replace(root, place=replace(root.place, line=None))
+    for override in overrides:
+        root = _apply_override(root, override)
+
+    settings = {key: _setting(key, node) for key, node in root.value.items()}
+    if settings.get("output") is None:
+        settings["output"] = Path.cwd() / "runs" / path.stem
+    try:
+        return Config.model_validate(settings, context={"places": dict(_places("", root))})
+    except ValidationError as error:
+        raise _explain(error, root) from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML with every setting, which `load_config` reads back from any folder."""
+    settings = to_plain(config, for_json=False)
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave "1e-3" unquoted, and does not read all line breaks back.
+        quote = scalar_value(text) != text or not text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quote else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _apply_override(root: Node, override: str) -> Node:
+    place = Place(f"override {show(override)}", Path.cwd())
+    dotted, equals, text = override.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys) or len(keys) > MAX_DEPTH:
+        raise place.error("write it as dotted.key=value, for example optimizer.lr=0.01.")
+    if keys[0] == "loss" and "loss" not in root.value:
+        root = _assign(root, ["loss"], Node(Config.model_fields["loss"].default.name, place))
+    return _assign(root, keys, parse(text, place))
+
+
+def _assign(node: Node, keys: list[str], value: Node, parents: tuple[str, ...] = ()) -> Node:
+    """A copy of `node` with one value set. Aliases share nodes, so none is changed in place."""
+    if not keys:
+        return value
+    is_component = (len(parents) == 1 and parents[0] in _COMPONENT_KEYS) or (
+        len(parents) == 2 and parents[0] == "metrics"
+    )
+    if isinstance(node.value, dict):
+        children = dict(node.value)
+    elif node.value is None:
+        children = {}
+    elif is_component:
+        children = {"name": node}
+    else:
+        dotted = ".".join(parents)
+        raise value.place.error(f"{dotted} is {show(node.plain())} and has no keys. Set it whole.")
+    key: Any = next((key for key in children if str(key) == keys[0]), keys[0])
+    child = children.get(key, Node(None, value.place))
+    children[key] = _assign(child, keys[1:], value, (*parents, keys[0]))
+    return replace(node, value=children)
+
+
+def _setting(key: Any, node: Node) -> Any:
+    if key in _PATH_KEYS:
+        if isinstance(node.value, list | dict) or node.value == "":
+            raise node.place.error(f"{key}: should be a path, not {show(node.plain())}.")
+        return _path(node)
+    if key in _COMPONENT_KEYS:
+        return _component(key, node)
+    if key == "metrics" and isinstance(node.value, dict):
+        return {str(name): _component(f"{key}.{name}", item) for name, item in node.value.items()}
+    return node.plain()
+
+
+def _path(node: Node) -> Any:
+    if isinstance(node.value, list):
+        return [_path(item) for item in node.value]
+    if node.value is None or isinstance(node.value, dict | bool) or not node.text:
+        return node.plain()
+    return absolute(node.text, node.place)  # the text, since a folder may be called 007
+
+
+def _component(key: str, node: Node) -> Any:
+    is_mapping = isinstance(node.value, dict)
+    nodes = {str(k): v for k, v in node.value.items()} if is_mapping else {"name": node}
+    if "name" not in nodes:
+        for option, child in nodes.items():
+            if not (hint := suggest(option, ["name"])).startswith("The"):
+                raise child.place.error(f"unknown key '{key}.{option}'. {hint}")
+    try:
+        component = Component.parse(node.plain())
+    except ValueError:
+        return node.plain()  # the schema reports it
+    name = absolute_name(component.name, nodes["name"].place)
+    options = dict(component.options)
+    annotated = _annotated_paths(key, name) if options else set()
+    for option in options:
+        child = nodes[option]
+        if option in annotated or (":" in name and is_path_key(option, child.text, child.place)):
+            options[option] = _path(child)
+    return Component(name, options, key, {option: child.place for option, child in nodes.items()})
+
+
+def _annotated_paths(key: str, name: str) -> set[str]:
+    if ":" in name:
+        return annotated_paths(name)
+    if key != "data":
+        return set()
+    from dpar.data.readers import READERS  # imports torch, so only when it is needed
+
+    if (reader := READERS.get(name.lower())) is None:
+        return set()
+    return {name for name, p in parameters_of(reader).items() if mentions(p.annotation, Path)}
+
+
+def _places(key: str, node: Node) -> Iterator[tuple[str, Place]]:
+    yield key, node.place
+    if isinstance(node.value, dict):
+        for name, child in node.value.items():
+            yield from _places(f"{key}.{name}" if key else str(name), child)
+
+
+def _explain(failure: ValidationError, root: Node) -> InputError:
+    errors = failure.errors(include_url=False)
+    # A misspelt key also leaves the real one missing, so it is the one to report.
+    unknown = ("extra_forbidden", "invalid_key")
+    error = min(errors, key=lambda e: (e["type"] not in unknown, e["type"] == "missing"))
+    if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
+        return cause
+    keys, node = _follow(root, error["loc"])
+    dotted = ".".join(map(str, keys))
+    if error["type"] in unknown:
+        return node.place.error(f"unknown key '{dotted}'. {_suggest_key(keys)}")
+    if error["type"] == "missing":
+        missing = [".".join(map(str, e["loc"])) for e in errors if e["loc"][:-1] == keys]
+        return node.place.error(
+            f"add the required key{'s' * (len(missing) > 1)} {', '.join(missing)}."
+        )
+    same_value = [e for e in errors if e["loc"][: len(keys)] == keys]
+    return node.place.error(f"{dotted}: {describe(same_value, node.plain())}")
+
+
+def _follow(node: Node, location: tuple[Any, ...]) -> tuple[tuple[Any, ...], Node]:
+    """The longest start of pydantic's location that the document has, and the node there."""
+    for depth, key in enumerate(location):
+        children = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
+        if not isinstance(children, dict) or key not in children:
+            return location[:depth], node
+        node = children[key]
+    return location, node
+
+
+def _suggest_key(keys: tuple[Any, ...]) -> str:
+    sections = {"": list(Config.model_fields)}
+    for name, field in Config.model_fields.items():
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                sections[name] = list(kind.model_fields)
+    word, parent = str(keys[-1]), keys[0] if len(keys) > 1 else ""
+    for section, names in (sections | {"optimizer": ["lr", "weight_decay"]}).items():
+        if word in names:
+            return f"It belongs {f'under `{section}`' if section else 'at the top level'}."
+    if word.partition(".")[0] in sections[parent]:
+        return "Dotted keys are for overrides. In a file, nest the keys."
+    return suggest(word, sections[parent])

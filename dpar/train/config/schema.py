@@ -1,0 +1,231 @@
+"""Every key of a config, with its type, default and meaning."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from dpar.errors import InputError
+from dpar.train.config.component import Component
+from dpar.train.config.messages import NOWHERE, Place
+
+
+def _number(value: Any) -> Any:
+    # pydantic would read true as 1 and "5" as 5.
+    if isinstance(value, bool | str):
+        raise ValueError("should be a number")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _wire_dtype(value: Any) -> Any:
+    value = _lower(value)
+    return "fp16" if value == "float16" else "bf16" if value == "bfloat16" else value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+Seed = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(_number)]
+Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+PositiveAmount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Named = Annotated[Component, PlainValidator(Component.parse)]
+AnyCase = BeforeValidator(_lower)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        # A section whose keys are all commented out reads as null.
+        return {} if value is None else value
+
+
+class EarlyStopping(Section):
+    patience_epochs: PositiveCount
+    """Stop after this many epochs in a row without an improvement of `best.metric`."""
+    min_delta: Amount = 0.0
+    """The change that an improvement must exceed."""
+
+
+class Best(Section):
+    metric: str = "val_loss"
+    """The entry of metrics.jsonl that picks the best checkpoint and drives early stopping."""
+    mode: Annotated[Literal["min", "max"], AnyCase] = Field(default=None, validate_default=True)
+    """Which direction is better: max if the metric's name contains "accuracy", else min."""
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _default_mode(cls, mode: Any, info: ValidationInfo) -> Any:
+        if mode is not None:
+            return mode
+        return "max" if "accuracy" in info.data.get("metric", "").lower() else "min"
+
+
+class Loader(Section):
+    shuffle: bool = True
+    """Give the training data a new order in every epoch."""
+    workers: Count = 0
+    """Loading processes for each rank; 0 loads in the rank itself."""
+    drop_last: bool = False
+    """Leave out an epoch's last training batch if it is short."""
+
+
+class Gpus(Section):
+    exclude: list[Count] = []
+    """Indices of GPUs that no rank may take."""
+    lock: bool = False
+    """Lock each GPU taken, so that other dpar jobs on the host choose another."""
+
+
+class Checkpoint(Section):
+    every_steps: PositiveCount = 500
+    """Optimizer steps between checkpoints."""
+    keep: PositiveCount = 3
+    """How many of the newest checkpoints to keep, beside the best."""
+
+
+class Checks(Section):
+    drift_every_steps: Count = 200
+    """Steps between checks that the ranks hold the same weights; 0 turns them off."""
+    max_nonfinite_steps: PositiveCount = 25
+    """Stop the job after this many steps in a row with a non-finite gradient."""
+
+
+class Report(Section):
+    tensorboard: bool = True
+    """Write TensorBoard scalars."""
+    curves: bool = True
+    """Draw the learning curves into the output folder."""
+    profile_steps: Count = 0
+    """Steps to record in a profiler trace; 0 records none."""
+    prometheus_port: Port | None = None
+    """Serve Prometheus metrics on this port."""
+    prometheus_host: str = "127.0.0.1"
+    """The address that the metrics are served on."""
+
+
+@dataclass(frozen=True)
+class _Origin:
+    places: dict[str, Place] = field(default_factory=dict, compare=False)
+
+
+class Config(Section):
+    """A training run."""
+
+    seed: Seed = 0
+    """Seeds the initial weights, the data order and each rank's random stream."""
+    output: Path
+    """The run's folder. `load_config` defaults it to runs/<the config file's stem>."""
+    model: Named
+    """What to train."""
+    data: Named
+    """A reader, or a callable that returns (train, validation)."""
+    batch_size: PositiveCount
+    """Samples in one step, over all ranks."""
+    epochs: PositiveCount
+    """Passes over the training data."""
+    optimizer: Named
+    """A torch.optim class, or a callable."""
+    loss: Named = Component("cross_entropy", key="loss")
+    """What to minimise."""
+    metrics: dict[str, Named] | None = None
+    """What else to measure, by name. None takes the usual metric of the loss."""
+    schedule: Named | None = None
+    """The learning-rate schedule, stepped once for each optimizer step."""
+    clip_grad_norm: PositiveAmount | None = None
+    """Scale the global gradient down to at most this norm."""
+    micro_batches: PositiveCount = 1
+    """Run each global batch in this many parts, to save memory."""
+    init_weights: Path | None = None
+    """A safetensors file to start from."""
+    early_stopping: EarlyStopping | None = None
+    best: Best = Best()
+    loader: Loader = Loader()
+    sync_batchnorm: bool = True
+    """Take batch-norm statistics over the global batch."""
+    dtype: Annotated[Literal["float32", "float64"] | None, AnyCase] = None
+    """The dtype of weights and floating-point inputs. None keeps the model's own."""
+    precision: Annotated[Literal["fp32", "bf16", "mixed16"], AnyCase] = "fp32"
+    """The precision of the forward and backward passes."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """Where to compute."""
+    gpus: Gpus = Gpus()
+    backend: Annotated[Literal["auto", "nccl", "shm", "mpi"], AnyCase] = "auto"
+    """How ranks communicate."""
+    timeout_s: PositiveAmount = 600.0
+    """How long a rank waits for the others before it ends the job."""
+    shard: Annotated[bool | Literal["tensors"], AnyCase] = False
+    """Split the optimizer's state over the ranks; "tensors" keeps each tensor whole."""
+    wire_dtype: Annotated[Literal["fp16", "bf16"] | None, BeforeValidator(_wire_dtype)] = None
+    """Send gradients in 16 bits."""
+    double_buffering: bool = False
+    """Apply each gradient one step late, and reduce it during the next step."""
+    checkpoint: Checkpoint = Checkpoint()
+    checks: Checks = Checks()
+    report: Report = Report()
+
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
+
+    def model_post_init(self, context: Any, /) -> None:
+        if context:
+            self._origin = _Origin(context["places"])
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> "Config":
+        if self.double_buffering and (self.shard or self.precision == "mixed16"):
+            other = "shard" if self.shard else "precision: mixed16"
+            raise self.error("double_buffering", f"cannot be combined with `{other}`. Drop one.")
+        if self.dtype == "float64" and self.precision != "fp32":
+            raise self.error("precision", "cannot be combined with `dtype: float64`. Drop one.")
+        if "loss" in (self.metrics or {}):
+            raise self.error("metrics.loss", "this name is taken by the loss. Choose another.")
+        return self
+
+    def error(self, key: str, message: str) -> InputError:
+        """An error about a dotted key, with the file and line (or override) that set it."""
+        places, known = self._origin.places, key
+        while known and known not in places:
+            known = known.rpartition(".")[0]
+        return places.get(known, NOWHERE).error(f"{key}: {message}")
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting, defaults included, as plain JSON values."""
+        return to_plain(self)
+
+
+def to_plain(value: Any, *, for_json: bool = True) -> Any:
+    """Dicts, lists and scalars. JSON has no integer keys or infinities, so it gets text."""
+    if isinstance(value, Section):
+        value = dict(value)
+    elif isinstance(value, Component):
+        value = value.plain()
+    if isinstance(value, dict):
+        return {
+            str(key) if for_json else key: to_plain(item, for_json=for_json)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [to_plain(item, for_json=for_json) for item in value]
+    if isinstance(value, Path) or (
+        for_json and isinstance(value, float) and not math.isfinite(value)
+    ):
+        return str(value)
+    return value

@@ -1,0 +1,204 @@
+"""Running the model on a batch, and summing the loss and the metrics over it."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpar.errors import InputError
+from dpar.train import measures
+from dpar.train.config import Component
+from dpar.train.config.arguments import call, checked_options
+from dpar.train.config.lookup import classes_in, comes_from, find
+from dpar.train.config.signatures import parameters_of
+from dpar.train.measures import Sums
+
+TARGET_KEYS = ("labels", "label", "target", "y")
+
+# torch's losses go by their names in lower case, without underscores or a final "loss".
+_REGRESSION = {"mse", "mae", "l1", "smoothl1", "huber"}
+_ELEMENTWISE = _REGRESSION | {
+    *("bce", "bcewithlogits", "binarycrossentropy", "binarycrossentropywithlogits"),
+    *("poissonnll", "softmargin"),
+}
+# Their mean divides by the weight of the labels not ignored, which torch does not return.
+_CLASSIFICATION = {"crossentropy": measures.CrossEntropy, "nll": measures.NegativeLogLikelihood}
+
+
+class Objective:
+    """A loss and metrics. `metrics=None` takes the usual metric of the loss."""
+
+    def __init__(self, loss: Component, metrics: Mapping[str, Component] | None = None) -> None:
+        self._loss = _Measure(loss)
+        if self._loss.kind == "accuracy":
+            raise loss.error("accuracy has no gradient. List it under `metrics`.")
+        if metrics is None:
+            metrics = {}
+            if self._loss.kind in _CLASSIFICATION:
+                metrics = {"accuracy": Component("accuracy")}
+            elif self._loss.kind in _REGRESSION:
+                metrics = {"mae": Component("mae")}
+        self._metrics = {name: _Measure(_inherit(item, loss)) for name, item in metrics.items()}
+        self.metric_names: list[str] = list(metrics)
+        self._needs_target = not all(m.takes_batch for m in (self._loss, *self._metrics.values()))
+
+    def __call__(self, model: nn.Module, batch: Any) -> dict[str, Sums]:
+        """(total, count) over this rank's batch, for "loss" and for every metric."""
+        inputs, target = _split(batch)
+        if target is None and self._needs_target:
+            found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else "has one part"
+            raise InputError(
+                f"the batch {found}, and so no target. Give samples as (input, target), or as a "
+                f"dict with one of the keys {', '.join(TARGET_KEYS)}."
+            )
+        output = _run(model, inputs)
+        sums = {"loss": self._loss(output, target, batch)}
+        with torch.no_grad():
+            for name, metric in self._metrics.items():
+                total, count = metric(output, target, batch)
+                sums[name] = total.detach(), count
+        return sums
+
+    def predict(self, model: nn.Module, inputs: Any) -> Tensor:
+        return predict(model, inputs)
+
+
+def predict(model: nn.Module, inputs: Any) -> Tensor:
+    """The model's output for a tensor, a tuple of arguments or a dict of keyword arguments."""
+    if isinstance(inputs, Mapping):
+        inputs, _ = _split(inputs)
+    with torch.no_grad():
+        return _logits(_run(model, inputs))
+
+
+def _inherit(metric: Component, loss: Component) -> Component:
+    """Accuracy skips the labels that the loss skips, unless it is told otherwise."""
+    if metric.name.lower() != "accuracy" or "ignore_index" not in loss.options:
+        return metric
+    return replace(metric, options={"ignore_index": loss.options["ignore_index"]} | metric.options)
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        inputs = dict(batch)
+        key = next((key for key in TARGET_KEYS if key in inputs), None)
+        return inputs, inputs.pop(key, None)
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return batch[:-1], batch[-1]
+    return batch, None
+
+
+def _run(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def _logits(output: Any) -> Tensor:
+    is_dict = isinstance(output, Mapping)
+    logits = output.get("logits") if is_dict else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor):
+        raise InputError(
+            f"the model returned {type(output).__name__}. Predictions and the built-in losses and "
+            "metrics need a tensor, or an object with `logits`."
+        )
+    return logits
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+    elif hasattr(value, "logits"):
+        yield from _tensors(value.logits)
+
+
+class _Measure:
+    """One loss or metric, in any of the forms that a config can name."""
+
+    def __init__(self, component: Component) -> None:
+        torch_losses = {k: v for k, v in classes_in(nn, nn.Module).items() if k.endswith("Loss")}
+        factory = find(component, measures.MEASURES | torch_losses)
+        self._component = component
+        self.kind = None  # stays None for a user's own
+        if comes_from(factory, "torch") or comes_from(factory, "dpar"):
+            self.kind = factory.__name__.lower().replace("_", "").removesuffix("loss")
+        if comes_from(factory, "torch"):
+            options = dict(component.options)
+            if options.get("reduction") == "mean":
+                del options["reduction"]
+            if options.get("reduction", "batchmean") != "batchmean":
+                raise component.error("dpar takes the mean over all ranks. Remove it.", "reduction")
+            component = replace(component, options=options)
+            factory = _CLASSIFICATION.get(self.kind or "", factory)
+
+        is_class = isinstance(factory, type)
+        function = call(component, factory) if is_class else factory
+        self._module = function if isinstance(function, nn.Module) else None
+        self._placement: tuple[torch.device, torch.dtype] | None = None
+        if not callable(function):
+            raise component.error(f"instances of {component.name} cannot be called.")
+        signature = function if self._module is None else self._module.forward
+        options = checked_options(
+            replace(component, options={}) if is_class else component, signature, 2
+        )
+        self._function = functools.partial(function, **options)
+        self.takes_batch = list(parameters_of(signature))[1:2] == ["batch"]
+
+    def __call__(self, output: Any, target: Any, batch: Any) -> Sums:
+        if self.kind is not None:
+            output = measures.widen(_logits(output))
+            if not isinstance(target, Tensor):
+                raise self._component.error(
+                    f"needs tensors as targets, not {type(target).__name__}."
+                )
+            if self.kind in _ELEMENTWISE:
+                output, target = measures.aligned(output, target)
+        self._follow(output)
+        result = self._function(output, batch if self.takes_batch else target)
+
+        if isinstance(result, tuple | list) and len(result) == 2:
+            total, count = (torch.as_tensor(result[0]), result[1])
+            if total.dim() == 0 and getattr(count, "ndim", 0) == 0:
+                return measures.widen(total), count.detach() if isinstance(count, Tensor) else count
+        elif isinstance(result, Tensor) and result.dim() == 1:
+            return measures.widen(result).sum(), len(result)
+        elif isinstance(result, float | Tensor) and getattr(result, "ndim", 0) == 0:
+            return self._sums_of_mean(
+                measures.widen(torch.as_tensor(result)), output, target, batch
+            )
+        shapes = [list(tensor.shape) for tensor in _tensors(result)]
+        raise self._component.error(
+            f"{self._component.name} must return (total, count), a scalar mean or one value for "
+            f"each sample, not {type(result).__name__}{f' of shape {shapes}' if shapes else ''}."
+        )
+
+    def _follow(self, output: Any) -> None:
+        """Keep a module's own tensors, such as class weights, on the output's device."""
+        if self._module is None:
+            return
+        like = next((tensor for tensor in _tensors(output) if tensor.is_floating_point()), None)
+        if like is None:
+            return
+        placement = like.device, torch.promote_types(like.dtype, torch.float32)
+        if placement != self._placement:
+            self._module.to(*placement)
+            self._placement = placement
+
+    def _sums_of_mean(self, mean: Tensor, output: Any, target: Any, batch: Any) -> Sums:
+        samples = next((len(t) for t in _tensors([target, batch, output]) if t.dim() > 0), None)
+        if samples is None:
+            raise self._component.error("cannot count this batch's samples. Return (total, count).")
+        if samples > 0:
+            return mean * samples, samples
+        # The mean of nothing is NaN. Backward must still pass through the model, because the
+        # other ranks wait for this one in batch norm.
+        empty = [t.sum() for t in _tensors(output) if t.numel() == 0 and t.requires_grad]
+        if empty:
+            return torch.stack([total.to(mean.dtype) for total in empty]).sum(), 0
+        return torch.where(torch.zeros_like(mean, dtype=torch.bool), mean, 0), 0
