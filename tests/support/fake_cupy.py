@@ -55,6 +55,7 @@ def modules():
         RawModule=RawModule,
         ndarray=ndarray,
         asarray=asarray,
+        ascontiguousarray=ascontiguousarray,
         empty=empty,
         zeros=zeros,
     )
@@ -179,6 +180,9 @@ class ndarray:
     def __getitem__(self, index):
         return ndarray(np.asarray(self._host[index]))
 
+    def __setitem__(self, index, value):
+        self._host[index] = value._host if isinstance(value, ndarray) else value
+
     def __len__(self):
         return len(self._host)
 
@@ -214,6 +218,10 @@ def asarray(a, dtype=None):
     array._host[...] = host
     _note("upload", array=array)
     return array
+
+
+def ascontiguousarray(a):
+    return a if a.flags.c_contiguous else asarray(a._host)
 
 
 class PinnedMemoryPointer(bytearray):
