@@ -65,11 +65,11 @@ def build_model(config: Config, train: Any) -> nn.Module:
     component = config.model
     factory = find(component, MODELS)
     parameters = parameters_of(factory)
-    offered = {}
+    offered: dict[str, Any] = {}
     for name, infer in (("input_shape", _input_shape), ("outputs", _outputs)):
         if name in parameters and name not in component.options:
             if (value := _described(train, name) or infer(train)) is not None:
-                offered[name] = tuple(value) if name == "input_shape" else value
+                offered[name] = tuple(value) if isinstance(value, list) else value
             elif parameters[name].default is inspect.Parameter.empty:
                 raise component.error(f"the data does not show `{name}`. Set model.{name}.")
     model = call(component, factory, offered=offered)

@@ -1,8 +1,8 @@
 """Running the model on a batch, and summing the loss and the metrics over it."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -118,6 +118,10 @@ def _tensors(value: Any) -> Iterator[Tensor]:
         yield from _tensors(value.logits)
 
 
+def _is_scalar(value: Any) -> bool:
+    return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
 class _Measure:
     """One loss or metric, in any of the forms that a config can name."""
 
@@ -126,16 +130,16 @@ class _Measure:
         factory = find(component, measures.MEASURES | torch_losses)
         self._component = component
         self.kind = None  # stays None for a user's own
-        if comes_from(factory, "torch") or comes_from(factory, "dpar"):
+        if hasattr(factory, "__name__") and any(comes_from(factory, p) for p in ("torch", "dpar")):
             self.kind = factory.__name__.lower().replace("_", "").removesuffix("loss")
-        if comes_from(factory, "torch"):
+        if self.kind and comes_from(factory, "torch"):
             options = dict(component.options)
             if options.get("reduction") == "mean":
                 del options["reduction"]
             if options.get("reduction", "batchmean") != "batchmean":
                 raise component.error("dpar takes the mean over all ranks. Remove it.", "reduction")
             component = replace(component, options=options)
-            factory = _CLASSIFICATION.get(self.kind or "", factory)
+            factory = _CLASSIFICATION.get(self.kind, factory)
 
         is_class = isinstance(factory, type)
         function = call(component, factory) if is_class else factory
@@ -144,10 +148,10 @@ class _Measure:
         if not callable(function):
             raise component.error(f"instances of {component.name} cannot be called.")
         signature = function if self._module is None else self._module.forward
-        options = checked_options(
+        self._options = checked_options(
             replace(component, options={}) if is_class else component, signature, 2
         )
-        self._function = functools.partial(function, **options)
+        self._function = function
         self.takes_batch = list(parameters_of(signature))[1:2] == ["batch"]
 
     def __call__(self, output: Any, target: Any, batch: Any) -> Sums:
@@ -160,18 +164,16 @@ class _Measure:
             if self.kind in _ELEMENTWISE:
                 output, target = measures.aligned(output, target)
         self._follow(output)
-        result = self._function(output, batch if self.takes_batch else target)
+        result = self._function(output, batch if self.takes_batch else target, **self._options)
 
         if isinstance(result, tuple | list) and len(result) == 2:
-            total, count = (torch.as_tensor(result[0]), result[1])
-            if total.dim() == 0 and getattr(count, "ndim", 0) == 0:
-                return measures.widen(total), count.detach() if isinstance(count, Tensor) else count
+            total, count = result
+            if _is_scalar(total) and _is_scalar(count):
+                return self._tensor(total), count.detach() if isinstance(count, Tensor) else count
         elif isinstance(result, Tensor) and result.dim() == 1:
             return measures.widen(result).sum(), len(result)
-        elif isinstance(result, float | Tensor) and getattr(result, "ndim", 0) == 0:
-            return self._sums_of_mean(
-                measures.widen(torch.as_tensor(result)), output, target, batch
-            )
+        elif _is_scalar(result):
+            return self._sums_of_mean(self._tensor(result), output, target, batch)
         shapes = [list(tensor.shape) for tensor in _tensors(result)]
         raise self._component.error(
             f"{self._component.name} must return (total, count), a scalar mean or one value for "
@@ -179,16 +181,25 @@ class _Measure:
         )
 
     def _follow(self, output: Any) -> None:
-        """Keep a module's own tensors, such as class weights, on the output's device."""
-        if self._module is None:
-            return
+        """Keep the measure's own tensors, such as class weights, on the output's device."""
         like = next((tensor for tensor in _tensors(output) if tensor.is_floating_point()), None)
         if like is None:
             return
         placement = like.device, torch.promote_types(like.dtype, torch.float32)
-        if placement != self._placement:
+        if placement == self._placement:
+            return
+        self._placement = placement
+        if self._module is not None:
             self._module.to(*placement)
-            self._placement = placement
+        for name, option in self._options.items():
+            if isinstance(option, Tensor) and option.is_floating_point():
+                self._options[name] = option.to(*placement)
+
+    def _tensor(self, scalar: Any) -> Tensor:
+        if isinstance(scalar, Tensor):
+            return measures.widen(scalar)
+        device = self._placement[0] if self._placement else None
+        return torch.full((), float(scalar), dtype=torch.float64, device=device)
 
     def _sums_of_mean(self, mean: Tensor, output: Any, target: Any, batch: Any) -> Sums:
         samples = next((len(t) for t in _tensors([target, batch, output]) if t.dim() > 0), None)

@@ -17,6 +17,13 @@ from dpar.train.config.paths import absolute
 from dpar.train.config.signatures import alternatives, mentions, parameters_of
 
 _SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_KINDS = {
+    bool: "true or false",
+    int: "a number",
+    float: "a number",
+    list: "a list",
+    tuple: "a list",
+}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -36,7 +43,7 @@ def call(
     try:
         return factory(*positional, **options)
     except InputError as error:
-        if comes_from(factory, "dpar"):
+        if _is_ours(component, factory):
             raise component.error(str(error)) from None
         raise
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -78,11 +85,16 @@ def checked_options(
     return options
 
 
+def _is_ours(component: Component, factory: Factory) -> bool:
+    is_builtin = ":" not in component.name and not comes_from(factory, "torch")
+    return is_builtin or comes_from(factory, "dpar")
+
+
 def _convert(component: Component, factory: Factory, parameter: Parameter, value: Any) -> Any:
     name, annotation = parameter.name, parameter.annotation
     if mentions(annotation, Path):
         value = _paths(component, name, value)
-    if comes_from(factory, "dpar") and annotation is not Parameter.empty:
+    if _is_ours(component, factory) and annotation is not Parameter.empty:
         return _validate(component, name, annotation, value)
 
     # Other code's annotations are often loose, so they only serve to catch what YAML got wrong.
@@ -91,13 +103,13 @@ def _convert(component: Component, factory: Factory, parameter: Parameter, value
         isinstance(parameter.default, bool) or comes_from(factory, "torch")
     ):
         kinds = [type(parameter.default)]
-    if isinstance(value, str) and str not in kinds:
-        if bool in kinds and value.lower() in _SWITCH_WORDS:
-            return _SWITCH_WORDS[value.lower()]
-        expected = [kind for kind in kinds if kind not in (type(None), torch.Tensor)]
-        if expected and all(kind in (bool, int, float, list, tuple) for kind in expected):
-            message = f"should not be text, but is {show(value)}.{text_hint(value)}"
-            raise component.error(message, name)
+    if isinstance(value, bool | str) and type(value) not in kinds:
+        if bool in kinds and str(value).lower() in _SWITCH_WORDS:
+            return _SWITCH_WORDS[str(value).lower()]
+        expected = [_KINDS.get(kind) for kind in kinds if kind not in (type(None), torch.Tensor)]
+        if expected and all(expected):
+            wish = " or ".join(map(str, dict.fromkeys(expected)))
+            raise component.error(f"should be {wish}, not {show(value)}.{text_hint(value)}", name)
     if isinstance(value, list) and list not in kinds:
         if tuple in kinds:
             return tuple(value)
@@ -135,7 +147,7 @@ def _validate(component: Component, name: str, annotation: Any, value: Any) -> A
 
 
 def _blamed_option(component: Component, message: str) -> str | None:
-    """The option whose name, or else whose value, an error message quotes."""
+    """The option whose name, or else whose value, an error message quotes, or the only one."""
     words = set(re.findall(r"[-\w.]*\w", message))
     by_name = [name for name in component.options if name in words]
     by_value = [
@@ -143,4 +155,5 @@ def _blamed_option(component: Component, message: str) -> str | None:
         for name, value in component.options.items()
         if any(str(item) in words for item in (value if isinstance(value, list) else [value]))
     ]
-    return next(iter(by_name + by_value), None)
+    only = list(component.options) if len(component.options) == 1 else []
+    return next(iter(by_name + by_value + only), None)

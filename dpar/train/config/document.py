@@ -6,6 +6,7 @@ PyYAML parses. The tree is built here from its events, because its own loaders f
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,11 @@ _BASED_INTEGER = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _NON_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+# What web pages and word processors put in place of a space or a quote.
+_ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
+_LOOKALIKE = re.compile(f"^{_ODD_SPACE}|(?<=:){_ODD_SPACE}|{_ODD_SPACE}$|^[\u2018\u201c\u201e]")
+_TOO_DEEP = f"a config may be nested at most {MAX_DEPTH} levels deep."
+_MERGE = object()
 _LONGEST_NUMBER = 100
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -85,6 +91,11 @@ def scalar_value(text: str) -> Any:
     return text
 
 
+def needs_quotes(text: str) -> bool:
+    """Whether this text, written unquoted, would be refused or read as something else."""
+    return scalar_value(text) != text or not text.isprintable() or bool(_LOOKALIKE.search(text))
+
+
 def _decode(data: bytes, place: Place) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
@@ -113,14 +124,28 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, place: Place) -> Excep
     message = f"invalid YAML: {error.problem}"
     if start and start.line != index and place.line is not None:
         message += f" ({error.context} that starts on line {start.line + 1})"
-    line = "".join(text.splitlines()[index : index + 1])
-    if re.match(r" *\t", line):
+    lines = [*text.splitlines(), ""]
+    line = lines[min(index, len(lines) - 1)]
+    # The parser may notice a line later.
+    for suspect in range(max(0, index - 1), min(index + 1, len(lines))):
+        if lookalike := _LOOKALIKE.search(lines[suspect]):
+            return _lookalike_error(lookalike[0], _at_line(place, suspect))
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit of its own
+        return _at_line(place, index).error(_TOO_DEEP)
+    if line.startswith("```"):
+        message += ". Remove the Markdown code fence"
+    elif re.match(r" *\t", line):
         message += ". Indent with spaces, not tabs"
     elif "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
         message += ". Put text with backslashes in single quotes"
     elif "mapping values" in str(error.problem):
         message += ". Check the indentation, and quote text that contains ': '"
     return _at_line(place, index).error(message + ".")
+
+
+def _lookalike_error(character: str, place: Place) -> Exception:
+    name = unicodedata.name(character).lower()
+    return place.error(f"replace the {name} (U+{ord(character):04X}) with a plain space or quote.")
 
 
 class _TreeBuilder:
@@ -164,6 +189,8 @@ class _TreeBuilder:
             raise place.error(f"the YAML tag {show(tag)} is not supported. Write a plain value.")
         if isinstance(event, yaml.ScalarEvent):
             is_text = tag in ("!", "str") or (not tag and bool(event.style))
+            if not is_text and (lookalike := _LOOKALIKE.search(event.value)):
+                raise _lookalike_error(lookalike[0], place)
             value = event.value if is_text else scalar_value(event.value)
             if tag == "float" and isinstance(value, int):
                 value = float(value)
@@ -188,13 +215,21 @@ class _TreeBuilder:
             key = self._node(event, depth)
             if isinstance(key.value, list | dict):
                 raise key.place.error("a key must be a name, not a list or a mapping.")
-            name = key.value if type(key.value) is int else key.text
+            name: Any = key.value if type(key.value) is int else key.text
+            if name == "<<" and not getattr(event, "style", None):
+                name = _MERGE
             if name in own:
                 first = own[name].place.line
                 also = f", here and on line {first}" if first else ""
-                raise key.place.error(f"the key '{name}' appears twice{also}. Keep one.")
-            own[name] = replace(self._node(next(self._events), depth), place=key.place)
-        if (merge := own.pop("<<", None)) is None:
+                raise key.place.error(f"the key '{key.text}' appears twice{also}. Keep one.")
+            node = replace(self._node(next(self._events), depth), place=key.place)
+            if own and type(key.value) in (int, float) and node.value is None and not node.text:
+                # {lr: 0,001} is the two entries `lr: 0` and `001`.
+                raise key.place.error(
+                    f"{key.text} stands alone after a comma. Write numbers without commas."
+                )
+            own[name] = node
+        if (merge := own.pop(_MERGE, None)) is None:
             return own
         for source in merge.value if isinstance(merge.value, list) else [merge]:
             if not isinstance(source.value, dict):
@@ -208,7 +243,7 @@ class _TreeBuilder:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise place.error(f"a config may be nested at most {MAX_DEPTH} levels deep.")
+            raise place.error(_TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             raise place.error(
                 f"a config may hold at most {MAX_VALUES:,} keys and values and "

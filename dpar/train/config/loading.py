@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dpar.errors import InputError
 from dpar.train.config.component import Component
-from dpar.train.config.document import MAX_DEPTH, Node, parse, read_document, scalar_value
+from dpar.train.config.document import MAX_DEPTH, Node, needs_quotes, parse, read_document
 from dpar.train.config.messages import Place, describe, show, suggest
 from dpar.train.config.paths import absolute, absolute_name, annotated_paths, is_path_key
 from dpar.train.config.schema import Config, Section, to_plain
@@ -49,9 +49,9 @@ def dump_config(config: Config) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        # PyYAML would leave "1e-3" unquoted, and does not read all line breaks back.
-        quote = scalar_value(text) != text or not text.isprintable()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quote else None)
+        # PyYAML quotes by the rules of YAML 1.1, in which 1e-3 is text.
+        style = '"' if needs_quotes(text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -46,8 +46,9 @@ def suggest(word: str, choices: Iterable[str], noun: str = "keys") -> str:
     spelling = word[:100].lower().replace("-", "_")
     initials = "".join(part[:1] for part in spelling.split("_"))
     close = difflib.get_close_matches(spelling, by_lower, n=1, cutoff=0.7)
-    if not close and len(initials) > 1 and initials in by_lower:  # learning_rate -> lr
-        close = [initials]
+    close += [choice for choice in by_lower if choice.startswith(f"{spelling}_")]  # without a unit
+    if len(initials) > 1 and initials in by_lower:  # learning_rate for lr
+        close.append(initials)
     if close:
         return f"Did you mean '{by_lower[close[0]]}'?"
     if not by_lower:
