@@ -104,6 +104,13 @@ def assemble(
         if held_out is None:
             return training, None
         return training, LabelledDataset(source, targets, held_out, transform, description)
+    numbered = not isinstance(validation.labels.values, list)
+    if names and classes is None and numbered and isinstance(train.labels.values, list):
+        # The order of sorted names is ours, so the file's numbers cannot refer to it.
+        raise InputError(
+            f"{validation.origin} numbers its classes, but {train.origin} names them. "
+            "Use names in both, or give their order in `classes`."
+        )
     other_targets = _targets(validation, names)
     ours, theirs = _form(train, targets), _form(validation, other_targets)
     if ours != theirs:

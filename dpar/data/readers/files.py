@@ -14,7 +14,9 @@ from dpar.errors import InputError
 MAX_ARRAY_BYTES = 8 * 2**30
 MAX_TEXT_BYTES = 2 * 2**30
 MAX_IMAGE_BYTES = 2**29
-MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_PIXELS = 150_000_000
+
+_READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def check_size(where: object, size_bytes: int, limit_bytes: int, fix: str) -> None:
@@ -36,11 +38,15 @@ def require_file(path: Path) -> None:
         raise InputError(f"{path} {problem}. Give the path of the data file.")
 
 
-def list_folder(path: Path) -> list[Path]:
-    """The folder's entries in name order, without the system's own."""
+def require_folder(path: Path) -> None:
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give the path of the folder that holds the data.")
+
+
+def list_folder(path: Path) -> list[Path]:
+    """The folder's entries in name order, without the system's own."""
+    require_folder(path)
     with reading(path):
         return [path / name for name in sorted(p.name for p in path.iterdir()) if not stray(name)]
 
@@ -53,11 +59,12 @@ def stray(name: str) -> bool:
 @contextmanager
 def reading(where: object, *also: type[Exception]) -> Iterator[None]:
     """Turn a failure to read or decompress, or any of `also`, into an InputError."""
+    failures: tuple[type[Exception], ...] = _READ_FAILURES + also
     try:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *also) as error:
+    except failures as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(
                 f"Cannot read {where}: {error.strerror}. Check the path and its permissions."

@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from dpar.data.readers.options import Classes
 from dpar.data.readers.source import require_finite
+from dpar.data.readers.text import clean
 from dpar.errors import InputError
 
 MAX_CLASSES = 10_000_000
@@ -19,6 +21,18 @@ _WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
 class Labels:
     values: np.ndarray | list[str]  # Numbers, or class names.
     where: Callable[[int], str]  # Names a label's place in its file.
+
+
+def labels_of_files(labels: dict[Path, np.ndarray]) -> Labels:
+    """The labels of several files, end to end."""
+    files = list(labels)
+    starts = np.cumsum([0, *map(len, labels.values())])
+
+    def where(row: int) -> str:
+        index = int(np.searchsorted(starts, row, side="right")) - 1
+        return f"{files[index]}, sample {row - starts[index]}"
+
+    return Labels(np.concatenate(list(labels.values())), where)
 
 
 def regression_targets(labels: Labels) -> np.ndarray:
@@ -85,7 +99,7 @@ def _given_names(classes: int | list[str | int]) -> list[str]:
     count = classes if isinstance(classes, int) else len(classes)
     if not 1 <= count <= MAX_CLASSES:
         raise InputError(f"`classes` gives {count} classes. Give 1 to {MAX_CLASSES}.")
-    names = [str(name) for name in (range(count) if isinstance(classes, int) else classes)]
+    names = [clean(str(name)) for name in (range(count) if isinstance(classes, int) else classes)]
     name, repeats = Counter(names).most_common(1)[0]
     if repeats > 1:
         raise InputError(f"`classes` lists {name!r} {repeats} times. List each class once.")

@@ -39,7 +39,8 @@ class Transform:
     def __call__(self, samples: np.ndarray, *, augment: bool = False) -> torch.Tensor:
         """Transform a batch. With `augment`, its samples share one crop and flip."""
         # Wide types stay wide until they are centred, so large values keep their differences.
-        x = samples.astype(np.float64 if _is_wide(samples.dtype) else np.float32, order="C")
+        narrow = self.divisor != 1 or np.can_cast(samples.dtype, np.float32)
+        x: np.ndarray = samples.astype(np.float32 if narrow else np.float64, order="C")
         if self.divisor != 1:
             x /= self.divisor
         if self.resize and list(x.shape[2:]) != self.resize:
@@ -87,10 +88,6 @@ def height_and_width(key: str, size: Size) -> list[int] | None:
             f"{MAX_IMAGE_PIXELS:,} pixels in all."
         )
     return pair
-
-
-def _is_wide(dtype: np.dtype) -> bool:
-    return not np.can_cast(dtype, np.float32)
 
 
 def _geometry(source: Source, options: ImageOptions) -> Transform:
