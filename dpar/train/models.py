@@ -45,12 +45,12 @@ def cnn(
     width: PositiveInt = 128,
     dropout: Dropout = 0.0,
 ) -> nn.Sequential:
-    """Two blocks of convolution, batch norm and pooling, then two linear layers."""
+    """Two blocks of convolution, pooling and batch norm, then two linear layers."""
     previous, rows, columns = _image_shape(input_shape, smallest=4)
     layers: list[nn.Module] = []
     for count in channels:
-        # Pooling and ReLU commute, and this order leaves ReLU a quarter of the work.
-        layers += [_conv(previous, count), nn.BatchNorm2d(count), nn.MaxPool2d(2), nn.ReLU()]
+        # Pooling first leaves batch norm and ReLU a quarter of the work.
+        layers += [_conv(previous, count), nn.MaxPool2d(2), nn.BatchNorm2d(count), nn.ReLU()]
         previous, rows, columns = count, rows // 2, columns // 2
     return _image_model(
         *layers,

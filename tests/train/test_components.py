@@ -60,7 +60,7 @@ def build_all(config):
         ("model", "mlp", "width: true", "should be a number"),
         ("model", "mlp", "dropout: 1.5", "less than 1"),
         ("model", "cnn", "channels: 3", "should be a list"),
-        ("model", "cnn", "channels: [3]", "[3]"),
+        ("model", "cnn", "channels: [3]", "should be a longer list"),
         ("model", "cnn", "channels: [3, '4']", "Remove the quotes"),
         ("model", "job.py:net", "wdth: 3", "Did you mean 'width'?"),
         ("schedule", "cosine", "warmup_step: 3", "Did you mean 'warmup_steps'?"),

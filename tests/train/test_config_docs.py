@@ -81,7 +81,7 @@ def test_every_builtin_is_listed_with_its_options(heading, builtins):
 
 
 def test_the_limits_are_stated():
-    limits = document.MAX_BYTES, document.MAX_DEPTH, document.MAX_VALUES, document.MAX_CHARACTERS
+    limits = [value for name, value in vars(document).items() if name.startswith("MAX_")]
     stated = re.findall(r"\| ([\d,]+)[ a-z]* \|$", PAGE.partition("| Limit |")[2], re.MULTILINE)
     assert stated == [f"{limit:,}" for limit in limits]
 

@@ -100,6 +100,7 @@ MISTAKES = {
     "a key must be a name": "a: {{b}}",
     "'<<' takes a mapping": "<<: 3",
     "at most 1,048,576 bytes": "#" * (document.MAX_BYTES + 1),
+    "at most 1,000 characters": f"? {'k' * 1001}\n: 1",
     "line 1: .*32 levels": "[" * 100_000,
     "line 33: .*32 levels": "a0: &a0 x\n"
     + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99)),

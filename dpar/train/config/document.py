@@ -18,6 +18,7 @@ from dpar.train.config.messages import Place, show
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
+MAX_KEY_CHARACTERS = 1000
 MAX_VALUES = 100_000  # with aliases expanded
 MAX_CHARACTERS = 4 << 20  # likewise
 
@@ -215,6 +216,8 @@ class _TreeBuilder:
             key = self._node(event, depth)
             if isinstance(key.value, list | dict):
                 raise key.place.error("a key must be a name, not a list or a mapping.")
+            if len(key.text) > MAX_KEY_CHARACTERS:
+                raise key.place.error(f"a key may have at most {MAX_KEY_CHARACTERS:,} characters.")
             name: Any = key.value if type(key.value) is int else key.text
             if name == "<<" and not getattr(event, "style", None):
                 name = _MERGE

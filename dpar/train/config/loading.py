@@ -36,7 +36,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     if settings.get("output") is None:
         settings["output"] = Path.cwd() / "runs" / path.stem
     try:
-        return Config.model_validate(settings, context={"places": dict(_places("", root))})
+        return Config.model_validate(settings, context={"places": dict(_places((), root))})
     except ValidationError as error:
         raise _explain(error, root) from None
 
@@ -143,11 +143,11 @@ def _annotated_paths(key: str, name: str) -> set[str]:
     return {name for name, p in parameters_of(reader).items() if mentions(p.annotation, Path)}
 
 
-def _places(key: str, node: Node) -> Iterator[tuple[str, Place]]:
-    yield key, node.place
+def _places(keys: tuple[str, ...], node: Node) -> Iterator[tuple[tuple[str, ...], Place]]:
+    yield keys, node.place
     if isinstance(node.value, dict):
         for name, child in node.value.items():
-            yield from _places(f"{key}.{name}" if key else str(name), child)
+            yield from _places((*keys, str(name)), child)
 
 
 def _explain(failure: ValidationError, root: Node) -> InputError:

@@ -80,6 +80,8 @@ def describe(errors: Iterable[ErrorDetails], value: Any) -> str:
 def _wish(error: ErrorDetails) -> str:
     if error["type"] in ("model_type", "dict_type"):
         return "should hold `key: value` pairs"
+    if error["type"] == "missing":
+        return "should be a longer list"
     if error["type"] == "tuple_type":
         return "should be a list"
     message = re.sub(r"^(Value error,|Input|String|List|Tuple) ", "", error["msg"])

@@ -124,7 +124,7 @@ class Report(Section):
 
 @dataclass(frozen=True)
 class _Origin:
-    places: dict[str, Place] = field(default_factory=dict, compare=False)
+    places: dict[tuple[str, ...], Place] = field(default_factory=dict, compare=False)
 
 
 class Config(Section):
@@ -201,9 +201,9 @@ class Config(Section):
 
     def error(self, key: str, message: str) -> InputError:
         """An error about a dotted key, with the file and line (or override) that set it."""
-        places, known = self._origin.places, key
+        places, known = self._origin.places, tuple(key.split("."))
         while known and known not in places:
-            known = known.rpartition(".")[0]
+            known = known[:-1]
         return places.get(known, NOWHERE).error(f"{key}: {message}")
 
     def resolved(self) -> dict[str, Any]:
