@@ -75,7 +75,8 @@ class CpuKernels:
     def gather_window(
         self, addresses: Sequence[int], index: int, window: np.ndarray, scale: float = 1.0
     ) -> None:
-        if raw := self._raw[index]:
+        # Scaling afterwards must leave a missing tensor's zeros as they are.
+        if 0 < scale <= 1 and (raw := self._raw[index]):
             target = window.view(np.uint8).data
             for tensor, begin, end, start, stop in raw:
                 address = addresses[tensor]

@@ -1,0 +1,1 @@
+"""Back ends: the few primitives on which the communicator is built."""

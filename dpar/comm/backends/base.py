@@ -1,0 +1,49 @@
+"""What a back end supplies, and the arithmetic that the host back ends share."""
+
+from typing import Protocol
+
+import numpy as np
+
+from dpar.comm.arrays import Buffer
+from dpar.kernels.table import DTYPES
+
+OPERATIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+HALF_DTYPES = DTYPES[:2]
+
+Header = tuple[int, int, int]
+
+
+class Backend(Protocol):
+    """The communicator has checked that all ranks make the same call before any of these runs."""
+
+    def allreduce(self, buffer: Buffer, op: str) -> None: ...
+
+    def broadcast(self, buffer: Buffer, root: int) -> None: ...
+
+    def allgather(self, mine: Buffer, everyones: Buffer) -> None: ...
+
+    def reduce_scatter(self, whole: Buffer, mine: Buffer, op: str) -> None: ...
+
+
+class HostBackend(Backend, Protocol):
+    def exchange(self, header: Header) -> list[Header]:
+        """Every rank's header. It has a fixed size, so ranks that disagree can still swap it."""
+
+
+def reduce_rows(rows: np.ndarray, op: str, out: np.ndarray) -> None:
+    """Combine a 2-D array's rows in order, accumulating 16-bit floats in float32."""
+    operation = OPERATIONS[op]
+    with np.errstate(all="ignore"):
+        if rows.dtype in HALF_DTYPES:
+            out[:] = operation.reduce(rows.astype(np.float32), axis=0)
+        elif len(rows) == 1:
+            out[:] = rows[0]
+        else:
+            operation(rows[0], rows[1], out=out)
+            for row in rows[2:]:
+                operation(out, row, out=out)

@@ -1,0 +1,41 @@
+"""Chooses and connects the back end for arrays in host memory."""
+
+from mpi4py import MPI
+
+from dpar.comm.backends.base import HostBackend
+from dpar.comm.backends.mpi import MpiBackend
+from dpar.comm.backends.segment import open_segment
+from dpar.comm.backends.shm import ShmBackend
+from dpar.comm.backends.two_level import TwoLevelBackend
+from dpar.comm.watch.group import Wait
+from dpar.comm.watch.report import say
+from dpar.comm.watch.supervisor import split_by_host
+
+
+def connect_host_backend(comm: MPI.Intracomm, wait: Wait, *, shared_memory: bool) -> HostBackend:
+    """Collective. The back end has `comm` to itself from here on."""
+    everyone = MpiBackend(comm, wait)
+    if not shared_memory:
+        return everyone
+
+    host = split_by_host(comm)
+    local_rank, local_size = host.rank, host.size
+    local, problem = None, None
+    if local_size > 1:
+        try:
+            local = ShmBackend(open_segment(host, wait))
+        except OSError as error:
+            problem = f"on {MPI.Get_processor_name()}, {error}"
+    host.Free()
+    if problems := [text for text in comm.allgather(problem) if text]:
+        if comm.rank == 0:
+            say(
+                f"warning: {problems[0]}. Falling back to plain MPI, which is slower. Enlarge "
+                "shared memory: --shm-size in Docker, a memory-backed emptyDir in Kubernetes."
+            )
+        return everyone
+    if local is not None and local_size == comm.size:
+        return local
+    leaders = comm.Split(0 if local_rank == 0 else MPI.UNDEFINED, comm.rank)
+    across = MpiBackend(MPI.Intracomm(leaders), wait) if local_rank == 0 else None
+    return TwoLevelBackend(everyone, local, across)

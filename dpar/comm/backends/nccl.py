@@ -1,0 +1,91 @@
+"""NCCL through CuPy. Calls are queued on CuPy's current stream and return at once."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from dpar.comm.arrays import Buffer
+from dpar.comm.gpu import Gpu
+from dpar.comm.watch.group import Group
+
+DATATYPES = {
+    "bool": "NCCL_UINT8",
+    "int8": "NCCL_INT8",
+    "uint8": "NCCL_UINT8",
+    "int32": "NCCL_INT32",
+    "uint32": "NCCL_UINT32",
+    "int64": "NCCL_INT64",
+    "uint64": "NCCL_UINT64",
+    "float16": "NCCL_FLOAT16",
+    "bfloat16": "NCCL_BFLOAT16",
+    "float32": "NCCL_FLOAT32",
+    "float64": "NCCL_FLOAT64",
+}
+OPERATIONS = {"sum": "NCCL_SUM", "prod": "NCCL_PROD", "max": "NCCL_MAX", "min": "NCCL_MIN"}
+_BOOLEAN_OPERATIONS = {"sum": "max", "prod": "min"}
+
+
+class NcclBackend:
+    _live: ClassVar["weakref.WeakSet[NcclBackend]"] = weakref.WeakSet()
+
+    def __init__(
+        self, gpu: Gpu, rank: int, size: int, group: Group, from_rank_0: Callable[[Any], Any]
+    ) -> None:
+        from cupy.cuda import nccl
+
+        self._nccl, self._gpu, self._group = nccl, gpu, group
+        unique_id = from_rank_0(nccl.get_unique_id() if rank == 0 else None)
+        with gpu.scope(None), group.blocking():
+            self._comm = nccl.NcclCommunicator(size, unique_id, rank)
+            # NCCL runs a communicator's calls in order, so one event after the latest covers all.
+            self._finished = gpu.event()
+        self._queued_at: float | None = None
+        self._live.add(self)
+        group.device_pending_since = self._pending_since
+
+    @property
+    def is_alone_on_gpu(self) -> bool:
+        """Communicators that run at the same time on one GPU can deadlock."""
+        return len(self._live) == 1
+
+    def allreduce(self, buffer: Buffer, op: str) -> None:
+        self._run(self._comm.allReduce, buffer, buffer, *self._reduction(buffer, op))
+
+    def broadcast(self, buffer: Buffer, root: int) -> None:
+        self._run(self._comm.broadcast, buffer, buffer, buffer.nbytes, self._nccl.NCCL_UINT8, root)
+
+    def allgather(self, mine: Buffer, everyones: Buffer) -> None:
+        self._run(self._comm.allGather, mine, everyones, mine.nbytes, self._nccl.NCCL_UINT8)
+
+    def reduce_scatter(self, whole: Buffer, mine: Buffer, op: str) -> None:
+        self._run(self._comm.reduceScatter, whole, mine, *self._reduction(mine, op))
+
+    def _reduction(self, buffer: Buffer, op: str) -> tuple[int, int, int]:
+        if buffer.dtype.kind == "b":
+            op = _BOOLEAN_OPERATIONS.get(op, op)
+        if op == "sum":
+            buffer = buffer.as_real()
+        if buffer.dtype.name not in DATATYPES:
+            raise TypeError(f"NCCL has no {op} of {buffer.dtype}; cast the array, or use the CPU")
+        datatype = getattr(self._nccl, DATATYPES[buffer.dtype.name])
+        return buffer.elements, datatype, getattr(self._nccl, OPERATIONS[op])
+
+    def _run(self, call: Callable[..., None], source: Buffer, target: Buffer, *rest: int) -> None:
+        if not source.elements:
+            return
+        stream = self._gpu.current_stream()
+        # A communicator's first calls block while NCCL connects the ranks.
+        with self._group.blocking():
+            call(source.address, target.address, *rest, stream.ptr)
+        self._finished.record(stream)
+        self._queued_at = time.monotonic()
+
+    def _pending_since(self) -> float | None:
+        """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
+        queued_at = self._queued_at
+        if queued_at is None:
+            return None
+        with self._gpu.scope(None):
+            self._comm.check_async_error()
+            return None if self._finished.done else queued_at

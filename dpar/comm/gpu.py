@@ -1,0 +1,78 @@
+"""The few CUDA services that the communicator needs, through CuPy."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from dpar.comm.arrays import Buffer, is_tensor
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self.index = index
+        self._cupy = cupy
+        self._pinned: Any = None
+        self._pinned_bytes = 0
+        self._torch_streams: dict[int, Any] = {}
+
+    def make_current(self) -> None:
+        self._cupy.cuda.Device(self.index).use()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.set_device(self.index)
+
+    @contextmanager
+    def scope(self, array: Any) -> Iterator[None]:
+        """Make CuPy use this GPU, and the stream on which `array`'s library is working."""
+        with (
+            self._cupy.cuda.Device(self.index),
+            self._torch_stream() if is_tensor(array) else nullcontext(),
+        ):
+            yield
+
+    def current_stream(self) -> Any:
+        return self._cupy.cuda.get_current_stream()
+
+    def side_stream(self) -> Any:
+        # A high priority lets communication start while backward's kernels fill the GPU.
+        return self._cupy.cuda.Stream(non_blocking=True, priority=-1)
+
+    def event(self) -> Any:
+        return self._cupy.cuda.Event(block=False, disable_timing=True)
+
+    def zeros(self, elements: int, dtype: np.dtype) -> tuple[Buffer, Any]:
+        """New device memory, and the object that owns it."""
+        owner = self._cupy.zeros(elements * dtype.itemsize, np.uint8)
+        return Buffer(owner.data.ptr, elements, dtype, self.index), owner
+
+    def download(self, source: Buffer, room_for: Buffer | None = None) -> list[Buffer]:
+        """A pinned copy of `source`, then pinned room for a result. Valid until the next call."""
+        aligned = -(-source.nbytes // 256) * 256
+        needed = max(256, aligned + (room_for.nbytes if room_for else 0))
+        if self._pinned_bytes < needed:
+            self._pinned, self._pinned_bytes = self._cupy.cuda.alloc_pinned_memory(needed), needed
+        staged = [Buffer(self._pinned.ptr, source.elements, source.dtype)]
+        if room_for is not None:
+            staged.append(Buffer(self._pinned.ptr + aligned, room_for.elements, room_for.dtype))
+        self._copy(source, staged[0], self._cupy.cuda.runtime.memcpyDeviceToHost)
+        return staged
+
+    def upload(self, source: Buffer, target: Buffer) -> None:
+        self._copy(source, target, self._cupy.cuda.runtime.memcpyHostToDevice)
+
+    def _copy(self, source: Buffer, target: Buffer, direction: int) -> None:
+        if source.elements:
+            stream = self.current_stream()
+            copy = self._cupy.cuda.runtime.memcpyAsync
+            copy(target.address, source.address, source.nbytes, direction, stream.ptr)
+            stream.synchronize()
+
+    def _torch_stream(self) -> Any:
+        stream = sys.modules["torch"].cuda.current_stream(self.index)
+        if stream.cuda_stream not in self._torch_streams:
+            self._torch_streams[stream.cuda_stream] = self._cupy.cuda.Stream.from_external(stream)
+        return self._torch_streams[stream.cuda_stream]

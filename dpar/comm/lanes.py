@@ -1,0 +1,122 @@
+"""Lanes run allreduces in the order given, while the caller goes on computing."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from dpar.comm.arrays import Buffer
+from dpar.comm.backends.base import Backend
+from dpar.comm.backends.nccl import NcclBackend
+from dpar.comm.gpu import Gpu
+from dpar.comm.watch.group import Group, Wait
+
+# The thread shares its core with backward, and only has to keep the socket buffers filled.
+_BACKGROUND_NAP_S = 0.001
+
+
+class Lane(Protocol):
+    @property
+    def overlaps(self) -> bool: ...
+
+    def submit(self, buffer: Buffer) -> None: ...
+
+    def drain(self) -> None:
+        """Order the caller's later work after everything submitted."""
+
+
+class DirectLane:
+    """For back ends that cannot work in the background."""
+
+    overlaps = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def submit(self, buffer: Buffer) -> None:
+        self._backend.allreduce(buffer, "sum")
+
+    def drain(self) -> None:
+        """Everything submitted has finished."""
+
+
+class StreamLane:
+    """A side stream on the one NCCL communicator, which thus keeps a single order of calls."""
+
+    def __init__(self, gpu: Gpu, backend: NcclBackend) -> None:
+        self._gpu, self._backend = gpu, backend
+        with gpu.scope(None):
+            self._stream, self._event = gpu.side_stream(), gpu.event()
+
+    @property
+    def overlaps(self) -> bool:
+        return self._backend.is_alone_on_gpu
+
+    def submit(self, buffer: Buffer) -> None:
+        if not self.overlaps:
+            self._backend.allreduce(buffer, "sum")
+            return
+        self._event.record(self._gpu.current_stream())
+        self._stream.wait_event(self._event)
+        with self._stream:
+            self._backend.allreduce(buffer, "sum")
+
+    def drain(self) -> None:
+        self._event.record(self._stream)
+        self._gpu.current_stream().wait_event(self._event)
+
+
+class ThreadLane:
+    """A thread with a host back end of its own."""
+
+    overlaps = True
+
+    def __init__(self, connect: Callable[[Wait], Backend], group: Group) -> None:
+        self._backend, self._group = connect(self._wait), group
+        self._queue: queue.SimpleQueue[Buffer | None] = queue.SimpleQueue()
+        self._submitted = self._finished = 0
+        self._idle = threading.Event()
+        self._error: Exception | None = None
+        self._awaited = self._closed = False
+        self._thread = threading.Thread(target=self._run, name="dpar-lane", daemon=True)
+        self._thread.start()
+
+    def submit(self, buffer: Buffer) -> None:
+        self._submitted += 1
+        self._queue.put(buffer)
+
+    def drain(self) -> None:
+        self._awaited = True
+        while self._finished < self._submitted and self._error is None:
+            with self._group.blocking():
+                self._idle.wait()
+            self._idle.clear()
+        self._awaited = False
+        if self._error is not None:
+            raise self._error
+
+    def close(self) -> None:
+        """Finish what is in flight, since MPI must not be finalised under it."""
+        self._awaited = True
+        self._queue.put(None)
+        self._thread.join(self._group.timeout_s)
+        self._closed = True
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while (buffer := self._queue.get()) is not None:
+                self._backend.allreduce(buffer, "sum")
+                self._finished += 1
+                self._idle.set()
+        except Exception as error:
+            self._error = error
+            self._idle.set()
+
+    def _wait(self, ready: Callable[[], object]) -> None:
+        # One poll moves only one stage of an MPI transfer along.
+        while not any(ready() for _ in range(8)):
+            if self._closed:
+                raise TimeoutError("the other ranks never joined a background allreduce")
+            time.sleep(_BACKGROUND_NAP_S / 10 if self._awaited else _BACKGROUND_NAP_S)

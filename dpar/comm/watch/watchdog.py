@@ -1,0 +1,192 @@
+"""The thread that times every wait, and the protocol by which one rank speaks for the job."""
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from dpar.comm.watch import report
+from dpar.comm.watch.group import Group
+from dpar.comm.watch.journal import Journal
+from dpar.comm.watch.mailbox import Mailbox
+from dpar.comm.watch.report import say
+
+_TICK_S = 0.1
+_ANSWER_S = 1.5
+_LATEST_WARNING_S = 60
+# Telling a few successors that a rank has left is enough: one of them will wait for it.
+_SUCCESSORS_TOLD = 8
+
+
+class Watchdog:
+    """Watches the communicators made from the ranks of `comm`."""
+
+    def __init__(self, comm: MPI.Intracomm, journal: Journal) -> None:
+        self.comm = comm
+        self.names: list[str] = comm.allgather(journal.name)
+        self._journal = journal
+        self._mailbox = Mailbox(comm)
+        self._groups: dict[int, Group] = {}
+        self._lock = threading.RLock()
+        self._claimed: set[Hashable] = set()
+        self._grants: dict[Hashable, bool] = {}
+        self._statuses: dict[int, report.Status] = {}
+        self._departed: dict[int, tuple[dict[int, int], str]] = {}
+        self._warned: set[tuple[int, int]] = set()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._thread = threading.Thread(target=self._run, name="dpar-watchdog", daemon=True)
+            self._thread.start()
+
+    def watch(self, group: Group) -> None:
+        with self._lock:
+            self._groups[group.key] = group
+        if self._thread is None:
+            group.while_idle = self._tick
+
+    def announce_departure(self) -> MPI.Request:
+        """Tell the others that this rank is done. The request completes when all of them are."""
+        with self._lock:
+            groups = list(self._groups.values())
+            sequences = {group.key: group.sequence for group in groups}
+            successors: set[int] = set()
+            for group in groups:
+                after = group.members.index(self.comm.rank) + 1
+                ring = [*group.members[after:], *group.members[: after - 1]]
+                successors.update(ring[:_SUCCESSORS_TOLD])
+            for rank in successors:
+                self._mailbox.send(rank, "departed", sequences, self._journal.where())
+            return self.comm.Ibarrier()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread is not None:
+            self._thread.join()
+        self.serve()
+
+    def abort(self, explain: Callable[[], str], exit_code: int = 1) -> NoReturn:
+        """End the job. However many ranks call this, one of them prints its explanation."""
+        # MPI_Abort itself can block on a dead link.
+        signal.alarm(30)
+        if not self._claim("abort"):
+            self._serve_until(lambda: False, 5 * _ANSWER_S)
+        self._journal.settle()
+        say(explain())
+        with self._lock:
+            for rank in range(self.comm.size):
+                self._mailbox.send(rank, "ending")
+        # Let the other hosts hear of it, and the launcher forward what was printed.
+        self._serve_until(lambda: False, 3 * _TICK_S)
+        signal.alarm(5)
+        MPI.COMM_WORLD.Abort(exit_code)
+
+    def serve(self) -> None:
+        with self._lock:
+            for sender, message in self._mailbox.receive():
+                match message:
+                    case ("claim", subject):
+                        self._mailbox.send(sender, "grant", subject, subject not in self._claimed)
+                        self._claimed.add(subject)
+                    case ("grant", subject, granted):
+                        self._grants[subject] = granted
+                    case ("ask", key):
+                        self._mailbox.send(sender, "status", self._status(key))
+                    case ("status", status):
+                        self._statuses[sender] = status
+                    case ("departed", sequences, where):
+                        self._departed[sender] = (sequences, where)
+                    case ("ending",):
+                        self._journal.settle()
+
+    def _run(self) -> None:
+        while not self._stop.wait(_TICK_S):
+            self._tick()
+
+    def _tick(self) -> None:
+        self.serve()
+        with self._lock:
+            groups = list(self._groups.values())
+        for group in groups:
+            self._check(group)
+
+    def _check(self, group: Group) -> None:
+        sequence = group.sequence
+        place = f"collective {sequence}, {group.collective}"
+        if self._journal.step:
+            place += f", in step {self._journal.step}"
+        try:
+            since = group.device_pending_since() or group.waiting_since
+        except RuntimeError as error:
+            failure = f"{self._journal.name} had a GPU or NCCL error in or before {place}: {error}"
+            self.abort(lambda: failure)
+        if since is None or sequence != group.sequence:
+            return
+
+        for rank, (sequences, where) in list(self._departed.items()):
+            if rank in group.members and sequences.get(group.key, 0) < sequence:
+                departure = (
+                    f"{self.names[rank]} exited {where}, while {self._journal.name} waits for it "
+                    f"in {place}.\nIt called sys.exit or left its loop early; "
+                    "every rank must run the same collectives."
+                )
+                self.abort(departure.__str__)
+
+        waited_s = time.monotonic() - since
+        if waited_s > group.timeout_s:
+            self.abort(lambda: self._explain_timeout(group, place))
+        subject = (group.key, sequence)
+        if waited_s > min(group.timeout_s / 2, _LATEST_WARNING_S) and subject not in self._warned:
+            self._warned.add(subject)
+            if self._claim(subject):
+                cause = report.stall_cause(sequence, self._ask(group))
+                if group.sequence == sequence:
+                    say(
+                        f"warning: waited {waited_s:.0f} s in {place}. {cause} "
+                        f"The job ends after {group.timeout_s:g} s."
+                    )
+
+    def _explain_timeout(self, group: Group, place: str) -> str:
+        statuses = self._ask(group)
+        return (
+            f"timed out after {group.timeout_s:g} s in {place}. "
+            f"{report.stall_cause(group.sequence, statuses)}\n"
+            f"{report.stall_details(group.sequence, statuses)}\n"
+            "If the wait was expected, raise the timeout."
+        )
+
+    def _claim(self, subject: Hashable) -> bool:
+        """Whether this rank is the first to raise `subject`, by the first arbiter to answer."""
+        for arbiter in sorted({0, min(1, self.comm.size - 1), self.comm.size - 1}):
+            with self._lock:
+                self._mailbox.send(arbiter, "claim", subject)
+            if self._serve_until(lambda: subject in self._grants, _ANSWER_S):
+                return self._grants.pop(subject)
+        return True
+
+    def _ask(self, group: Group) -> dict[str, report.Status | None]:
+        with self._lock:
+            self._statuses.clear()
+            for rank in group.members:
+                self._mailbox.send(rank, "ask", group.key)
+        self._serve_until(lambda: len(self._statuses) >= len(group.members), _ANSWER_S)
+        return {self.names[rank]: self._statuses.get(rank) for rank in group.members}
+
+    def _status(self, key: int) -> report.Status:
+        group = self._groups.get(key)
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        stack = "".join(traceback.format_stack(frame, limit=20)) if frame else ""
+        return report.Status(group.sequence if group else 0, tuple(self._journal.recent), stack)
+
+    def _serve_until(self, done: Callable[[], bool], limit_s: float) -> bool:
+        deadline = time.monotonic() + limit_s
+        while True:
+            self.serve()
+            if done() or time.monotonic() > deadline:
+                return done()
+            time.sleep(0.005)

@@ -1,0 +1,31 @@
+import importlib.util
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("dpar", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("dpar")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where gpu tests would skip")
+
+
+def _why_no_gpu():
+    if not torch.cuda.is_available():
+        return "torch sees no CUDA GPU"
+    if importlib.util.find_spec("cupy") is None:
+        return "CuPy is not installed"
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    reason = _why_no_gpu()
+    if reason is None:
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError(f"cannot run the gpu tests: {reason}")
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=reason))
