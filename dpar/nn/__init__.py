@@ -1,0 +1,1 @@
+"""The PyTorch side: the optimizer wrapper, batch normalization and global_mean."""

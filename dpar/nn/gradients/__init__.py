@@ -1,0 +1,1 @@
+"""Makes the gradients of wrapped optimizers global."""

@@ -1,0 +1,33 @@
+"""The mean of sparse gradients, which stays sparse so that sparse optimizers can take it."""
+
+import torch
+from torch import Tensor
+
+from dpar.comm.channel import Channel
+from dpar.nn.collectives import gather_rows
+
+
+def mean_sparse(channel: Channel, name: str, parameter: Tensor) -> None:
+    gradient = parameter.grad
+    if gradient is not None and not gradient.is_sparse:
+        raise TypeError(f"{name} has a {gradient.layout} gradient; dpar takes dense or sparse COO")
+    mine = None if gradient is None else gradient.coalesce()
+    label = f"sparse gradient of {name}"
+    sparse_dims = max(channel.begin(label, 0 if mine is None else mine.sparse_dim()))
+    counts = channel.begin(label, 0 if mine is None else len(mine.values()))
+
+    wide = torch.promote_types(parameter.dtype, torch.float32)
+    indices = parameter.new_zeros((max(counts), sparse_dims), dtype=torch.int64)
+    values = parameter.new_zeros((max(counts), *parameter.shape[sparse_dims:]), dtype=wide)
+    if mine is not None:
+        indices[: counts[channel.rank]] = mine.indices().T
+        values[: counts[channel.rank]] = mine.values().to(wide) / channel.size
+
+    def joined(padded: Tensor) -> Tensor:
+        rows = gather_rows(channel, padded)
+        return torch.cat([row[:count] for row, count in zip(rows, counts, strict=True)])
+
+    total = torch.sparse_coo_tensor(
+        joined(indices).T, joined(values), parameter.shape, check_invariants=False
+    )
+    parameter.grad = total.coalesce().to(parameter.dtype)

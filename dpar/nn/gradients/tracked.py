@@ -1,0 +1,81 @@
+"""What dpar knows about one parameter's gradient."""
+
+import math
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpar.comm.arrays import Buffer, gpu_of, numpy_dtype
+
+
+class Form(NamedTuple):
+    """How a gradient lies in memory. The kernels move raw bytes, so the ranks must agree on it."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(parameter: Tensor) -> "Form":
+        # Autograd gives a gradient its parameter's strides, if those are dense.
+        strides = torch.empty_like(parameter, device="meta").stride()
+        dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        return Form(parameter.shape, strides, dtype, parameter.device)
+
+    def new_gradient(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def buffer(self, parameter: Tensor) -> Buffer:
+        return Buffer(
+            0, math.prod(self.shape), numpy_dtype(self.dtype), gpu_of(parameter)
+        ).as_real()
+
+    def significant(self, strides: tuple[int, ...]) -> list[int]:
+        return [stride for stride, length in zip(strides, self.shape, strict=True) if length > 1]
+
+    def __str__(self) -> str:
+        strides = self.significant(self.strides)
+        return f"{self.dtype}{list(self.shape)} with strides {strides} on {self.device.type}"
+
+
+class Tracked:
+    def __init__(self, parameter: Tensor, name: str) -> None:
+        # Weak, so that a model which the program has dropped is freed.
+        self.parameter = weakref.ref(parameter)
+        self.name = name
+        self.optimizer = 0
+        self.wire_dtype: np.dtype | None = None
+        self.form: Form | None = None  # None while it has no place in a flat buffer.
+        self.paused = 0
+        self.local = False  # The gradient holds something that the other ranks lack.
+        self.global_gradient: weakref.ref[Tensor] | None = None
+        self.version: int | None = None  # If set, changing the gradient would break exactness.
+
+    def address(self, gradient: Tensor | None) -> int:
+        """Where the kernels find `gradient`: 0 if it is absent or sparse, -1 if `form` is stale."""
+        if gradient is None or gradient.layout is not torch.strided:
+            return 0
+        form = self.form
+        if form is None:
+            return -1
+        if (gradient.shape, gradient.stride(), gradient.dtype, gradient.device) != form or (
+            gradient.is_conj()
+        ):
+            parameter = self.parameter()
+            if parameter is None or Form.of(parameter) != form:
+                return -1
+            if (
+                form.significant(gradient.stride()) != form.significant(form.strides)
+                or gradient.dtype != form.dtype
+                or gradient.is_conj()
+            ):
+                gradient = parameter.grad = form.new_gradient().copy_(gradient.detach())
+        return gradient.data_ptr()
+
+    def gradient(self) -> Tensor | None:
+        parameter = self.parameter()
+        return None if parameter is None else parameter.grad

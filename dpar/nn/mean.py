@@ -1,0 +1,80 @@
+"""global_mean: the mean over all ranks' samples, however unevenly they are spread."""
+
+from typing import Any
+
+import torch
+
+from dpar.comm.channel import Channel
+from dpar.comm.communicator import Communicator
+from dpar.nn.collectives import SumOverRanks, sum_in_place
+from dpar.nn.gradients.reducer import Reducer
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NEEDS_GRADIENT = len(_DTYPES)
+
+
+@torch.compiler.disable
+def global_mean(
+    total: torch.Tensor | float, count: torch.Tensor | float, comm: Communicator
+) -> torch.Tensor:
+    """The sum of `total` over the ranks, divided by the sum of `count` (or by 1 if that is 0).
+
+    After backward, a wrapped optimizer's gradients are those of this mean. A rank with nothing to
+    add may pass 0 for both.
+    """
+    channel = comm._channel
+    if not isinstance(total, torch.Tensor):
+        total = torch.tensor(total, dtype=torch.float64, device=comm.device)
+    if total.is_complex():
+        raise TypeError("global_mean takes a real total; pass torch.view_as_real(total)")
+    if not total.is_floating_point():
+        total = total.double()
+    if isinstance(count, torch.Tensor):
+        if count.numel() != 1 or count.requires_grad:
+            raise ValueError("count must be one number, and cannot require a gradient")
+        count = count.reshape(())
+    elif not count >= 0:
+        raise ValueError(f"count must be 0 or more, not {count}")
+    if channel.size == 1:
+        return total / (count + (count == 0))
+
+    # A rank with no samples may hold a constant of any dtype, yet must join backward.
+    kind = _DTYPES.index(total.dtype)
+    if total.requires_grad and torch.is_grad_enabled():
+        kind += _NEEDS_GRADIENT
+    needs_gradient, code = divmod(
+        max(channel.begin(f"global_mean of shape {list(total.shape)}", kind)), _NEEDS_GRADIENT
+    )
+    if needs_gradient and not total.requires_grad:
+        total = total.detach().requires_grad_()
+    return _GlobalMean.apply(total, count, _DTYPES[code], comm.device, channel)
+
+
+class _GlobalMean(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        total: torch.Tensor,
+        count: torch.Tensor | float,
+        dtype: torch.dtype,
+        device: str,
+        channel: Channel,
+    ) -> torch.Tensor:
+        sums = torch.empty(total.numel() + 1, dtype=torch.float64, device=device)
+        totals, counts = sums[:-1].view(total.shape), sums[-1]
+        totals.copy_(total)
+        counts.fill_(count)
+        sum_in_place(channel, sums)
+        ctx.channel, ctx.divisor = channel, counts + (counts == 0)
+        ctx.dtype, ctx.device = total.dtype, total.device
+        return (totals / ctx.divisor).to(total.device, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        channel = ctx.channel
+        # This rank must join the gradient exchange even if it reaches no parameter.
+        if isinstance(channel.pipeline, Reducer):
+            channel.pipeline.expect_gradients()
+        wide = gradient.to(ctx.divisor.device, torch.float64)
+        summed = SumOverRanks.apply(wide, channel, "global_mean backward")
+        return (summed / ctx.divisor).to(ctx.device, ctx.dtype), None, None, None, None

@@ -1,0 +1,111 @@
+"""create_multi_node_optimizer."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+import numpy as np
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from dpar.comm.arrays import numpy_dtype
+from dpar.comm.communicator import Communicator
+from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
+from dpar.nn.wrapper import Wrapper
+
+if TYPE_CHECKING:
+
+    class MultiNodeOptimizer(Optimizer):
+        def no_sync(self) -> AbstractContextManager[None]: ...
+
+
+_WIRE_DTYPES = {
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+def create_multi_node_optimizer(
+    optimizer: Optimizer,
+    comm: Communicator,
+    *,
+    model: torch.nn.Module | None = None,
+    wire_dtype: torch.dtype | str | None = None,
+    shard: bool | Literal["tensors"] = False,
+    double_buffering: bool = False,
+) -> "MultiNodeOptimizer":
+    """Make `optimizer` data-parallel, in place, and return it. Collective.
+
+    Every rank starts from rank 0's parameters and optimizer state, and `model` adds buffers and
+    frozen parameters to that. Gradients are then the mean over the ranks when `backward()`
+    returns, except inside `optimizer.no_sync()`.
+
+    The optimizer stays the same object, so schedulers, scalers and hooks need not know of dpar.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if "no_sync" in vars(optimizer):
+        raise ValueError("this optimizer is already wrapped")
+    if shard not in (True, False, "tensors"):
+        raise ValueError(f'shard must be True, False or "tensors", not {shard!r}')
+    if double_buffering and isinstance(optimizer, LBFGS):
+        raise ValueError("LBFGS needs current gradients; turn double_buffering off")
+    wire = _parse_wire_dtype(wire_dtype)
+
+    if comm.size == 1 and not double_buffering:
+        vars(optimizer)["no_sync"] = nullcontext
+        return cast("MultiNodeOptimizer", optimizer)
+
+    sharded = comm.size > 1 and _can_shard(optimizer, shard, warn=comm.rank == 0)
+    wrapper = Wrapper(optimizer, comm, model, wire, sharded, double_buffering)
+    for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
+        _replace_method(optimizer, name, getattr(wrapper, name))
+    vars(optimizer).update(no_sync=wrapper.no_sync, _dpar=wrapper)
+    return cast("MultiNodeOptimizer", optimizer)
+
+
+def prepare_gradients(optimizer: Optimizer) -> None:
+    if wrapper := vars(optimizer).get("_dpar"):
+        wrapper.prepare_gradients()
+
+
+def _parse_wire_dtype(wire_dtype: torch.dtype | str | None) -> np.dtype | None:
+    if wire_dtype is None:
+        return None
+    name = str(wire_dtype).removeprefix("torch.")
+    if name not in _WIRE_DTYPES:
+        raise ValueError(f'wire_dtype must be None, "fp16" or "bf16", not {wire_dtype!r}')
+    return numpy_dtype(_WIRE_DTYPES[name])
+
+
+def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
+    if not shard:
+        return False
+    if type(optimizer) in ELEMENT_WISE + TENSOR_WISE:
+        return True
+    if isinstance(optimizer, LBFGS):
+        reason = "its update couples all the parameters"
+    elif shard == "tensors":
+        return True
+    else:
+        reason = 'its update may couple parameters. If it treats each alone, pass shard="tensors"'
+    if warn:
+        warnings.warn(f"{type(optimizer).__name__} is not sharded: {reason}.", stacklevel=3)
+    return False
+
+
+def _replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:
+    # On the instance, because a scheduler made earlier has put its own `step` there.
+    original = getattr(optimizer, name)
+
+    @functools.wraps(original)
+    def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    method.__wrapped__ = getattr(type(optimizer), name)
+    setattr(optimizer, name, MethodType(method, optimizer))

@@ -1,0 +1,191 @@
+"""shard=True: each rank runs the user's optimizer on its share, then the shares are gathered."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, optim
+
+from dpar.comm.arrays import Buffer, buffer_of
+from dpar.comm.channel import Channel
+from dpar.comm.shares import Shares
+from dpar.errors import JobError
+from dpar.nn.collectives import Span
+from dpar.nn.torch_private import map_tensors
+
+# Exact classes only: a subclass may add anything, such as a norm over all parameters.
+ELEMENT_WISE = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.Adamax,
+    optim.AdamW,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+TENSOR_WISE = (optim.Adafactor, optim.Muon, optim.SparseAdam)
+
+
+class Piece(NamedTuple):
+    rank: int
+    rows: slice | None  # None for the whole tensor.
+
+
+class Sharding:
+    """`optimizer.state` holds only this rank's pieces, under the parameters they belong to."""
+
+    def __init__(self, optimizer: optim.Optimizer, channel: Channel) -> None:
+        self._optimizer, self._channel = optimizer, channel
+        self._split = type(optimizer) in ELEMENT_WISE
+        self._load = [0] * channel.size
+        self._pieces: dict[Tensor, list[Piece]] = {}
+        self._mine: dict[Tensor, slice | None] = {}
+        self._shares: list[tuple[int | None, Shares]] = []
+        self._shares_key: list[object] = []
+
+    def adopt(self, parameters: Sequence[Tensor]) -> None:
+        """Deal out new parameters. Those that are not dense in memory stay with every rank."""
+        dense = [each for each in parameters if _is_dense(each)]
+        trainable = self._channel.broadcast_object([each.requires_grad for each in dense])
+        for kind in (True, False):  # Frozen ones have no state, so must not fill a rank's share.
+            self._deal([each for each, flag in zip(dense, trainable, strict=True) if flag == kind])
+        self._mine = {
+            parameter: piece.rows
+            for parameter, pieces in self._pieces.items()
+            for piece in pieces
+            if piece.rank == self._channel.rank
+        }
+        self.drop_foreign_state(dense)
+
+    def _deal(self, parameters: list[Tensor]) -> None:
+        size, load = self._channel.size, self._load
+        share = -(-(sum(load) + sum(each.numel() for each in parameters)) // size)
+        for parameter in sorted(parameters, key=Tensor.numel, reverse=True):
+            pieces = self._pieces[parameter] = []
+            rows = len(parameter) if self._split and _rows_are_dense(parameter) else 1
+            row_elements, start = parameter.numel() // rows, 0
+            while start < rows:
+                rank = load.index(min(load))
+                stop = min(rows, start + max(1, -(-(share - load[rank]) // max(1, row_elements))))
+                pieces.append(Piece(rank, None if stop - start == rows else slice(start, stop)))
+                load[rank] += (stop - start) * row_elements
+                start = stop
+        if not any(each.requires_grad for each in parameters):
+            self._load = [0] * size
+
+    def drop_foreign_state(self, parameters: Sequence[Tensor]) -> None:
+        """Cut whole-tensor state down to this rank's pieces."""
+        states = self._optimizer.state
+        for parameter in parameters:
+            if parameter not in states or parameter not in self._pieces:
+                continue
+            if parameter not in self._mine:
+                del states[parameter]
+            elif (rows := self._mine[parameter]) is not None:
+                for key, value in states[parameter].items():
+                    if _has_rows(value):
+                        states[parameter][key] = _take_rows(value, rows).clone()
+
+    def whole_state(self, mine: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+        """Join every rank's `state_dict()["state"]`, on the CPU. Collective."""
+        ranks = self._channel.allgather_object(
+            map_tensors(Tensor.cpu, mine), "state_dict() of a sharded optimizer"
+        )
+        parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
+        whole = {}
+        for index, parameter in enumerate(parameters):
+            pieces = self._pieces.get(parameter, [Piece(0, None)])
+            states = [ranks[piece.rank].get(index) for piece in pieces]
+            if states[0]:
+                whole[index] = {
+                    key: torch.cat([state[key] for state in states])
+                    if len(states) > 1 and _has_rows(value)
+                    else value
+                    for key, value in states[0].items()
+                }
+        return whole
+
+    @contextmanager
+    def own_share_only(self) -> Iterator[None]:
+        """Show the optimizer only this rank's pieces, and gather the updated ones afterwards."""
+        groups, states = self._optimizer.param_groups, self._optimizer.state
+        complete = [group["params"] for group in groups]
+        views: dict[Tensor, Tensor] = {}
+        updated = [each for each in self._pieces if each.grad is not None]
+        try:
+            for group in groups:
+                group["params"] = [
+                    self._piece_of(each, views)
+                    for each in group["params"]
+                    if each in self._mine or each not in self._pieces
+                ]
+            yield
+        finally:
+            for group, parameters in zip(groups, complete, strict=True):
+                group["params"] = parameters
+            for parameter, view in views.items():
+                if state := states.pop(view, None):
+                    states[parameter] = state
+        with Span(self._channel, "parameter gather"):
+            self._gather(updated)
+
+    def _piece_of(self, parameter: Tensor, views: dict[Tensor, Tensor]) -> Tensor:
+        rows = self._mine.get(parameter)
+        if rows is None:
+            return parameter
+        view = views[parameter] = parameter.detach()[rows]
+        if parameter.grad is not None:
+            view.grad = _take_rows(parameter.grad, rows)
+        if parameter in self._optimizer.state:
+            self._optimizer.state[view] = self._optimizer.state.pop(parameter)
+        return view
+
+    def _gather(self, updated: list[Tensor]) -> None:
+        key: list[object] = [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in updated]
+        if key != self._shares_key:
+            self._shares, self._shares_key = self._plan_shares(updated), key
+        self._channel.begin(f"gathering {len(updated)} updated parameters")
+        for gpu, shares in self._shares:
+            with self._channel.scope(gpu, updated[0]):
+                shares.allgather()
+
+    def _plan_shares(self, updated: list[Tensor]) -> list[tuple[int | None, Shares]]:
+        kinds: dict[Any, list[list[Buffer]]] = defaultdict(lambda: [[] for _ in self._load])
+        for parameter in updated:
+            for rank, rows in self._pieces[parameter]:
+                piece = parameter if rows is None else parameter.detach()[rows]
+                if not _is_dense(piece):
+                    raise JobError(
+                        f"a sharded parameter of shape {list(parameter.shape)} has changed its "
+                        "strides; lay the model out before wrapping its optimizer"
+                    )
+                buffer = buffer_of(piece).as_real()
+                kinds[buffer.gpu, buffer.dtype][rank].append(buffer)
+        return [(gpu, Shares(self._channel, shares)) for (gpu, _), shares in kinds.items()]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).is_contiguous()
+
+
+def _rows_are_dense(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and tensor.stride(0) * len(tensor) == tensor.numel()
+
+
+def _has_rows(value: object) -> bool:
+    """In an element-wise optimizer's state, whatever is not a scalar is shaped like its piece."""
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _take_rows(tensor: Tensor, rows: slice) -> Tensor:
+    if tensor.is_sparse:
+        return tensor.narrow_copy(0, rows.start, rows.stop - rows.start)
+    return tensor[rows]

@@ -1,0 +1,51 @@
+"""Every use of torch's private API, so that a new release is checked in one place."""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+BatchNorm = _BatchNorm
+current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """Call from inside backward. Reentrant checkpointing nests one backward in another."""
+
+    def at_end() -> None:
+        enclosing_node = torch._C._current_autograd_node()
+        if enclosing_node is None:
+            callback()
+            return
+
+        def retry(*_: object) -> None:
+            handle.remove()
+            after_outermost_backward(callback)
+
+        handle = enclosing_node.register_hook(retry)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Goes up with every in-place change."""
+    return tensor._version
+
+
+def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> object:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values, without coalescing."""
+    return tensor._indices(), tensor._values()
