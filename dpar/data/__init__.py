@@ -1,0 +1,1 @@
+"""The loader, and one reader for each file format."""

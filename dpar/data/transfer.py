@@ -1,0 +1,61 @@
+"""Moves batches to the rank's device."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_batch(
+    function: Callable[[torch.Tensor], Any],
+    batch: Any,
+    other: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """Apply `function` to every tensor and `other` to other values, keeping container types."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data, sizes, *orders = batch
+        return tuple.__new__(PackedSequence, (function(data), sizes, *map_batch(function, orders)))
+    if isinstance(batch, Mapping):
+        fields = {key: map_batch(function, value, other) for key, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return fields
+        result = copy.copy(batch)
+        result.update(fields)
+        return result
+    if isinstance(batch, list | tuple):
+        items = [map_batch(function, item, other) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            value = map_batch(function, getattr(batch, field.name), other)
+            object.__setattr__(record, field.name, value)
+        return record
+    return other(batch)
+
+
+def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
+    """On a GPU, copy on a side stream, so that a batch travels while the one before computes."""
+    if device == "cpu":
+        yield from batches
+        return
+    side = torch.cuda.Stream(device)
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda:
+            return tensor.to(device)
+        main = torch.cuda.current_stream(device)
+        with torch.cuda.stream(side):
+            moved = tensor.to(device, non_blocking=True)
+        moved.record_stream(main)
+        return moved
+
+    for batch in batches:
+        moved = map_batch(move, batch)
+        torch.cuda.current_stream(device).wait_stream(side)
+        yield moved
