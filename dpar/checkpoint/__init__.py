@@ -1,0 +1,1 @@
+"""Checkpoints: the format, the atomic store, and resuming."""

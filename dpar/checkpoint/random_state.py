@@ -1,0 +1,86 @@
+"""The global random generators of each rank."""
+
+import hashlib
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dpar.comm.communicator import Communicator
+
+
+class _Generator(NamedTuple):
+    get: Callable[[], np.ndarray]
+    set: Callable[[np.ndarray], object]
+    seed: Callable[[int], object]
+
+
+# A Mersenne Twister's 624 words, its position and its spare normal all fit float64 exactly.
+def _get_numpy() -> np.ndarray:
+    state: Any = np.random.get_state()
+    return np.array([*state[1], *state[2:]], np.float64)
+
+
+def _set_numpy(state: np.ndarray) -> None:
+    words, (position, has_normal, normal) = state[:624].astype(np.uint32), state[624:]
+    np.random.set_state(("MT19937", words, int(position), int(has_normal), normal))
+
+
+def _get_python() -> np.ndarray:
+    _, words, normal = random.getstate()
+    return np.array([*words, *([] if normal is None else [normal])], np.float64)
+
+
+def _set_python(state: np.ndarray) -> None:
+    normal = float(state[625]) if len(state) > 625 else None
+    random.setstate((3, tuple(map(int, state[:625])), normal))
+
+
+def _generators(device: str) -> dict[str, _Generator]:
+    generators = {
+        "numpy": _Generator(_get_numpy, _set_numpy, np.random.seed),
+        "python": _Generator(_get_python, _set_python, random.seed),
+        "torch": _Generator(
+            lambda: torch.get_rng_state().numpy(),
+            lambda state: torch.set_rng_state(torch.tensor(state)),
+            torch.default_generator.manual_seed,
+        ),
+    }
+    if device != "cpu":
+        generators["cuda"] = _Generator(
+            lambda: torch.cuda.get_rng_state(device).numpy(),
+            lambda state: torch.cuda.set_rng_state(torch.tensor(state), device),
+            torch.cuda.manual_seed,
+        )
+    return generators
+
+
+def seed_all(device: str, *keys: object) -> None:
+    for name, generator in _generators(device).items():
+        generator.seed(_derive(name, *keys))
+
+
+def gather(comm: Communicator) -> list[dict[str, np.ndarray]]:
+    mine = {name: generator.get() for name, generator in _generators(comm.device).items()}
+    return comm._channel.allgather_object(mine, "saving random state")
+
+
+def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:
+    """On another number of ranks, streams that the program keeps equal or apart stay so."""
+    current = gather(comm)
+    for name, generator in _generators(comm.device).items():
+        if name not in saved[0]:
+            continue
+        equal_now = all(np.array_equal(each[name], current[0][name]) for each in current)
+        if len(saved) != comm.size and equal_now:
+            generator.set(saved[0][name])
+        elif comm.rank < len(saved):
+            generator.set(saved[comm.rank][name])
+        else:
+            generator.seed(_derive(saved[0][name].tobytes(), comm.rank))
+
+
+def _derive(*keys: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=4).digest())
