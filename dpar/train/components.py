@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
+from dpar.data.loader import is_map_style
 from dpar.errors import InputError
 from dpar.train.config import Config
 from dpar.train.config.arguments import call
@@ -52,12 +53,6 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
     if is_map_style(train) and len(train) == 0:
         raise component.error("the training set has no samples.")
     return train, validation
-
-
-def is_map_style(data: Any) -> bool:
-    """Whether `data` is indexed by sample, rather than a stream of batches."""
-    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    return indexed and not isinstance(data, IterableDataset)
 
 
 def build_model(config: Config, train: Any) -> nn.Module:

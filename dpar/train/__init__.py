@@ -1,0 +1,1 @@
+"""python -m dpar.train: the config, the loop, reporting and the built-in models."""

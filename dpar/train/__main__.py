@@ -1,0 +1,35 @@
+"""mpiexec -n N python -m dpar.train config.yaml [dotted.key=value ...]"""
+
+from dpar.checkpoint import stop_signals
+
+
+def main() -> None:
+    # Before the slow imports, so that a signal during start-up stops the job in good order too.
+    stop_signals.listen()
+    from dpar.comm.communicator import Communicator
+    from dpar.train import command
+
+    parser = command.config_parser(
+        "dpar.train", "Train the model that a config describes. Running it again resumes."
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="check the config and all its data, and write nothing"
+    )
+    parser.epilog = (
+        "exit codes: 0 finished, 1 failed, 2 bad config or input, "
+        "75 stopped by a signal with a checkpoint saved"
+    )
+    arguments = command.parse_arguments(parser)
+
+    def run(comm: Communicator) -> int:
+        from dpar.train.check import check
+        from dpar.train.loop import train
+
+        config = command.agree_on_config(comm, arguments.config, arguments.overrides)
+        return (check if arguments.check else train)(config, command.connect(config))
+
+    command.run_command(run)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What the commands share: arguments, start-up, and one message and exit code for each failure."""
+
+import argparse
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dpar.comm import launcher
+from dpar.comm.communicator import Communicator
+from dpar.comm.create import create_communicator
+from dpar.comm.watch.report import say
+from dpar.errors import InputError, JobError
+from dpar.train.config import Config, load_config
+
+
+def config_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"mpiexec -n N python -m {command}", description=description)
+    parser.add_argument("config", type=Path, help="a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="dotted.key=value", help="replaces a value"
+    )
+    return parser
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Help and usage errors come once a host, rather than once a rank."""
+    launch = launcher.detect()
+    if launch is None or launch.local_rank == 0:
+        return parser.parse_intermixed_args()
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        try:
+            return parser.parse_intermixed_args()
+        except SystemExit as stop:
+            time.sleep(2 if stop.code else 0)  # Or the launcher may kill the rank that speaks.
+            raise
+
+
+def run_command(main: Callable[[Communicator], int]) -> NoReturn:
+    """Run `main` with a plain communicator, on which the ranks can agree about their input."""
+    comm = create_communicator("mpi", device="cpu")
+    if comm.rank != 0:
+        warnings.simplefilter("ignore")  # Rank 0 has the same ones.
+    try:
+        code = main(comm)
+    except (InputError, JobError) as error:
+        if comm.size > 1 and not error.on_every_rank:
+            raise  # The others may be anywhere, so the job has to be aborted.
+        if comm.rank == 0:
+            say(str(error))
+        code = 2 if isinstance(error, InputError) else 1
+    sys.exit(code)
+
+
+def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> Config:
+    from dpar.nn.replicas import require_same
+
+    config = comm._channel.together("reading the config", lambda: load_config(path, overrides))
+    require_same(
+        comm._channel,
+        "the config",
+        list(_settings(config.resolved())),
+        "Give every rank the same file and arguments.",
+    )
+    return config
+
+
+def connect(config: Config) -> Communicator:
+    return create_communicator(
+        config.backend,
+        timeout=config.timeout_s,
+        device=config.device,
+        exclude_gpus=config.gpus.exclude,
+        lock_gpus=config.gpus.lock,
+    )
+
+
+def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key} is {value!r}"

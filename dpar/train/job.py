@@ -1,0 +1,138 @@
+"""Builds everything that a config describes, wired for N ranks."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dpar
+from dpar.checkpoint.random_state import seed_all
+from dpar.comm.communicator import Communicator
+from dpar.data.loader import Loader, Order, is_map_style
+from dpar.data.stream import StreamLoader
+from dpar.data.transfer import map_batch
+from dpar.train import components
+from dpar.train.config import Config
+from dpar.train.measures import Sums
+
+_AUTOCAST = {"bf16": torch.bfloat16, "mixed16": torch.float16}
+
+
+class Job:
+    def __init__(self, config: Config, comm: Communicator) -> None:
+        """Collective."""
+        self.config, self.comm = config, comm
+        self.device_type = torch.device(comm.device).type
+        self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
+        together = comm._channel.together
+
+        seed_all(comm.device, config.seed)  # A user's callable may split its data at random.
+        torch.manual_seed(config.seed)
+        self.train_data, self.validation_data = together("reading the data", self._build_data)
+        together("checking the config", self._check_batches)
+        self.train_loader = self._loader(training=True)
+        self.validation_loader = (
+            None if self.validation_data is None else self._loader(training=False)
+        )
+        self.steps_per_epoch = (
+            len(self.train_loader)
+            if isinstance(self.train_loader, Loader)
+            else self.train_loader.steps_per_epoch
+        )
+
+        together("building the model", self._build_model)
+        if config.sync_batchnorm:
+            dpar.convert_batchnorm(self.model, comm)
+        self.optimizer = dpar.create_multi_node_optimizer(
+            self._plain_optimizer,
+            comm,
+            model=self.model,
+            wire_dtype=config.wire_dtype,
+            shard=config.shard,
+            double_buffering=config.double_buffering,
+        )
+        self.scaler = torch.amp.GradScaler(self.device_type, enabled=config.precision == "mixed16")
+        seed_all(comm.device, config.seed, comm.rank)
+
+    @property
+    def measure_names(self) -> list[str]:
+        return ["loss", *self.objective.metric_names]
+
+    def measure(self, batch: Any) -> dict[str, Sums]:
+        """Run the model, and sum the loss and the metrics over this rank's batch."""
+        with self.autocast():
+            return self.objective(self.model, self._in_model_dtype(batch))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST.get(self.config.precision)
+        return torch.autocast(self.device_type, dtype, enabled=dtype is not None)
+
+    def _in_model_dtype(self, batch: Any) -> Any:
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+        if self.dtype.itemsize == 2 and isinstance(batch, list | tuple) and len(batch) > 1:
+            return [*map_batch(cast, list(batch[:-1])), batch[-1]]  # Targets keep their precision.
+        return map_batch(cast, batch)
+
+    def _build_data(self) -> tuple[Any, Any]:
+        return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
+
+    def _check_batches(self) -> None:
+        config, data = self.config, self.train_data
+        if not is_map_style(data):
+            if config.micro_batches > 1:
+                raise config.error(
+                    "micro_batches", "a stream's batches cannot be split. Remove it."
+                )
+        elif config.loader.drop_last and len(data) < config.batch_size:
+            raise config.error(
+                "batch_size", f"with drop_last, {len(data)} samples give no batch. Lower it."
+            )
+
+    def _loader(self, *, training: bool) -> Loader | StreamLoader:
+        config, options = self.config, self.config.loader
+        data = self.train_data if training else self.validation_data
+        if not is_map_style(data):
+            return StreamLoader(data, lambda: self._build_data()[not training], self.comm)
+        order = Order(
+            data,
+            config.batch_size,
+            training and options.shuffle,
+            config.seed,
+            training and options.drop_last,
+        )
+        return Loader(
+            data,
+            self.comm,
+            order,
+            collate_fn=getattr(data, "collate_fn", None),
+            num_workers=options.workers,
+            micro_batches=config.micro_batches,
+            stand_ins=True,
+        )
+
+    def _build_model(self) -> None:
+        config = self.config
+        torch.manual_seed(config.seed)
+        self.model = components.build_model(config, self.train_data)
+        self.model.to(self.comm.device, config.dtype and getattr(torch, config.dtype))
+        if config.init_weights is not None:
+            components.load_initial_weights(self.model, config.init_weights)
+        self.dtype = next(self._floating_dtypes(), torch.float32)
+        self.objective = components.build_objective(config)
+        self._plain_optimizer = components.build_optimizer(config, self.model)
+        total_steps = self.steps_per_epoch and self.steps_per_epoch * config.epochs
+        self.schedule = components.build_schedule(config, self._plain_optimizer, total_steps)
+
+    def _floating_dtypes(self) -> Iterator[torch.dtype]:
+        return (each.dtype for each in self.model.parameters() if each.is_floating_point())
+
+
+def _device_name(device: str) -> str:
+    if device == "cpu":
+        threads = torch.get_num_threads()
+        return f"cpu, {threads} thread{'s' * (threads > 1)} a rank"
+    return f"{device} ({torch.cuda.get_device_name(device)})"

@@ -1,0 +1,235 @@
+"""The epochs of a run: resuming, training, evaluating, saving and stopping."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+
+import dpar
+from dpar.comm.communicator import Communicator
+from dpar.data.loader import is_map_style
+from dpar.errors import InputError, JobError
+from dpar.nn.replicas import copy_from_rank_0, require_identical
+from dpar.train import output
+from dpar.train.config import Config, unsafe_changes
+from dpar.train.job import Job
+from dpar.train.progress import Progress, Row
+from dpar.train.report.profiler import profiled
+from dpar.train.report.reporter import Reporter, open_reporter
+from dpar.train.step import Stepper
+from dpar.train.tally import Tally, means
+from dpar.train.timing import Stopwatch
+
+STOPPED = 75  # EX_TEMPFAIL: run the same command again.
+_TIMING_EVERY_STEPS = 100
+
+
+class _StopRequestedError(Exception):
+    pass
+
+
+def train(config: Config, comm: Communicator) -> int:
+    job = Job(config, comm)
+    comm._channel.together("checking the config", lambda: check_best_metric(job))
+    with dpar.Checkpointer(
+        config.output / output.CHECKPOINTS, comm, keep=config.checkpoint.keep, best=config.best.mode
+    ) as checkpointer:
+        run = _Run(job, checkpointer)
+        with closing(open_reporter(job, run.progress)) as reporter:
+            return run.complete(reporter)
+
+
+def check_best_metric(job: Job) -> None:
+    config, prefixes = job.config, ["train_"] + ["val_"] * (job.validation_loader is not None)
+    known = [prefix + name for prefix in prefixes for name in job.measure_names]
+    wanted = config.early_stopping is not None or config.best.metric != "val_loss"
+    if wanted and config.best.metric not in known:
+        raise config.error(
+            "best.metric", f"this run has no {config.best.metric}. Choose from {', '.join(known)}."
+        )
+
+
+class _Run:
+    def __init__(self, job: Job, checkpointer: dpar.Checkpointer) -> None:
+        """Takes up the newest checkpoint, if there is one."""
+        self._job, self._config, self._checkpointer = job, job.config, checkpointer
+        self._channel = job.comm._channel
+        self._identity = {"config": job.config.resolved(), "data": _describe(job.train_data)}
+        self.progress = Progress()
+        self._objects = {
+            "model": job.model,
+            "optimizer": job.optimizer,
+            "scheduler": job.schedule,
+            "scaler": job.scaler,
+            "loader": job.train_loader,
+            "progress": self.progress,
+        }
+        resumed = checkpointer._restore(self._objects, False, self._require_same_run) is not None
+        self._stepper = Stepper(job)
+
+        def prepare_output() -> None:
+            if not resumed:
+                output.require_unused(self._config.output)
+            output.write_description(self._config, self._identity["data"])
+            output.write_metrics(self._config.output, self.progress.rows)
+
+        self._channel.on_rank_0("preparing the output", prepare_output)
+
+    def complete(self, reporter: Reporter) -> int:
+        config, progress = self._config, self.progress
+        try:
+            with profiled(self._job) as self._profiler_step:
+                while progress.epoch < config.epochs and not progress.has_stalled(config):
+                    self._epoch(reporter)
+        except _StopRequestedError:
+            self._save()
+            self._checkpointer.wait()
+            reporter.end("stopped", f"Stopped at step {progress.step}. Run it again to resume.")
+            return STOPPED
+
+        self._checkpointer.wait()
+        weights = "The weights"
+        if config.early_stopping is not None:
+            step = self._checkpointer.restore(best=True, model=self._job.model)
+            weights = weights if step is None else f"The best weights, of step {step},"
+        state = self._job.model.state_dict()
+        self._channel.on_rank_0(
+            "saving the model", lambda: output.write_model(config.output, state)
+        )
+        ending = "Finished" if progress.epoch == config.epochs else "Stopped early"
+        reporter.end("finished", f"{ending}. {weights} are in {config.output / output.MODEL}")
+        return 0
+
+    def _epoch(self, reporter: Reporter) -> None:
+        job, progress, stopwatch = self._job, self.progress, Stopwatch(self._job.comm)
+        if job.train_loader.epoch == progress.epoch:  # Else the job was stopped while evaluating.
+            self._train(reporter, stopwatch)
+        sums = progress.sums or [0.0] * (2 * len(job.measure_names))
+        row: Row = {
+            "epoch": progress.epoch + 1,
+            "step": progress.step,
+            **means(job.measure_names, sums, "train_"),
+            **self._evaluate(reporter),
+            "lr": float(job.optimizer.param_groups[0].get("lr", "nan")),
+            "skipped_steps": progress.skipped,
+        }
+        split = stopwatch.split()
+        if stopwatch.steps:
+            row["samples_per_s"] = round(
+                1000 * stopwatch.samples / stopwatch.steps / split.step_ms, 1
+            )
+            for name in ("data_ms", "compute_ms", "communication_ms"):
+                row[name] = round(getattr(split, name), 3)
+        progress.finish_epoch(row)
+        self._save(row.get(self._config.best.metric))
+        if self._channel.rank == 0:
+            output.write_metrics(self._config.output, progress.rows)
+        reporter.timing(split)
+        reporter.epoch(row)
+
+    def _train(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
+        job, progress, config = self._job, self.progress, self._config
+        job.model.train()
+        for parts in stopwatch.timed(job.train_loader._steps()):
+            self._channel.journal.step = progress.step + 1
+            result = self._stepper.step(parts)
+            stopwatch.step_done(result.samples)
+            self._profiler_step()
+            progress.add(result)
+            reporter.step(result)
+            if not result.applied:
+                self._note_skipped_step(reporter)
+            if _is_due(progress.step, config.checks.drift_every_steps):
+                self._check_for_drift()
+            if _is_due(stopwatch.steps, _TIMING_EVERY_STEPS):
+                reporter.timing(stopwatch.split())
+            if self._checkpointer.stop_requested():
+                raise _StopRequestedError
+            if _is_due(progress.step, config.checkpoint.every_steps):
+                self._save()
+        if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:
+            self._check_for_drift()
+
+    @torch.no_grad()
+    def _evaluate(self, reporter: Reporter) -> dict[str, float | None]:
+        job, tally = self._job, Tally()
+        if job.validation_loader is None:
+            return {}
+        if job.comm.size > 1:  # Unsynchronised statistics differ, and rank 0's are what is saved.
+            copy_from_rank_0(job.comm, dict(job.model.named_buffers()))
+        job.model.eval()
+        job.validation_loader.epoch = 0
+        for parts in job.validation_loader._steps():
+            for batch, samples in parts:
+                if samples:
+                    tally.add(job.measure(batch))
+            reporter.evaluating()
+            if self._checkpointer.stop_requested():
+                raise _StopRequestedError
+        return means(job.measure_names, tally.over_ranks(job), "val_")
+
+    def _save(self, metric: float | None = None) -> None:
+        self._checkpointer.save(
+            self.progress.step, metric=metric, run=self._identity, **self._objects
+        )
+
+    def _note_skipped_step(self, reporter: Reporter) -> None:
+        progress = self.progress
+        reporter.notice(f"Skipped step {progress.step}: the gradient is not finite.")
+        if progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps:
+            error = JobError(
+                f"the gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to "
+                f"step {progress.step}. Check the data for NaN, or lower the learning rate."
+            )
+            error.on_every_rank = True
+            raise error
+
+    def _check_for_drift(self) -> None:
+        if self._job.comm.size > 1:
+            require_identical(
+                self._job.comm,
+                dict(self._job.model.named_parameters()),
+                f"Seen at step {self.progress.step}. The model or the optimizer changes it from "
+                "one rank's own data or random numbers, or the hardware is faulty. "
+                "`python -m dpar.verify` helps to find which.",
+            )
+
+    def _require_same_run(self, states: dict[str, Any]) -> None:
+        config = self._config
+        if "run" not in states:
+            raise InputError(
+                f"{config.output} was not written by dpar.train; choose another output"
+            )
+        changes = unsafe_changes(states["run"]["config"], config)
+        saved, current = states["run"]["data"], self._identity["data"]
+        changes += [f"the data's {key}" for key in saved if not _same(saved[key], current.get(key))]
+        done = len(states["progress"]["rows"])
+        if config.epochs < done + bool(states["progress"]["steps"]):
+            changes.append(f"epochs: {config.epochs}, but the run is past that")
+        if changes:
+            lines = "".join(f"\n  {change}" for change in changes)
+            raise InputError(
+                f"{config.output} holds a run that cannot be resumed with these changes:{lines}\n"
+                "Change them back, or set output to a new folder."
+            )
+
+
+def _describe(data: Any) -> dict[str, Any]:
+    built_in = type(data).__module__.startswith("dpar.")
+    return {**(data.description if built_in else {}), "samples": is_map_style(data) and len(data)}
+
+
+def _same(saved: Any, current: Any) -> bool:
+    """Statistics of the same data may differ in their last digits on another machine."""
+    if isinstance(saved, float) and isinstance(current, float):
+        return abs(saved - current) <= 1e-6 * max(abs(saved), 1e-6)
+    if isinstance(saved, Mapping) and isinstance(current, Mapping):
+        return all(_same(saved[key], current.get(key)) for key in saved)
+    if isinstance(saved, list) and isinstance(current, list):
+        return len(saved) == len(current) and all(map(_same, saved, current))
+    return saved == current
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

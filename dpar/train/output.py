@@ -1,0 +1,74 @@
+"""The files of a run's output folder. Each is replaced in one step, so none is ever half there."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpar.checkpoint.format import save_tensors, sync
+from dpar.errors import InputError, JobError
+from dpar.train.config import Config, dump_config
+
+MODEL = "model.safetensors"
+METRICS = "metrics.jsonl"
+CONFIG = "config.resolved.yaml"
+DATA = "data.json"
+CHECKPOINTS = "checkpoints"
+
+
+def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool = True) -> None:
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        write(partial)
+        if durable:
+            sync(partial)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise JobError(
+            f"cannot write {path}: {error.strerror or error}. Free some space or fix the folder, "
+            "then run the job again to resume."
+        ) from None
+
+
+def require_unused(output: Path) -> None:
+    metrics = output / METRICS
+    rows = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+    # A job killed while it wrote its first checkpoint may have left its first row.
+    if (output / MODEL).exists() or rows > (output / CONFIG).exists():
+        raise InputError(
+            f"{output} holds the results of an earlier run, but no checkpoint to resume from. "
+            "Choose another output, or delete that run."
+        )
+
+
+def write_description(config: Config, data: Mapping[str, Any]) -> None:
+    for name, text in ((CONFIG, dump_config(config)), (DATA, json.dumps(data, indent=2) + "\n")):
+        _replace_text(config.output / name, text)
+
+
+def write_metrics(output: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """JSON has no NaN, so a value that is not finite becomes null."""
+    lines = (json.dumps({key: _finite(value) for key, value in row.items()}) for row in rows)
+    _replace_text(output / METRICS, "".join(f"{line}\n" for line in lines))
+
+
+def write_model(output: Path, state: Mapping[str, Any]) -> None:
+    """Tied weights are stored under each of their names, so that a strict load finds them all."""
+    tensors = {
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    replace_file(output / MODEL, lambda path: save_tensors(tensors, path))
+
+
+def _replace_text(path: Path, text: str) -> None:
+    replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

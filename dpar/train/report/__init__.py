@@ -1,0 +1,1 @@
+"""What rank 0 shows of a run."""

@@ -1,0 +1,53 @@
+"""curves.png: the loss and each metric by epoch."""
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from dpar.errors import JobError
+from dpar.train.output import replace_file
+from dpar.train.progress import Progress, Row
+from dpar.train.report.view import View
+
+# Drawing holds up every rank, so short epochs do not each get a picture.
+_EVERY_S = 120
+
+
+class Curves(View):
+    def __init__(self, output: Path, progress: Progress, names: list[str]) -> None:
+        self._path, self._progress, self._names = output / "curves.png", progress, names
+        self._drawn_at = time.monotonic()
+
+    def epoch(self, row: Row) -> None:
+        if time.monotonic() - self._drawn_at >= _EVERY_S:
+            self._draw()
+
+    def end(self, state: str, text: str) -> None:
+        if state == "finished":
+            self._draw()
+
+    def _draw(self) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        rows, columns = self._progress.rows, min(3, len(self._names))
+        lines = math.ceil(len(self._names) / columns)
+        figure = Figure(figsize=(4.8 * columns, 3.6 * lines), layout="constrained")
+        for index, name in enumerate(self._names, 1):
+            axes = figure.add_subplot(lines, columns, index)
+            for prefix, label in (("train_", "training"), ("val_", "validation")):
+                if points := [
+                    (r["epoch"], v) for r in rows if (v := r.get(prefix + name)) is not None
+                ]:
+                    epochs, values = zip(*points, strict=True)
+                    axes.plot(epochs, values, marker=".", label=f"{label}: {values[-1]:.4g}")
+            axes.set_title(name, parse_math=False)
+            axes.set_xlabel("epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+            if axes.lines:
+                axes.legend()
+        with suppress(JobError):  # A full disk is the next checkpoint's to report.
+            replace_file(self._path, lambda path: figure.savefig(path, dpi=110), durable=False)
+        self._drawn_at = time.monotonic()

@@ -1,0 +1,48 @@
+"""status.json, for liveness probes: the training loop itself rewrites it while it advances."""
+
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from dpar.errors import JobError
+from dpar.train.output import replace_file
+from dpar.train.progress import Progress
+from dpar.train.report.view import Snapshot, View
+
+_EVERY_S = 2
+
+
+class StatusFile(View):
+    def __init__(self, output: Path, progress: Progress) -> None:
+        self._path, self._progress = output / "status.json", progress
+        self._write("starting")
+
+    def progress(self, snapshot: Snapshot) -> None:
+        self._refresh("training")
+
+    def evaluating(self) -> None:
+        self._refresh("evaluating")
+
+    def end(self, state: str, text: str) -> None:
+        self._write(state)
+
+    def _refresh(self, state: str) -> None:
+        if self._state == "starting" or time.monotonic() - self._written_at >= _EVERY_S:
+            self._write(state)
+
+    def _write(self, state: str) -> None:
+        self._state, self._written_at = state, time.monotonic()
+        status = {
+            "state": state,
+            "step": self._progress.step,
+            "epochs_done": self._progress.epoch,
+            "updated_unix_s": round(time.time(), 3),
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+        }
+        text = json.dumps(status) + "\n"
+        with suppress(JobError):  # A full disk is the next checkpoint's to report.
+            replace_file(self._path, lambda path: path.write_text(text), durable=False)
