@@ -1,0 +1,174 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from dpar.errors import MismatchError
+from tests.support.suite import Suite
+
+suite = Suite(__file__)
+
+ORACLES = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
+DTYPES = ["float16", "bfloat16", "float32", "float64", "uint8", "int32", "int64"]
+# Around the sizes at which the back ends change method or start a new piece.
+LENGTHS = [0, 1, 7, 4097, 131072, 131073, 300001]
+
+
+def everyones(comm, shape, dtype=torch.float32):
+    """Small whole numbers, whose sums and products every dtype holds exactly."""
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(0, 4, (comm.size, *shape), generator=generator).to(comm.device, dtype)
+
+
+@suite.case(each=DTYPES)
+def allreduce_combines_in_place(comm, name):
+    for op, oracle in ORACLES.items():
+        rows = everyones(comm, [5, 3], getattr(torch, name))
+        mine = rows[comm.rank].clone()
+        assert comm.allreduce(mine, op) is mine
+        assert torch.equal(mine.double(), oracle(rows.double(), 0))
+
+
+@suite.case
+def every_collective_at_every_length(comm):
+    for length in LENGTHS:
+        rows = everyones(comm, [length])
+        assert torch.equal(comm.allreduce(rows[comm.rank].clone()), rows.sum(0))
+        assert torch.equal(comm.broadcast(rows[comm.rank].clone(), comm.size - 1), rows[-1])
+        assert torch.equal(comm.allgather(rows[comm.rank]), rows)
+        blocks = everyones(comm, [comm.size * 2, length // 2])
+        expected = blocks.sum(0)[2 * comm.rank : 2 * comm.rank + 2]
+        assert torch.equal(comm.reduce_scatter(blocks[comm.rank]), expected)
+
+
+@suite.case(only=["mpi", "two hosts"], gpu=False)
+def mpi_messages_are_cut_into_pieces(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dpar.comm.backends.mpi.PIECE_BYTES", 100_000)
+        every_collective_at_every_length(comm)
+        rows = everyones(comm, [120_001], torch.bfloat16)
+        assert torch.equal(comm.allreduce(rows[comm.rank].clone()), rows.sum(0))
+
+
+@suite.case
+def results_are_bit_identical_on_all_ranks(comm):
+    torch.manual_seed(comm.rank)
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        for length in (100, 200_001):
+            values = (torch.randn(length) * 10 ** torch.randn(length)).to(comm.device, dtype)
+            rows = comm.allgather(comm.allreduce(values).view(torch.uint8))
+            assert (rows == rows[0]).all()
+
+
+@suite.case
+def numpy_arrays_of_any_kind(comm):
+    total = comm.size * (comm.size + 1) // 2
+    for dtype in (np.int8, np.int16, np.float16, np.complex64, np.float64):
+        assert comm.allreduce(np.full((2, 2), comm.rank + 1, dtype)).tolist() == [[total] * 2] * 2
+    assert comm.allreduce(np.array(comm.rank + 1.0)) == total
+    assert comm.allreduce(np.array([comm.rank == 0, False])).tolist() == [True, False]
+    assert np.isnan(comm.allreduce(np.array([np.nan if comm.rank == 0 else 1.0]), "max")).all()
+    assert comm.allgather(np.array(comm.rank)).tolist() == list(range(comm.size))
+
+
+@suite.case
+def views_change_only_their_own_elements(comm):
+    for base in (np.ones((4, 6)), torch.ones(4, 6, device=comm.device)):
+        comm.allreduce(base[:, ::2].T)
+        assert base[0].tolist() == [comm.size, 1] * 3
+    parameter = torch.nn.Parameter(torch.full((2, 3), float(comm.rank), device=comm.device).T)
+    assert not comm.broadcast(parameter).any()
+    conjugate = torch.tensor([1 + 2j], device=comm.device).conj()
+    assert comm.allreduce(conjugate).item() == comm.size * (1 - 2j)
+
+
+@suite.case
+def mean_gradients_averages_mixed_arrays(comm):
+    shapes = [(3, 5), (0,), (), (140_000,), (7,), (2, 2)]
+    names = ["float16", "float32", "bfloat16", "float32", "float64", "complex64"]
+    for _ in range(2):
+        rows = [everyones(comm, s, getattr(torch, n)) for s, n in zip(shapes, names, strict=True)]
+        arrays = [each[comm.rank].clone() for each in rows]
+        arrays[0] = arrays[0].T.contiguous().T
+        on_host = np.full(3, float(comm.rank))
+        comm.mean_gradients([*arrays, on_host])
+        for array, each in zip(arrays, rows, strict=True):
+            wide = torch.complex128 if each.is_complex() else torch.float64
+            torch.testing.assert_close(array, each.to(wide).mean(0).to(each.dtype))
+        np.testing.assert_allclose(on_host, (comm.size - 1) / 2)
+    comm.mean_gradients([])
+
+
+@suite.case(each=["float16", "bfloat16"])
+def extreme_half_gradients_survive_the_mean(comm, name):
+    limits = torch.finfo(getattr(torch, name))
+    extremes = [limits.max, -limits.max, limits.smallest_normal * limits.eps]
+    values = torch.tensor(extremes, dtype=getattr(torch, name), device=comm.device)
+    comm.mean_gradients([values])
+    assert values.tolist() == extremes
+
+
+@suite.case
+def objects_travel(comm):
+    assert comm.broadcast_object({"from": comm.rank}, comm.size - 1) == {"from": comm.size - 1}
+    expected = ["x" * 300_000 * rank for rank in range(comm.size)]
+    assert comm.allgather_object(expected[comm.rank]) == expected
+
+
+@suite.case
+def split_groups_by_color_and_orders_by_key(comm):
+    part = comm.split(comm.rank % 2, key=-comm.rank)
+    members = list(range(comm.rank % 2, comm.size, 2))[::-1]
+    assert (part.size, part.rank) == (len(members), members.index(comm.rank))
+    assert part.allgather(torch.tensor(comm.rank, device=comm.device)).tolist() == members
+
+
+@suite.case(only=["two hosts"], gpu=False)
+def local_ranks_count_within_a_host(comm):
+    assert comm.allgather_object((comm.local_rank, comm.local_size)) == [(0, 2), (1, 2), (0, 1)]
+
+
+DISAGREEMENTS = {
+    "collective": (
+        lambda comm, odd: comm.barrier() if odd else comm.allreduce(np.ones(1)),
+        "barrier",
+    ),
+    "shape": (lambda comm, odd: comm.allreduce(np.ones((2, 3) if odd else (3, 2))), r"\[2, 3\]"),
+    "dtype": (lambda comm, odd: comm.allreduce(np.ones(2, "i8" if odd else "f8")), "int64"),
+    "op": (lambda comm, odd: comm.allreduce(np.ones(2), "max" if odd else "sum"), "max"),
+    "root": (lambda comm, odd: comm.broadcast(np.ones(2), int(odd)), "from rank 1"),
+    "list": (lambda comm, odd: comm.mean_gradients([np.ones(2), np.ones(3 + odd)]), r"\[4\]"),
+}
+
+
+@suite.case(ranks=[2, 3, 4], each=DISAGREEMENTS)
+def a_disagreement_shows_both_sides(comm, kind):
+    call, odd_side = DISAGREEMENTS[kind]
+    with pytest.raises(MismatchError, match=rf"rank 0 on .*: .*\n  rank 1 on [^,]*: .*{odd_side}"):
+        call(comm, comm.rank == 1)
+    assert comm.allreduce(np.ones(1)) == comm.size
+
+
+@suite.case(ranks=[2])
+def misuse_is_named(comm):
+    read_only = np.broadcast_to(1.0, 3)
+    for call, text in [
+        (lambda: comm.allreduce([1.0]), "not list"),
+        (lambda: comm.allreduce(read_only), "read-only"),
+        (lambda: comm.allreduce(np.array(["a"])), "dtype <U1"),
+        (lambda: comm.allreduce(np.ones(1, ">f4")), "dtype >f4"),
+        (lambda: comm.allreduce(np.ones(1), "avg"), "op must be"),
+        (lambda: comm.allreduce(torch.eye(2).to_sparse()), "dense"),
+        (lambda: comm.broadcast(np.ones(1), 2), "root must be"),
+        (lambda: comm.reduce_scatter(np.ones(3)), "pad the first"),
+        (lambda: comm.mean_gradients([np.ones(1, int)]), "not int64"),
+        (lambda: pickle.dumps(comm), "cannot be pickled"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=text):
+            call()
+    assert copy.deepcopy(comm) is comm
+
+
+test_case, test_case_on_gpu = suite.tests()
