@@ -1,0 +1,1 @@
+"""python -m dpar.doctor: gathers facts, judges them, and tries the kernels and back ends."""
