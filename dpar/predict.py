@@ -1,0 +1,271 @@
+"""mpiexec -n N python -m dpar.predict RUN INPUT"""
+
+import argparse
+import csv
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpar.comm.communicator import Communicator
+from dpar.data.readers import read_inputs
+from dpar.data.readers.npy import map_npy
+from dpar.data.readers.source import require_finite
+from dpar.errors import InputError, JobError
+from dpar.train import command, components, objectives, output
+from dpar.train.config import Config, load_config
+from dpar.train.measures import widen
+
+Row = Sequence[str | float]
+
+_CLASS_LOSSES = ("crossentropy", "nll")
+_PROBABILITY_LOSSES = ("bce", "binarycrossentropy")
+_OUR_HEADER = re.compile(rb'"name",("class","probability"\n|"predicted_)')
+# A spreadsheet would run such a cell. An apostrophe is doubled, so that the change can be undone.
+_FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)\s*[-+=@']")
+
+
+class ReadyInputs:
+    """A .npy file of samples as a user's own data set gives them to the model."""
+
+    def __init__(self, path: Path, shape: list[int] | None) -> None:
+        if path.suffix.lower() != ".npy":
+            raise InputError(
+                f"{path} cannot be preprocessed, because the run's data came from your own code. "
+                "Give a .npy file of samples as the model takes them."
+            )
+        self._path, self._array = path, map_npy(path)
+        self.shape, self.names = list(self._array.shape[1:]), range(len(self._array))
+        if self._array.dtype.kind not in "biuf":
+            raise InputError(f"{path} holds {self._array.dtype} values. Save them as real numbers.")
+        if shape is not None and self.shape != shape:
+            raise InputError(
+                f"{path} has samples of shape {self.shape}, but the model was trained on {shape}. "
+                "Save them in that shape, along the first axis."
+            )
+
+    def __getitem__(self, index: int) -> Tensor:
+        sample = self._array[index : index + 1]
+        if sample.dtype.kind == "f":
+            require_finite(sample, lambda _: f"{self._path}, sample {index}")
+        wide = {"f": np.float64, "b": np.bool_}.get(sample.dtype.kind, np.int64)
+        return torch.from_numpy(sample.astype(wide))[0]
+
+
+class Predictor:
+    def __init__(self, config: Config, run: Path, path: Path, device: str) -> None:
+        self._path, self._device, self._seed = path, device, config.seed
+        self._data = data = _read_description(run / output.DATA)
+        self._inputs: Any
+        if "sample_shape" in data:
+            self._inputs = read_inputs(path, data)
+        else:
+            self._inputs = ReadyInputs(path, data.get("input_shape"))
+            data["input_shape"] = self._inputs.shape
+        self.samples = len(self._inputs.names)
+
+        torch.manual_seed(config.seed)
+        self._model = components.build_model(config, SimpleNamespace(description=data))
+        self._model.to(device, config.dtype and getattr(torch, config.dtype)).eval()
+        try:
+            components.load_initial_weights(self._model, run / output.MODEL)
+        except InputError as error:
+            raise InputError(str(error).removeprefix("init_weights: ")) from None
+        dtypes = (each.dtype for each in self._model.parameters() if each.is_floating_point())
+        self._dtype = next(dtypes, torch.float32)
+        self._loss = re.sub(r"^torch\..*:|_|loss$", "", config.loss.name.lower())
+        task = data.get("task")
+        self._classifies = task == "classification" if task else self._loss in _CLASS_LOSSES
+
+    def header(self, row: Row) -> Row:
+        if self._classifies:
+            return ["name", "class", "probability"]
+        labels, width = self._data.get("labels") or [], len(row) - 1
+        columns = labels if len(labels) == width else range(width)
+        return ["name", *(f"predicted_{column}" for column in columns)]
+
+    def rows(self, indices: range) -> list[Row]:
+        if not indices:
+            return []
+        names, scores = [str(self._inputs.names[index]) for index in indices], self._run(indices)
+        if not self._classifies:
+            return [[name, *_shortest(row)] for name, row in zip(names, scores, strict=True)]
+        if scores.shape[1] == 1:
+            second = scores if self._loss in _PROBABILITY_LOSSES else scores.sigmoid()
+            probabilities = torch.cat([1 - second, second], 1)
+        else:
+            probabilities = scores.softmax(1)
+        best, chosen = probabilities.max(1)
+        if best.isnan().any():
+            raise JobError(
+                f"the model's scores for sample {names[int(best.isnan().nonzero()[0])]} are not "
+                "finite. Check the sample's scale, and the run's losses."
+            )
+        known = dict(enumerate(self._data.get("classes") or []))
+        classes = [str(known.get(index, index)) for index in chosen.tolist()]
+        return list(zip(names, classes, _shortest(best), strict=True))
+
+    def _run(self, indices: range) -> Tensor:
+        batch = torch.stack([self._inputs[index] for index in indices])
+        batch = batch.to(self._device, self._dtype if batch.is_floating_point() else None)
+        torch.manual_seed(self._seed + indices.start)  # Some models draw numbers in eval mode too.
+        try:
+            scores = objectives.predict(self._model, batch)
+        except torch.OutOfMemoryError:
+            raise JobError(f"{self._device} is out of memory. Lower --batch-size.") from None
+        except (IndexError, RuntimeError, TypeError) as error:
+            if not isinstance(self._inputs, ReadyInputs):
+                raise
+            raise InputError(
+                f"the model fails on the {batch.dtype} samples of {self._path} ({error}). Save "
+                "them as the training data gave them. A model of several inputs needs a script."
+            ) from None
+        if scores.shape[:1] != batch.shape[:1] or (self._classifies and scores.dim() > 2):
+            raise InputError(
+                f"the model's output for {len(batch)} samples has shape {list(scores.shape)}, "
+                "which is not one prediction a sample. Load the model in your own script."
+            )
+        return widen(scores).reshape(len(batch), -1).cpu()
+
+
+class PredictionFile:
+    """Rows wait in a file with no name, so a job that is killed leaves nothing behind."""
+
+    def __init__(self, path: Path, source: Path) -> None:
+        self._path = Path(os.path.realpath(path))
+        try:
+            if self._path.exists():
+                self._require_replaceable(source)
+            self._spool = tempfile.TemporaryFile(  # noqa: SIM115
+                "w+", encoding="utf-8", errors="backslashreplace", newline="", dir=self._path.parent
+            )
+        except OSError as error:
+            raise InputError(
+                f"cannot write {path}: {error.strerror}. Choose another --output."
+            ) from None
+        self._writer = csv.writer(self._spool, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+    def add(self, rows: Iterable[Row]) -> None:
+        try:
+            self._writer.writerows(map(_as_text, row) for row in rows)
+            self._spool.flush()
+        except OSError as error:
+            raise JobError(
+                f"cannot write {self._path}: {error.strerror}. Free some space and run it again."
+            ) from None
+
+    def finish(self) -> None:
+        def copy(target: Path) -> None:
+            with self._spool, target.open("w", encoding="utf-8", newline="") as file:
+                self._spool.seek(0)
+                shutil.copyfileobj(self._spool, file)
+
+        output.replace_file(self._path, copy)
+
+    def _require_replaceable(self, source: Path) -> None:
+        if source.exists() and self._path.samefile(source):
+            raise InputError(f"{self._path} is the input. Choose another --output.")
+        if self._path.is_file():
+            with self._path.open("rb") as file:
+                if not (start := file.read(64)) or _OUR_HEADER.match(start):
+                    return
+        raise InputError(
+            f"{self._path} exists and is not a file of predictions. Choose another --output."
+        )
+
+
+def _as_text(cell: str | float) -> str | float:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _shortest(values: Tensor) -> list[float]:
+    """Floats that print with no more digits than their dtype holds."""
+    return [float(str(value)) for value in values.numpy()]
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({error}). Copy it from the run again.") from None
+
+
+def _read_config(run: Path, device: str | None) -> Config:
+    for name in (output.CONFIG, output.DATA, output.MODEL):
+        if not (run / name).is_file():
+            raise InputError(f"{run} has no {name}. Give the output folder of a finished run.")
+    config = load_config(run / output.CONFIG)
+    model, (file, _, attribute) = config.model, config.model.name.rpartition(":")
+    if file.endswith(".py"):
+        # The model's code may have stayed, moved along with the run, or been copied into it.
+        moved = os.path.normpath(run.resolve() / os.path.relpath(file, config.output))
+        places = Path(file), Path(moved), run.resolve() / Path(file).name
+        found = next((place for place in places if place.is_file()), None)
+        if found is None:
+            raise InputError(f"the model's code was in {file}. Copy that file into {run}.")
+        model = replace(model, name=f"{found}:{attribute}")
+    device = device or ("cpu" if config.device == "cpu" else "auto")
+    # Only rows of text pass between the ranks, and this back end lets them share a GPU.
+    return config.model_copy(update={"model": model, "device": device, "backend": "mpi"})
+
+
+def predict(comm: Communicator, arguments: argparse.Namespace) -> int:
+    channel, run, path, size = comm._channel, arguments.run, arguments.input, arguments.batch_size
+    config = channel.together("reading the run", lambda: _read_config(run, arguments.device))
+    file = channel.on_rank_0("opening the output", lambda: PredictionFile(arguments.output, path))
+    device = command.connect(config).device
+    predictor = channel.together("loading", lambda: Predictor(config, run, path, device))
+    channel.begin(f"predicting {predictor.samples} samples by {size}")
+
+    def write(rows: list[Row], start: int) -> None:
+        if file is not None:
+            file.add([predictor.header(rows[0]), *rows] if start == 0 else rows)
+
+    # Ranks take whole batches in turn, because a sample's last digits can depend on its batch.
+    for start in range(0, predictor.samples, size * comm.size):
+        mine = range(start + comm.rank * size, predictor.samples)[:size]
+        parts = comm.allgather_object(channel.together("predicting", partial(predictor.rows, mine)))
+        channel.together("writing", partial(write, [row for part in parts for row in part], start))
+    channel.together("writing", file.finish if file else lambda: None)
+    if comm.rank == 0:
+        print(f"Wrote {predictor.samples:,} predictions to {arguments.output}")
+    return 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "mpiexec -n N python -m dpar.predict",
+        description="Write a trained model's predictions as CSV, in the order of the inputs.",
+        epilog="exit codes: 0 finished, 1 failed, 2 bad run, input or output",
+    )
+    add = parser.add_argument
+    add("run", type=Path, help="the output folder of a finished run")
+    add("input", type=Path, help="a table, an array, an image, or a folder, zip or list of images")
+    add("--output", type=Path, default="predictions.csv", help="default: %(default)s")
+    add("--batch-size", type=_positive, default=64, help="samples at once on a rank; default: 64")
+    add("--device", choices=("auto", "cpu", "cuda"), help="default: cpu if the run's was, or auto")
+    arguments = command.parse_arguments(parser)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # Sums depend on the number of threads, and that on the ranks.
+    command.run_command(lambda comm: predict(comm, arguments))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+if __name__ == "__main__":
+    main()
