@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dpar.comm.watch import start_up as _start_up
+
 if TYPE_CHECKING:
     from dpar.checkpoint.checkpointer import Checkpointer
     from dpar.comm.create import create_communicator
@@ -32,6 +34,8 @@ _MODULES = {
     "create_multi_node_optimizer": "dpar.nn.optimizer",
     "global_mean": "dpar.nn.mean",
 }
+
+_start_up.end_job_on_early_exception()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from dpar.comm import cores, devices, launcher
 from dpar.comm.channel import Channel
 from dpar.comm.communicator import Communicator
 from dpar.comm.gpu import Gpu
+from dpar.comm.watch import start_up
 from dpar.errors import JobError
 
 if TYPE_CHECKING:
@@ -33,14 +34,14 @@ def create_communicator(
     seconds ends the whole job, with a message that names it.
     """
     _check_arguments(backend, device, timeout)
-    try:
-        mpi = launcher.start_mpi() if mpi_comm is None else mpi_comm
-    except JobError as error:
-        launcher.report_once_per_host(error)
-        raise
-    channel = Channel(
-        mpi.Dup() if mpi is not None and mpi.size > 1 else None, timeout, backend != "mpi"
-    )
+    with start_up.deadline(timeout):
+        try:
+            mpi = launcher.start_mpi() if mpi_comm is None else mpi_comm
+        except JobError as error:
+            start_up.report_once_per_host(error)
+            raise
+        own = mpi.Dup() if mpi is not None and mpi.size > 1 else None
+        channel = Channel(own, timeout, shared_memory=backend != "mpi")
     if channel.size > 1:
         channel.begin(f"create_communicator(backend={backend!r}, device={device!r})")
         mine = cores.my_cores()

@@ -3,9 +3,7 @@
 import multiprocessing
 import os
 import sys
-import time
 import warnings
-from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from dpar.errors import JobError
@@ -79,18 +77,3 @@ def start_mpi() -> "MPI.Intracomm | None":
             "With srun, pass --mpi=pmix or --mpi=pmi2."
         )
     return MPI.COMM_WORLD
-
-
-def report_once_per_host(trap: JobError) -> None:
-    """Without MPI the processes cannot pick a speaker, so go by the launcher's numbering."""
-    launch, previous = detect(), sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if error is not trap:
-            previous(kind, error, trace)
-        elif launch is None or launch.local_rank == 0:
-            print(f"dpar: {error}", file=sys.stderr, flush=True)
-        else:
-            time.sleep(3)  # Some launchers kill the speaker as soon as any process fails.
-
-    sys.excepthook = hook

@@ -33,7 +33,9 @@ def sides(texts: Mapping[str, str]) -> str:
     holders = defaultdict(list)
     for name, text in texts.items():
         holders[text].append(name)
-    return "\n".join(f"  {listing(names)}: {text}" for text, names in holders.items())
+    return "\n".join(
+        f"  {listing(names)}: {text}".replace(" \n", "\n") for text, names in holders.items()
+    )
 
 
 def stall_cause(sequence: int, statuses: Mapping[str, Status | None]) -> str:

@@ -76,8 +76,9 @@ class Watchdog:
         signal.alarm(30)
         if not self._claim("abort"):
             self._serve_until(lambda: False, 5 * _ANSWER_S)
+        text = explain()
         self._journal.settle()
-        say(explain())
+        say(text)
         with self._lock:
             for rank in range(self.comm.size):
                 self._mailbox.send(rank, "ending")

@@ -1,0 +1,90 @@
+"""Guards for the time before MPI is up, when there is no watchdog yet.
+
+MPI_Init waits for ever for a rank that never calls it.
+"""
+
+import atexit
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+
+from dpar.comm import launcher
+from dpar.comm.watch.report import say
+from dpar.errors import JobError
+
+
+# A process rather than a thread, because MPI_Init holds the GIL. Every launcher ends the job when
+# a rank dies of SIGKILL.
+_TIMER = """
+import os, select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(os.getppid(), 9)
+"""
+_LONGEST_S = 1e8
+
+
+@contextmanager
+def deadline(timeout_s: float) -> Iterator[None]:
+    launch = launcher.detect()
+    if launch is None:
+        yield
+        return
+    message = (
+        f"dpar: timed out on {socket.gethostname()} after {timeout_s:g} s in start-up: some rank "
+        "exited or stalled before create_communicator(), or its host cannot be reached."
+    )
+    # Staggered, so that the first to speak ends the job before the others do.
+    delay_s = min(timeout_s + launch.local_rank, _LONGEST_S)
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(delay_s), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
+        try:
+            yield
+        finally:
+            timer.kill()
+
+
+def end_job_on_early_exception() -> None:
+    """MPICH's mpiexec overlooks a rank that fails before MPI_Init, so tell it."""
+    pid = os.getpid()
+
+    def at_exit() -> None:
+        if os.getpid() != pid or not hasattr(sys, "last_value") or launcher.mpi_is_running():
+            return
+        with suppress(OSError, ValueError), socket.socket(fileno=os.dup(descriptor)) as pmi:
+            # In a process that a rank has started, the number may mean something else.
+            peer, _, _ = struct.unpack(
+                "iII", pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            )
+            if Path(f"/proc/{peer}/comm").read_text().startswith("hydra"):
+                if not isinstance(sys.last_value, JobError):
+                    rank = os.environ.get("PMI_RANK")
+                    say(f"rank {rank} on {socket.gethostname()} failed before start-up, as above.")
+                time.sleep(0.3)  # For the launcher to forward what was printed.
+                pmi.sendall(b"cmd=abort exitcode=1\n")
+
+    if os.environ.get("PMI_FD", "").isdigit():
+        descriptor = int(os.environ["PMI_FD"])
+        atexit.register(at_exit)
+
+
+def report_once_per_host(trap: JobError) -> None:
+    """Without MPI the processes cannot pick a speaker, so go by the launcher's numbering."""
+    launch, previous = launcher.detect(), sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if error is not trap:
+            previous(kind, error, trace)
+        elif launch is None or launch.local_rank == 0:
+            say(str(error))
+        else:
+            time.sleep(3)  # Launchers kill the speaker as soon as any process fails.
+
+    sys.excepthook = hook

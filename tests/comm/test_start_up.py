@@ -1,0 +1,192 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import dpar
+from dpar.comm import cores, devices
+from dpar.errors import JobError
+from tests.support import fake_cupy, launch
+
+START = "import dpar; comm = dpar.create_communicator(); open('wrote', 'w')"
+
+
+def test_import_starts_nothing_and_a_lone_process_needs_no_mpi():
+    program = """
+import sys, numpy, dpar
+comm = dpar.create_communicator(device="cpu")
+comm.mean_gradients([numpy.ones(3)])
+print(comm.rank, comm.size, comm.local_rank, comm.local_size, comm.device)
+print([name for name in ("torch", "cupy", "mpi4py.MPI") if name in sys.modules])
+"""
+    assert launch.run(None, "-c", program).succeeded().stdout == "0 1 0 1 cpu\n[]\n"
+
+
+def test_the_public_names():
+    assert all(callable(getattr(dpar, name)) for name in dir(dpar))
+    assert dir(dpar) == [
+        "Checkpointer",
+        "MultiNodeBatchNormalization",
+        "convert_batchnorm",
+        "create_communicator",
+        "create_loader",
+        "create_multi_node_optimizer",
+        "global_mean",
+    ]
+
+
+def assert_trap(result, folder, text):
+    assert result.code == 1
+    assert result.stderr.count(text) == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    assert not (folder / "wrote").exists()
+
+
+def test_no_mpi_library(tmp_path):
+    result = launch.run(2, "-c", START, env={"MPI4PY_LIBMPI": "/missing/libmpi.so"}, cwd=tmp_path)
+    assert_trap(result, tmp_path, "pip install mpich")
+
+
+def test_mpiexec_of_another_mpi(tmp_path):
+    _, variables = launch.launcher(2, "openmpi")
+    variables["PATH"] = str(launch.OPEN_MPI / "bin")
+    assert_trap(launch.run(2, "-c", START, env=variables, cwd=tmp_path), tmp_path, "rank 0 of 1")
+
+
+def test_torchrun(tmp_path):
+    variables = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}
+    assert_trap(launch.run(None, "-c", START, env=variables, cwd=tmp_path), tmp_path, "mpiexec -n")
+
+
+ONE_GPU = """
+from dpar.comm import devices
+from tests.support import fake_nccl
+fake_nccl.install()
+devices.visible_gpus = lambda: ["a"]
+"""
+
+
+def test_more_ranks_than_gpus(tmp_path):
+    result = launch.run(2, "-c", ONE_GPU + START, cwd=tmp_path)
+    assert_trap(result, tmp_path, "2 ranks on this host need a GPU each, but only 1")
+
+
+def test_gpus_go_by_local_rank_and_arrays_by_nccl():
+    program = (
+        ONE_GPU.replace('["a"]', '["a", "b", "c"]')
+        + """
+import cupy, dpar, json
+comm = dpar.create_communicator(exclude_gpus=[0])
+shared = dpar.create_communicator("mpi", exclude_gpus=[0, 1])
+rows = []
+for each in (comm, shared):
+    cupy.cuda.Device(int(each.device[-1])).use()
+    arrays = [cupy.asarray([float(each.rank)] * 3), cupy.asarray([4.0])]
+    each.mean_gradients(arrays)
+    rows.append([each.backend, each.device, [array.get().tolist() for array in arrays]])
+rows = comm.allgather_object(rows)
+comm.rank or print(json.dumps(rows))
+"""
+    )
+    means = [[0.5] * 3, [4.0]]
+    assert json.loads(launch.run(2, "-c", program).succeeded().stdout) == [
+        [["nccl", f"cuda:{rank + 1}", means], ["mpi", "cuda:2", means]] for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize("missing", ["CuPy cannot be imported", "no NCCL", "torch .* cannot use"])
+def test_gpus_without_their_libraries_do_not_fall_to_the_cpu(monkeypatch, missing):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: ["a"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    nccl = type(sys)("nccl")
+    nccl.available = missing != "no NCCL"
+    monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
+    monkeypatch.setitem(
+        sys.modules, "cupy", None if "CuPy" in missing else fake_cupy.modules()["cupy"]
+    )
+    with pytest.raises(JobError, match=missing):
+        dpar.create_communicator()
+    assert dpar.create_communicator(device="cpu").device == "cpu"
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"backend": "nccl"}])
+def test_asking_for_a_gpu_where_there_is_none(monkeypatch, options):
+    monkeypatch.setattr(devices, "visible_gpus", list)
+    with pytest.raises(JobError, match="no GPU is visible"):
+        dpar.create_communicator(**options)
+
+
+@pytest.mark.parametrize(
+    ("usable", "share", "expected"),
+    [
+        (["ab", "ab"], False, "ab"),
+        (["c", "a", "b"], False, "cab"),  # The scheduler shows each rank its own.
+        (["ab", "a"], False, "ba"),
+        (["ab"] * 4, True, "abab"),
+    ],
+)
+def test_gpu_assignment(usable, share, expected):
+    assert "".join(devices.assign_gpus(usable, share=share)) == expected
+
+
+def test_a_locked_gpu_is_passed_over_until_its_holder_dies(tmp_path, monkeypatch):
+    monkeypatch.setenv("DPAR_LOCK_DIR", str(tmp_path))
+    monkeypatch.setattr(devices, "_held_locks", {})
+    program = "from dpar.comm.devices import *; print(lock_gpu('a'), flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as holder:
+        try:
+            assert holder.stdout.readline() == "True\n"
+            assert devices.assign_gpus(["ab"], share=False, claim=devices.lock_gpu) == ["b"]
+            with pytest.raises(JobError, match="locked by another job"):
+                devices.assign_gpus(["ab", "ab"], share=False, claim=devices.lock_gpu)
+        finally:
+            holder.kill()
+    assert devices.assign_gpus(["ab"], share=False, claim=devices.lock_gpu) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("everyones", "quota", "threads"),
+    [
+        (["abcdef"] * 3, None, 2),
+        (["abc", "def"], None, 3),  # Bound by the launcher.
+        (["ab"] * 4, None, 1),
+        (["abcdefgh"] * 2, 4.0, 2),
+    ],
+)
+def test_thread_share(everyones, quota, threads):
+    assert cores.thread_share(everyones[0], everyones, quota) == threads
+
+
+def test_ranks_share_the_cores_and_small_shared_memory_falls_back():
+    program = """
+import errno, os, numpy, torch, dpar
+from dpar.comm import cores
+def full(*arguments):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+if os.environ["PMI_RANK"] == "1":
+    os.posix_fallocate = full
+comm = dpar.create_communicator("shm")
+assert torch.get_num_threads() <= max(1, len(cores.my_cores()) // 2)
+assert (comm.backend, comm.allreduce(numpy.ones(1))) == ("mpi", 2)
+"""
+    stderr = launch.run(2, "-c", program).succeeded().stderr
+    assert stderr.count("/dev/shm cannot hold 2 MiB (No space left on device). Falling back") == 1
+
+
+@pytest.mark.parametrize(("mpi", "backend"), [("default", "shm"), ("openmpi", "mpi")])
+def test_messages_over_2_gib(mpi, backend):
+    program = """
+import sys, numpy, dpar
+comm = dpar.create_communicator(sys.argv[1], device="cpu")
+array = numpy.zeros(2**31 + 24, numpy.uint8)
+array[[0, 2**31 - 1, -1]] = comm.rank + 1
+comm.allreduce(array.view(numpy.int64))
+array[2**31 + 1] = 9 * comm.rank
+comm.broadcast(array, 1)
+assert array[[0, 2**31 - 1, 2**31 + 1, -1]].tolist() == [3, 3, 9, 3]
+assert numpy.count_nonzero(array) == 4
+"""
+    assert launch.run(2, "-c", program, backend, mpi=mpi).code == 0

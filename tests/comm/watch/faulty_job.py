@@ -1,0 +1,80 @@
+"""A loop of allreduces in which rank 1 has a fault in the fourth. It loads no torch."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+
+import dpar
+
+fault, backend, timeout = sys.argv[1], sys.argv[2], float(sys.argv[3])
+launched_as = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]
+
+
+def stuck_in_user_code():
+    time.sleep(600)
+
+
+def fail_nccl():
+    comm._channel.nccl._comm.async_error = "NCCL_ERROR_REMOTE_ERROR"
+    stuck_in_user_code()
+
+
+def hang_nccl():
+    comm._channel.nccl._finished.done = False
+    stuck_in_user_code()  # As in .item(), which waits for the stream.
+
+
+FAULTS = {
+    "raise": lambda: int("not a number"),
+    "exit": lambda: sys.exit(3),
+    "exit-zero": sys.exit,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "hard-exit": lambda: os._exit(0),
+    "stall": stuck_in_user_code,
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "hold-gil": lambda: ctypes.PyDLL(None).sleep(600),
+    "disagree": lambda: comm.allreduce(np.ones(5, np.float32)),
+    "nccl-error": fail_nccl,
+    "nccl-hang": hang_nccl,
+}
+
+if fault == "single-threaded-mpi":
+    import mpi4py
+
+    mpi4py.rc.thread_level, fault = "single", "exit"
+if fault == "raise-before-start" and launched_as == "1":
+    raise FileNotFoundError("no such data")
+if fault == "exit-before-start" and launched_as == "1":
+    sys.exit()
+
+comm = dpar.create_communicator(backend, timeout=timeout, device="cpu")
+ones = np.ones
+if fault.startswith("nccl"):
+    from dpar.comm.gpu import Gpu
+    from tests.support import fake_nccl
+
+    ones = fake_nccl.install().zeros
+    comm._channel.attach_gpu(Gpu(0), nccl=True)
+
+for step in range(10):
+    if step == 3 and fault == "all-raise":
+        raise KeyError("on every rank")
+    if step == 3 and comm.rank == 1:
+        print(f"fault at {time.time()}", flush=True)
+        if fault == "break":
+            break
+        FAULTS.get(fault, lambda: None)()
+    comm.allreduce(ones(4))
+
+if fault == "rank-0-goes-on" and comm.rank == 0:
+    time.sleep(timeout + 1)
+    print("finished alone")
+if fault == "finalize":
+    from mpi4py import MPI
+
+    MPI.Finalize()
+    time.sleep(0.3)

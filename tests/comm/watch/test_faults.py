@@ -1,0 +1,115 @@
+"""Faults injected into real jobs. `launch.run` also fails if the job hangs or leaves a process."""
+
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import launch
+
+JOB = Path(__file__).with_name("faulty_job.py")
+both_mpis = pytest.mark.parametrize("mpi", ["default", "openmpi"])
+RANK_1 = r"rank 1 on [\w.-]+"
+ALLREDUCE = r"allreduce \(sum\) of float64\[4\]"
+
+
+def run(fault, mpi="default", backend="shm", timeout=600):
+    """With the default timeout, a job that ends at all has not waited for it."""
+    return launch.run(3, JOB, fault, backend, timeout, mpi=mpi, timeout=90)
+
+
+def the_message(result):
+    messages = re.split(r"^dpar: ", result.stderr, flags=re.MULTILINE)[1:]
+    errors = [text for text in messages if not text.startswith("warning")]
+    assert result.code != 0
+    assert len(errors) == 1, result.stderr
+    return errors[0]
+
+
+@both_mpis
+@pytest.mark.parametrize(
+    ("fault", "backend", "pattern"),
+    [
+        (
+            "raise",
+            "shm",
+            rf"{RANK_1} failed after collective \d+, {ALLREDUCE}.*ValueError: invalid",
+        ),
+        ("all-raise", "mpi", r"rank \d on .* failed .*KeyError: 'on every rank'"),
+        ("exit", "mpi", rf"{RANK_1} exited after collective \d+, {ALLREDUCE}.*sys.exit"),
+        ("break", "shm", rf"{RANK_1} exited .* left its loop early"),
+        ("kill", "shm", rf"{RANK_1} was killed.*last collective was {ALLREDUCE}"),
+        ("disagree", "mpi", rf"{ALLREDUCE}\n  {RANK_1}: allreduce \(sum\) of float32\[5\]"),
+    ],
+)
+def test_a_fault_ends_the_job_with_one_message(mpi, fault, backend, pattern):
+    assert re.search(pattern, the_message(run(fault, mpi, backend)), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("exit-zero", rf"{RANK_1} exited"),
+        ("hard-exit", rf"{RANK_1} was killed"),
+        ("single-threaded-mpi", rf"{RANK_1} exited"),
+        ("raise-before-start", rf"{RANK_1} failed before start-up"),
+        ("nccl-error", rf"{RANK_1} had a GPU or NCCL error .*NCCL_ERROR_REMOTE_ERROR"),
+    ],
+)
+def test_rarer_faults_are_named_too(fault, pattern):
+    assert re.search(pattern, the_message(run(fault)))
+
+
+@both_mpis
+def test_a_stall_is_warned_of_and_then_shown(mpi):
+    result = run("stall", mpi, timeout=6)
+    assert re.search(
+        rf"warning: waited .*{ALLREDUCE}. Stalled before reaching it: {RANK_1}\.", result.stderr
+    )
+    message = the_message(result)
+    assert re.match(rf"timed out after 6 s in collective \d+, {ALLREDUCE}", message)
+    assert re.search(
+        rf"Recent collectives:\n  rank 0 .*, rank 2 .*\n(    \d+\. .*\n)+  {RANK_1}:", message
+    )
+    assert re.search(rf"Python stack of {RANK_1}:.*in stuck_in_user_code", message, re.DOTALL)
+
+
+@pytest.mark.parametrize(("fault", "mpi"), [("freeze", "default"), ("hold-gil", "openmpi")])
+def test_a_rank_that_cannot_answer_is_named(fault, mpi):
+    assert re.search(rf"No answer from {RANK_1}:", the_message(run(fault, mpi, "mpi", timeout=5)))
+
+
+def test_a_gpu_collective_that_never_ends_times_out():
+    assert re.match("timed out .* on the GPU", the_message(run("nccl-hang", timeout=5)))
+
+
+def test_a_rank_that_never_starts_times_out():
+    assert "before create_communicator()" in the_message(run("exit-before-start", timeout=3))
+
+
+@both_mpis
+def test_the_program_may_finalize_mpi_itself(mpi):
+    assert "dpar:" not in run("finalize", mpi).succeeded().stderr
+
+
+def test_rank_0_may_go_on_alone_past_the_timeout():
+    assert "finished alone" in run("rank-0-goes-on", timeout=5).succeeded().stdout
+
+
+@pytest.mark.parametrize("backend", ["shm", "mpi"])
+def test_waiting_ranks_sleep_and_own_no_named_segment(backend):
+    with launch.Job(3, JOB, "stall", backend, 600) as job:
+        job.wait_for(lambda: "fault at" in job.output()[0])
+        ranks = [each for each in job.processes() if each.cmdline()[1] == str(JOB)]
+        time.sleep(0.5)
+        before = [each.num_ctx_switches().voluntary for each in ranks]
+        time.sleep(1)
+        naps = [
+            each.num_ctx_switches().voluntary - n for each, n in zip(ranks, before, strict=True)
+        ]
+        # Only a sleep gives up the core voluntarily; a spinning rank would count none.
+        assert sorted(naps)[1] > 10
+        ours = [m.path for m in ranks[0].memory_maps() if m.path.startswith("/dev/shm/dpar-")]
+        assert len(ours) == (backend == "shm")
+        assert not any(Path(path.removesuffix(" (deleted)")).exists() for path in ours)
