@@ -1,0 +1,272 @@
+"""One process is enough for the format and the store. tests/train covers several ranks."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import dpar
+from dpar.checkpoint import format
+from dpar.checkpoint.encoding import Encoder, decode
+from dpar.errors import InputError, JobError
+
+VERSION_1 = Path(__file__).with_name("version_1")
+
+
+@pytest.fixture
+def comm():
+    return dpar.create_communicator(device="cpu")
+
+
+def training(comm, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Dropout(0.3), nn.Flatten())
+    model = model.to(comm.device, memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+    samples = torch.utils.data.TensorDataset(torch.arange(180.0).sin().view(10, 2, 3, 3))
+    return {
+        "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 4]),
+        "model": model,
+        "optimizer": optimizer,
+        "scaler": torch.amp.GradScaler(torch.device(comm.device).type, growth_interval=2),
+        "loader": dpar.create_loader(samples, comm, 4, shuffle=True),
+    }
+
+
+def train(steps, model, optimizer, scheduler, scaler, loader):
+    while True:
+        for (x,) in loader:
+            optimizer.zero_grad()
+            noise = random.gauss() + np.random.normal()
+            scaler.scale((model(x) - noise).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+            if not (steps := steps - 1):
+                return
+
+
+def saved_steps(folder):
+    return [path.name.partition("step-")[2] for path in sorted(folder.glob("0*"))]
+
+
+def save_values(folder, comm, steps, metrics=None, **options):
+    with dpar.Checkpointer(folder, comm, **options) as checkpointer:
+        checkpointer.restore()
+        for index, step in enumerate(steps):
+            values = {"tensor": torch.full((300,), step)}
+            checkpointer.save(step, metric=metrics and metrics[index], values=values)
+
+
+def restore_value(folder, comm, **options):
+    values = {}
+    with dpar.Checkpointer(folder, comm) as checkpointer:
+        step = checkpointer.restore(values=values, **options)
+    assert values["tensor"].eq(step).all()
+    return step
+
+
+def test_resuming_mid_epoch_is_bit_identical(tmp_path, comm):
+    unbroken = training(comm)
+    train(2, **unbroken)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        assert checkpointer.restore(**unbroken) is None
+        checkpointer.save(2, **unbroken)
+        unbroken["loader"].load_state_dict(unbroken["loader"].state_dict())
+        train(5, **unbroken)  # While the checkpoint is being written.
+
+    resumed = training(comm, seed=1)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        assert checkpointer.restore(**resumed) == 2
+    train(5, **resumed)
+    torch.testing.assert_close(
+        resumed["model"].state_dict(), unbroken["model"].state_dict(), rtol=0, atol=0
+    )
+    assert resumed["scaler"].get_scale() == unbroken["scaler"].get_scale() > 2**16
+
+
+def test_the_version_1_fixture_always_loads(tmp_path, comm):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    objects, values = training(comm, seed=1), {}
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        assert checkpointer.restore(**objects, values=values) == 2
+    weight = objects["model"][0].weight
+    assert weight.flatten().tolist() == list(range(24))
+    assert objects["optimizer"].state[weight]["step"] == 2
+    assert objects["optimizer"].param_groups[0]["lr"] == pytest.approx(0.01)
+    assert objects["scheduler"].milestones == Counter([1, 4])
+    assert objects["scaler"].get_scale() == 2**17
+    assert [len(x) for (x,) in objects["loader"]] == [2]
+    assert values == {"best": float("inf"), 3: (b"\xff", None, {1.5})}
+    assert random.random() == random.Random(7).random()
+
+
+@pytest.mark.gpu
+def test_saved_on_a_gpu_it_opens_on_a_cpu(tmp_path, comm):
+    on_gpu = dpar.create_communicator(device="cuda")
+    saved, restored = training(on_gpu), training(comm, seed=1)
+    train(2, **saved)
+    with dpar.Checkpointer(tmp_path, on_gpu) as checkpointer:
+        checkpointer.save(2, **saved)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.restore(**restored)
+    assert torch.equal(restored["model"][0].weight, saved["model"][0].weight.cpu())
+    train(1, **restored)
+
+
+def round_trip(value):
+    encoder = Encoder()
+    text = json.dumps(encoder.encode(value, "value"), allow_nan=False)
+    return decode(json.loads(text), encoder.tensors)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+KEYS = st.integers() | st.sampled_from(["tensor", "dict", "float", ""])
+
+
+@given(st.recursive(SCALARS, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(KEYS, v)))
+def test_plain_values_come_back_the_same(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.arange(6).view(2, 3).T,
+        torch.tensor(1.5, dtype=torch.bfloat16),
+        torch.empty(0, 3),
+        torch.tensor([1 + 2j], dtype=torch.complex128).conj(),
+        torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True),
+        np.arange(3, dtype=np.uint32)[::-1],
+        np.float64(0.1),
+        torch.float16,
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_arrays_come_back_the_same(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+def test_what_would_need_a_pickle_is_refused_by_name(tmp_path, comm):
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        with pytest.raises(TypeError, match=r"values/hook: .* no function"):
+            checkpointer.save(1, values={"hook": round_trip})
+        with pytest.raises(TypeError, match="epoch has no state_dict"):
+            checkpointer.save(1, epoch=3)
+    assert saved_steps(tmp_path) == []
+
+
+@pytest.mark.parametrize(("best", "step"), [("min", 2), ("max", 3)])
+def test_the_last_and_the_best_are_kept(tmp_path, comm, best, step):
+    save_values(tmp_path, comm, [1, 2, 3], [0.5, 0.1, 0.9], keep=2, best=best)
+    save_values(tmp_path, comm, [4, 5, 6], [float("nan"), None, 0.5], keep=2, best=best)
+    assert saved_steps(tmp_path) == [str(step), "5", "6"]
+    with dpar.Checkpointer(tmp_path, comm, best=best) as checkpointer:
+        assert (checkpointer.restore(best=True), checkpointer.restore()) == (step, 6)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "state.json", "tensors.safetensors", "SHA256SUMS"]
+)
+@pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, 9)])
+def test_a_damaged_newest_checkpoint_gives_way(tmp_path, comm, capsys, name, damage):
+    save_values(tmp_path, comm, [1, 2])
+    damage(tmp_path / "000002-step-2" / name)
+    assert restore_value(tmp_path, comm) == 1
+    assert "000002-step-2 is damaged" in capsys.readouterr().err
+    save_values(tmp_path, comm, [2], keep=2)
+    assert saved_steps(tmp_path) == ["1", "2.damaged", "2"]
+
+
+def test_with_all_damaged_the_run_does_not_start_over(tmp_path, comm):
+    save_values(tmp_path, comm, [1])
+    flip_a_bit(tmp_path / "000001-step-1" / "state.json")
+    with pytest.raises(InputError, match=r"every checkpoint .* is damaged"):
+        restore_value(tmp_path, comm)
+    assert saved_steps(tmp_path) == ["1"]
+
+
+def test_a_newer_format_is_refused(tmp_path, comm):
+    save_values(tmp_path, comm, [1, 2])
+    (tmp_path / "000002-step-2" / "manifest.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade dpar"):
+        restore_value(tmp_path, comm)
+
+
+def test_a_failed_write_leaves_the_older_ones(tmp_path, comm, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    save_values(tmp_path, comm, [1], keep=1)
+    monkeypatch.setattr(format, "sync", full)
+    with pytest.raises(JobError, match=r"step 2 .* No space left on device"):
+        save_values(tmp_path, comm, [2], keep=1)
+    assert saved_steps(tmp_path) == ["1"]
+    assert restore_value(tmp_path, comm) == 1
+
+
+def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
+    synced = []
+    monkeypatch.setattr(format, "sync", lambda path: synced.append(path.relative_to(tmp_path)))
+    save_values(tmp_path, comm, [1])
+    partial = Path("000001-step-1.partial")
+    files = {partial / path.name for path in (tmp_path / "000001-step-1").iterdir()}
+    assert (set(synced[:-2]), synced[-2:]) == (files, [partial, Path()])
+
+
+def test_half_written_ones_are_cleared_and_other_files_left(tmp_path, comm):
+    save_values(tmp_path, comm, [1])
+    (tmp_path / "000002-step-2.partial").mkdir()
+    (tmp_path / "notes.partial").mkdir()
+    assert restore_value(tmp_path, comm) == 1
+    assert sorted(os.listdir(tmp_path)) == ["000001-step-1", "lock", "notes.partial"]
+
+
+def test_an_earlier_run_is_not_overwritten(tmp_path, comm):
+    save_values(tmp_path, comm, [1])
+    with (
+        dpar.Checkpointer(tmp_path, comm) as checkpointer,
+        pytest.raises(InputError, match="restore"),
+    ):
+        checkpointer.save(0)
+
+
+def test_objects_that_do_not_fit_are_named(tmp_path, comm):
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, model=nn.Linear(2, 2))
+        with pytest.raises(InputError, match="holds no 'net', only 'model'"):
+            checkpointer.restore(net=nn.Linear(2, 2))
+        with pytest.raises(InputError, match=r"(?s)'model' does not fit.*size mismatch"):
+            checkpointer.restore(model=nn.Linear(2, 3))
+
+
+def test_a_second_job_is_refused_until_the_first_dies(tmp_path, comm):
+    program = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), 2); print(); input()"
+    command = [sys.executable, "-u", "-c", program, tmp_path / "lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            holder.stdout.readline()
+            with pytest.raises(InputError, match="another job"):
+                dpar.Checkpointer(tmp_path, comm)
+        finally:
+            holder.kill()
+    save_values(tmp_path, comm, [1])
+    assert saved_steps(tmp_path) == ["1"]
