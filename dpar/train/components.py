@@ -55,11 +55,10 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
     return train, validation
 
 
-def build_model(config: Config, train: Any) -> nn.Module:
-    """The model. `train` is asked for `input_shape` and `outputs` only if they are wanted."""
+def sizes_for_model(config: Config, train: Any) -> dict[str, Any]:
+    """The data's `input_shape` and `outputs`, if the model wants them and the config is silent."""
     component = config.model
-    factory = find(component, MODELS)
-    parameters = parameters_of(factory)
+    parameters = parameters_of(find(component, MODELS))
     offered: dict[str, Any] = {}
     for name, infer in (("input_shape", _input_shape), ("outputs", _outputs)):
         if name in parameters and name not in component.options:
@@ -67,7 +66,12 @@ def build_model(config: Config, train: Any) -> nn.Module:
                 offered[name] = tuple(value) if isinstance(value, list) else value
             elif parameters[name].default is inspect.Parameter.empty:
                 raise component.error(f"the data does not show `{name}`. Set model.{name}.")
-    model = call(component, factory, offered=offered)
+    return offered
+
+
+def build_model(config: Config, train: Any) -> nn.Module:
+    component = config.model
+    model = call(component, find(component, MODELS), offered=sizes_for_model(config, train))
     if not isinstance(model, nn.Module):
         raise component.error(
             f"{component.name} returned {type(model).__name__}, not an nn.Module."

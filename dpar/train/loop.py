@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 
 import dpar
@@ -12,6 +13,7 @@ from dpar.data.loader import is_map_style
 from dpar.errors import InputError, JobError
 from dpar.nn.replicas import copy_from_rank_0, require_identical
 from dpar.train import output
+from dpar.train.components import sizes_for_model
 from dpar.train.config import Config, unsafe_changes
 from dpar.train.job import Job
 from dpar.train.progress import Progress, Row
@@ -55,7 +57,7 @@ class _Run:
         """Takes up the newest checkpoint, if there is one."""
         self._job, self._config, self._checkpointer = job, job.config, checkpointer
         self._channel = job.comm._channel
-        self._identity = {"config": job.config.resolved(), "data": _describe(job.train_data)}
+        self._identity = {"config": job.config.resolved(), "data": _describe(job)}
         self.progress = Progress()
         self._objects = {
             "model": job.model,
@@ -215,9 +217,17 @@ class _Run:
             )
 
 
-def _describe(data: Any) -> dict[str, Any]:
-    built_in = type(data).__module__.startswith("dpar.")
-    return {**(data.description if built_in else {}), "samples": is_map_style(data) and len(data)}
+def _describe(job: Job) -> dict[str, Any]:
+    """What a resumed run must find unchanged, and what dpar.predict needs."""
+    data = job.train_data
+    if type(data).__module__.startswith("dpar."):
+        description = dict(data.description)
+    else:
+        sizes = sizes_for_model(job.config, data).items()
+        description = {key: np.asarray(value).tolist() for key, value in sizes}
+        if isinstance(classes := getattr(data, "classes", None), list | tuple):
+            description["classes"] = [str(name) for name in classes]
+    return {**description, "samples": len(data) if is_map_style(data) else None}
 
 
 def _same(saved: Any, current: Any) -> bool:

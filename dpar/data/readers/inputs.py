@@ -34,7 +34,7 @@ _AXES: dict[Layout, tuple[int, ...]] = {"NCHW": (1, 2, 3), "NHWC": (3, 1, 2), "N
 class InputDataset(Dataset[torch.Tensor]):
     source: Source
     transform: Transform
-    names: Sequence[str]
+    names: Sequence[str | int]
 
     def __len__(self) -> int:
         return len(self.source)
@@ -68,11 +68,9 @@ def read_inputs(path: Path, description: dict[str, Any]) -> InputDataset:
     load = _array_loader(path, description)
     if load is None:
         array, numbers = load_table_inputs(path, description)
-        source = _fit(array, path, description, None)
-    else:
-        source = _fit(load(), path, description, load)
-        numbers = np.arange(len(source))
-    return InputDataset(source, transform, [str(number) for number in numbers.tolist()])
+        return InputDataset(_fit(array, path, description, None), transform, numbers.tolist())
+    source = _fit(load(), path, description, load)
+    return InputDataset(source, transform, range(len(source)))
 
 
 def _find_images(path: Path, description: dict[str, Any]) -> tuple[Store, list[str]] | None:

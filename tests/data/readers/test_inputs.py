@@ -13,7 +13,7 @@ from dpar.errors import InputError
 def predicted(path, dataset):
     inputs = read_inputs(path, json.loads(json.dumps(dataset.description)))
     inputs = pickle.loads(pickle.dumps(inputs))
-    return np.stack([inputs[index] for index in range(len(inputs))]), list(inputs.names)
+    return np.stack([inputs[index] for index in range(len(inputs))]), [str(n) for n in inputs.names]
 
 
 def test_every_format_gives_the_validation_samples(

@@ -1,0 +1,123 @@
+"""Runs a job's first steps on all ranks and in one process, and explains any difference."""
+
+import math
+from itertools import chain, islice, repeat
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpar.checkpoint.random_state import seed_all
+from dpar.comm.channel import Channel
+from dpar.comm.communicator import Communicator
+from dpar.data.loader import Loader
+from dpar.errors import InputError
+from dpar.train.config import Config
+from dpar.train.forward_trace import ForwardTrace, difference
+from dpar.train.job import Job
+from dpar.train.step import Stepper
+
+_TOLERANCE, _LOOSE_TOLERANCE = 1e-9, 1e-2
+_ROWS_SHOWN = 8
+
+
+class _Outcome(NamedTuple):
+    trace: ForwardTrace
+    first_loss: float
+    state: dict[str, Tensor]
+    buffers: set[str]
+
+
+def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> int:
+    def check_arguments() -> None:
+        if comm.size == 1:
+            raise InputError("one rank has nothing to be compared with; use `mpiexec -n 2` or more")
+        if steps < 1:
+            raise InputError(f"--steps must be 1 or more, not {steps}")
+
+    comm._channel.together("checking the arguments", check_arguments)
+    if not keep_dtype:
+        config = config.model_copy(update={"dtype": "float64", "precision": "fp32"})
+    tolerance = _LOOSE_TOLERANCE if keep_dtype else _TOLERANCE
+    distributed = _run(config, comm, steps)
+
+    def compare() -> bool:
+        # Plain torch: unconverted layers, and on one rank the optimizer is not wrapped.
+        alone = Channel(None, config.timeout_s, shared_memory=False)
+        alone.gpu = comm._channel.gpu
+        single = _run(
+            config.model_copy(update={"sync_batchnorm": False}), Communicator(alone), steps
+        )
+        return _report(config, distributed, single, f"{comm.size} ranks", steps, tolerance)
+
+    matches = comm._channel.on_rank_0("running in one process", compare)
+    return 0 if comm.broadcast_object(matches) else 1
+
+
+def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
+    job = Job(config, comm)
+
+    def check_data() -> None:
+        if not isinstance(job.train_loader, Loader):
+            raise config.data.error(
+                "each rank has its own stream, which one process cannot replay."
+            )
+
+    comm._channel.together("checking the data", check_data)
+    # Rank 0's own stream would give the first samples the same dropout masks, and hide them.
+    seed_all(comm.device, config.seed, comm.rank, comm.size)
+    stepper = Stepper(job)
+    epochs = chain.from_iterable(loader._steps() for loader in repeat(job.train_loader))
+    job.model.train()
+    with ForwardTrace(job.model, comm.device) as trace:
+        total, count, *_ = stepper.step(next(epochs)).sums
+    for parts in islice(epochs, steps - 1):
+        stepper.step(parts)
+    state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
+    return _Outcome(trace, total / (count or 1), state, set(dict(job.model.named_buffers())))
+
+
+def _report(
+    config: Config, many: _Outcome, one: _Outcome, ranks: str, steps: int, tolerance: float
+) -> bool:
+    gaps = {name: difference(many.state[name], tensor) for name, tensor in one.state.items()}
+    largest = sorted(gaps, key=gaps.__getitem__, reverse=True)
+    print(f"Largest differences between {ranks} and one process, after {steps} steps:")
+    for name in largest[:_ROWS_SHOWN]:
+        print(f"  {gaps[name]:9.2e}  {name}")
+    differing = [name for name in largest if gaps[name] > tolerance]
+    if differing:
+        print(f"DIFFERENT: {len(differing)} of {len(gaps)} tensors are off by over {tolerance:g}.")
+        print(f"Likely cause: {_cause(config, many, one, differing, tolerance)}")
+    else:
+        print(f"SAME: all {len(gaps)} tensors agree within {tolerance:g}.")
+    return not differing
+
+
+def _cause(
+    config: Config, many: _Outcome, one: _Outcome, differing: list[str], tolerance: float
+) -> str:
+    if cause := many.trace.first_departure_from(one.trace, tolerance):
+        return cause
+    if not math.isfinite(one.first_loss):
+        return "the loss is not finite, in one process too."
+    if (
+        difference(*torch.tensor([many.first_loss, one.first_loss], dtype=torch.float64))
+        > tolerance
+    ):
+        return (
+            f"the loss. The outputs agree, but it is {many.first_loss:.10g} against "
+            f"{one.first_loss:.10g}. It must be a sum over samples or tokens, returned with its "
+            "count as (total, count)."
+        )
+    if config.wire_dtype is not None:
+        return f"wire_dtype, which rounds gradients to {config.wire_dtype}. That is expected."
+    if many.buffers.issuperset(differing):
+        return f"the buffer {differing[0]!r} is updated from each rank's own samples."
+    if config.shard == "tensors":
+        return 'the optimizer couples its tensors, so it cannot run with shard: "tensors".'
+    return (
+        "the first forward pass and loss agree, so look for a gradient hook, a custom backward or "
+        "an optimizer that is random or not linear in the batch. If the differences are near "
+        f"{tolerance:g}, they may be rounding that the optimizer amplifies."
+    )
