@@ -46,7 +46,8 @@ class MpiBackend:
         source = mine.host().view(BYTE)
         target = everyones.host().view(BYTE).reshape(self._size, len(source))
         if target.nbytes <= PIECE_BYTES:
-            self._wait(self._comm.Iallgather(source, target).Test)
+            in_place = mine.address == everyones.address + self._comm.rank * mine.nbytes
+            self._wait(self._comm.Iallgather(MPI.IN_PLACE if in_place else source, target).Test)
             return
         for part in _pieces(len(source), self._size):
             (rows,) = self._rows(1, len(source[part]), BYTE)

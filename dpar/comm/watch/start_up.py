@@ -19,7 +19,6 @@ from dpar.comm import launcher
 from dpar.comm.watch.report import say
 from dpar.errors import JobError
 
-
 # A process rather than a thread, because MPI_Init holds the GIL. Every launcher ends the job when
 # a rank dies of SIGKILL.
 _TIMER = """

@@ -1,0 +1,282 @@
+"""The trainer's loop, called inside one launch. test_command.py runs the command itself."""
+
+import io
+import json
+import os
+import socket
+import tempfile
+import urllib.request
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from dpar.checkpoint import stop_signals
+from dpar.errors import InputError, JobError
+from dpar.train.check import check
+from dpar.train.config import load_config
+from dpar.train.loop import train
+from dpar.train.report.console import Console
+from dpar.train.verification import verify
+from tests.support.suite import Suite
+from tests.train import user_job
+from tests.train.runs import assert_weights, rows, weights
+
+suite = Suite(__file__)
+JOB = user_job.__file__
+two_ranks = {"only": ["shm"], "ranks": [2]}
+three_ranks = {"only": ["shm"], "ranks": [3], "gpu": False}
+
+
+class Folder:
+    def __init__(self, comm, path):
+        self.comm, self.path, self.output = comm, path, path / "run"
+
+    def call(self, command, *overrides, comm=None):
+        config = load_config(self.path / "job.yaml", [f"output={self.output}", *overrides])
+        with redirect_stdout(io.StringIO()) as printed:
+            code = command(config, comm or self.comm)
+        self.printed = (comm or self.comm).broadcast_object(printed.getvalue())
+        return code
+
+    def train(self, *overrides, comm=None):
+        assert self.call(train, *overrides, comm=comm) == 0
+
+    def stop_at_call(self, call, *overrides):
+        with mock.patch.dict(os.environ, SIGNAL_AT_CALL=f"{self.comm.size - 1}:{call}"):
+            stop_signals.listen()
+            assert self.call(train, *overrides) == 75
+        stop_signals._received.clear()
+
+
+@contextmanager
+def folder(comm):
+    with tempfile.TemporaryDirectory() as own:
+        Path(own, "job.yaml").write_text(user_job.CONFIG)
+        yield Folder(comm, Path(comm.broadcast_object(own)))
+        comm.barrier()
+
+
+VARIANTS = {
+    "default": ([], {}),
+    "shard": (["shard=true"], {}),
+    "clip": (["clip_grad_norm=0.1"], {"clip": 0.1}),
+    "tokens in micro-batches": (
+        [
+            "micro_batches=3",
+            "model.norm=none",
+            f"loss={JOB}:uneven_tokens",
+            "metrics={accuracy: accuracy}",
+        ],
+        {"norm": "none", "loss": user_job.uneven_tokens},
+    ),
+}
+
+
+@suite.case(each=VARIANTS)
+def it_equals_plain_pytorch(comm, variant):
+    overrides, options = VARIANTS[variant]
+    with folder(comm) as run:
+        run.train(*overrides)
+        model, expected = user_job.plain_run(**options)
+        assert_weights(run.output, model)
+        found = [[r["train_loss"], r["val_loss"], r["val_accuracy"]] for r in rows(run.output)]
+        assert found == [pytest.approx(row, abs=1e-9) for row in expected]
+
+
+RANDOM = ["model.dropout=0.3", "data.noise=0.1", "schedule=cosine", "optimizer={name: AdamW}"]
+RESUMES = {
+    "scaler": [*RANDOM, "dtype=float32", "precision=mixed16"],
+    "shard": [*RANDOM, "shard=true"],
+    "stale": [*RANDOM, "double_buffering=true", "wire_dtype=bf16"],
+}
+
+
+@suite.case(each=RESUMES, only=["shm", "two hosts"], ranks=[1, 2, 3])
+def resuming_is_bit_identical(comm, variant):
+    with folder(comm) as unbroken, folder(comm) as broken:
+        unbroken.train(*RESUMES[variant])
+        for call in (2, 2, 1):  # Mid-epoch, at the epoch's last step, and in what follows it.
+            broken.stop_at_call(call, *RESUMES[variant])
+        broken.train(*RESUMES[variant])
+        assert_weights(broken.output, weights(unbroken.output), tolerance=0)
+        assert rows(broken.output) == rows(unbroken.output)
+
+
+@suite.case(**three_ranks, each=["fewer", "more"])
+def resuming_on_other_ranks_goes_on_with_the_same_samples(comm, direction):
+    pair = comm.split(comm.rank // 2)
+    first, second = (comm, pair) if direction == "fewer" else (pair, comm)
+    with folder(comm) as run:
+        if first.size > 1:
+            Folder(first, run.path).stop_at_call(2, "shard=true")
+        comm.barrier()
+        if second.size > 1:
+            run.train(f"shard={direction == 'more'}", comm=second)
+            assert "Resuming after step 2" in run.printed
+        comm.barrier()
+        assert_weights(run.output, user_job.plain_run()[0])
+        assert [row["step"] for row in rows(run.output)] == [4, 8]
+
+
+@suite.case(**two_ranks)
+def a_changed_config_is_refused_or_harmless(comm):
+    with folder(comm) as run:
+        run.train()
+        before = weights(run.output)
+        with pytest.raises(InputError, match=r"(?s)batch_size: 8 -> 4.*optimizer.lr: 0.05 -> 0.1"):
+            run.train("optimizer.lr=0.1", "batch_size=4")
+        with pytest.raises(InputError, match="epochs: 1, but the run is past that"):
+            run.train("epochs=1")
+        run.train()
+        assert_weights(run.output, before, tolerance=0)
+        run.train("epochs=3", "checkpoint.keep=1")
+        assert_weights(run.output, user_job.plain_run(epochs=3)[0])
+        assert [row["epoch"] for row in rows(run.output)] == [1, 2, 3]
+
+        comm.barrier()
+        if comm.rank == 0:
+            (run.output / "checkpoints").rename(run.path / "elsewhere")
+        with pytest.raises(InputError, match="results of an earlier run"):
+            run.train()
+
+
+@suite.case(**two_ranks)
+def a_non_finite_step_is_skipped_and_a_run_of_them_stops(comm):
+    with folder(comm) as run:
+        run.train("data.poisoned=[15]", "loader.shuffle=false")
+        x, y = user_job.tensors(user_job.SAMPLES, 0)
+        x[15] = torch.nan
+        batches = list(zip(x.split(user_job.BATCH), y.split(user_job.BATCH), strict=True))
+        assert_weights(run.output, user_job.plain_run(batches=batches)[0])
+        assert [row["skipped_steps"] for row in rows(run.output)] == [1, 1]
+        assert "Skipped step 2: the gradient is not finite" in run.printed
+    with folder(comm) as run, pytest.raises(JobError, match="not finite in 3 steps in a row"):
+        run.train(
+            "data.poisoned=[0, 8, 16]", "loader.shuffle=false", "checks.max_nonfinite_steps=3"
+        )
+
+
+@suite.case(**two_ranks)
+def drift_stops_the_job_and_names_the_parameter(comm):
+    with folder(comm) as run, pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*at step 3"):
+        run.train("model.drift=true", "checks.drift_every_steps=3")
+
+
+@suite.case(**two_ranks)
+def early_stopping_keeps_the_best_weights(comm):
+    options = ["early_stopping.patience_epochs=2", "best={metric: train_loss, mode: max}"]
+    with folder(comm) as run:
+        run.train("epochs=9", "checkpoint.keep=1", *options)
+        assert len(rows(run.output)) == 3
+        assert_weights(run.output, user_job.plain_run(epochs=1)[0])
+    with folder(comm) as run, pytest.raises(InputError, match=r"no val_f1\. Choose from"):
+        run.train("best.metric=val_f1")
+
+
+@suite.case(**two_ranks)
+def it_starts_from_given_weights(comm):
+    with folder(comm) as run:
+        start = {key: value + 1 for key, value in user_job.Net(norm="none").state_dict().items()}
+        if comm.rank == 0:
+            save_file(start, run.path / "start.safetensors")
+        comm.barrier()
+        given = f"init_weights={run.path / 'start.safetensors'}"
+        run.train(given, "model.norm=none", "optimizer.lr=0", "dtype=null")
+        assert_weights(run.output, start, tolerance=0)
+
+
+@suite.case(**two_ranks, each=["bf16", "mixed16"])
+def low_precision_keeps_float32_weights_near_the_exact_ones(comm, precision):
+    with folder(comm) as run:
+        run.train("dtype=null", f"precision={precision}", "epochs=12", "model.dropout=0")
+        assert weights(run.output)["norm.running_var"].dtype == torch.float32
+        exact = user_job.plain_run(epochs=12)[1]
+        assert rows(run.output)[0]["train_loss"] != pytest.approx(exact[0][0], abs=1e-6)
+        assert rows(run.output)[-1]["train_loss"] < 1.5 * exact[-1][0] < exact[0][0]
+
+
+@suite.case(**three_ranks)
+def streams_of_unequal_length_end_together(comm):
+    streams = f"data={{name: '{JOB}:uneven_streams'}}"
+    x, y = user_job.tensors(18, 0)
+    batches = [(x[2:6], y[2:6]), (x[10:12], y[10:12])]
+    with folder(comm) as run:
+        run.stop_at_call(3, streams)
+        run.train(streams)
+        assert_weights(run.output, user_job.plain_run(batches=batches)[0])
+
+
+@suite.case(**two_ranks)
+def the_run_can_be_seen(comm):
+    from tensorboardX.proto.event_pb2 import Event
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = comm.broadcast_object(probe.getsockname()[1])
+    during = {}
+
+    def look(console, row):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        during["metrics"] = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+        during["status"] = json.loads((run.output / "status.json").read_text())
+
+    with folder(comm) as run, mock.patch.object(Console, "epoch", look):
+        run.train(
+            "report={profile_steps: 2, curves: true, tensorboard: true}",
+            f"report.prometheus_port={port}",
+            "data.slow_rank=1",
+        )
+        assert "2 ranks on" in run.printed and f"{comm.backend} back end" in run.printed
+        assert "rank 1 on" in run.printed and "difference is in data" in run.printed
+        if comm.rank == 0:
+            assert 'dpar_epoch_metric{name="val_loss"}' in during["metrics"]
+            assert during["status"]["state"] in ("training", "evaluating")
+            assert json.loads((run.output / "status.json").read_text())["state"] == "finished"
+            assert len(Image.open(run.output / "curves.png").getcolors(1 << 20)) > 10
+            trace = (run.output / "trace.json").read_text()
+            assert "dpar: gradient exchange" in trace and "dpar: batch norm 'norm'" in trace
+
+            (path,) = (run.output / "tensorboard").iterdir()
+            records, losses = path.read_bytes(), []
+            while records:
+                end = 12 + int.from_bytes(records[:8], "little")
+                event, records = Event.FromString(records[12:end]), records[end + 4 :]
+                losses += [v.simple_value for v in event.summary.value if v.tag == "epoch/val_loss"]
+            assert losses == pytest.approx([row["val_loss"] for row in rows(run.output)])
+
+
+@suite.case(**two_ranks)
+def check_writes_nothing(comm):
+    with folder(comm) as run:
+        assert run.call(check) == 0
+        assert "sound" in run.printed and not run.output.exists()
+
+
+PLANTED = {
+    "nothing": ([], "SAME"),
+    "dropout": (["model.dropout=0.5"], "'dropout' (Dropout) draws random numbers"),
+    "plain batch norm": (
+        ["sync_batchnorm=false"],
+        "'norm' (BatchNorm2d) is an unsynchronised batch",
+    ),
+    "own layer": (["model.norm=centre"], "'norm' (Centre) is unsynchronised"),
+    "loss": ([f"loss={JOB}:not_a_sum"], "cause: the loss"),
+    "wire": (["wire_dtype=bf16"], "cause: wire_dtype"),
+}
+
+
+@suite.case(**two_ranks, each=PLANTED)
+def verify_names_what_was_planted(comm, planted):
+    overrides, text = PLANTED[planted]
+    with folder(comm) as run:
+        code = run.call(lambda config, comm: verify(config, comm, 6, False), *overrides)
+        assert (code, text in run.printed) == (planted != "nothing", True), run.printed
+        assert "conv.weight" in run.printed and not run.output.exists()
+
+
+test_case, test_case_on_gpu = suite.tests()

@@ -1,0 +1,127 @@
+"""A user's job file, with faults that a config can plant, and plain PyTorch's run of it."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from dpar.checkpoint import stop_signals
+
+SAMPLES, BATCH = 26, 8  # The last batch has two samples, which leaves a third rank empty.
+CONFIG = f"""
+model: {{name: "{__file__}:Net"}}
+data: {{name: "{__file__}:data"}}
+batch_size: {BATCH}
+epochs: 2
+dtype: float64
+optimizer: {{name: SGD, lr: 0.05, momentum: 0.9}}
+report: {{tensorboard: false, curves: false}}
+"""
+
+
+def rank():
+    return int(os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+
+
+def tensors(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, 1, 4, 4, generator=generator)
+    return x, x.flatten(1)[:, :3].argmax(1)
+
+
+class Samples(Dataset):
+    def __init__(self, poisoned=(), noise=0.0, slow_rank=None):
+        self.x, self.y = tensors(SAMPLES, 0)
+        self.x[list(poisoned)] = torch.nan
+        self.noise, self.slow_rank = noise, slow_rank
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        time.sleep(0.1 * (rank() == self.slow_rank))
+        return self.x[index] + self.noise * torch.randn(1, 4, 4), self.y[index]
+
+
+def data(validation=2, **options):
+    return Samples(**options), TensorDataset(*tensors(validation, 1))
+
+
+def uneven_streams(rank, size):
+    """One-shot generators of arrays that speak DLPack: rank r has r batches."""
+    x, y = (each.numpy() for each in tensors(2 * size * size, 0))
+    starts = [2 * (size * step + rank) for step in range(rank)]
+    return ([x[start : start + 2], y[start : start + 2]] for start in starts)
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class Net(nn.Module):
+    def __init__(self, norm="batch", dropout=0.0, drift=False):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 3, 2)
+        self.norm = {"batch": nn.BatchNorm2d(3), "none": nn.Identity(), "centre": Centre()}[norm]
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(27, 3)
+        self.drift, self.calls = drift, 0
+
+    def forward(self, x):
+        self.calls += 1
+        # In the environment rather than the config, which must be the same to resume.
+        if os.environ.get("SIGNAL_AT_CALL") == f"{rank()}:{self.calls}":
+            os.kill(os.getpid(), signal.SIGUSR1)
+        if os.environ.get("PAUSE_AT_CALL") == f"{rank()}:{self.calls}":
+            print(f"paused {os.getpid()}", flush=True)
+            while not stop_signals.received():
+                time.sleep(0.02)
+        if self.drift and rank() == 1:
+            self.head.bias.data += 1e-12
+        x = self.dropout(self.norm(self.conv(x)).tanh())
+        return self.head(x.view(len(x), -1))  # Fails on an empty batch, as many models do.
+
+
+def uneven_tokens(output, target):
+    """Samples of class 0 count as 99 tokens, and the others as one."""
+    tokens = torch.where(target == 0, 99, 1)
+    return (F.cross_entropy(output, target, reduction="none") * tokens).sum(), tokens.sum()
+
+
+def not_a_sum(output, target):
+    return F.cross_entropy(output, target).sqrt()
+
+
+def plain_run(epochs=2, clip=None, loss=None, batches=None, device="cpu", **options):
+    """The model, and each epoch's training loss, validation loss and accuracy, with no dpar."""
+    torch.manual_seed(0)
+    model = Net(**options).to(device, torch.float64)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    (x, y), (held_x, held_y) = tensors(SAMPLES, 0), tensors(2, 1)
+    loss = loss or (lambda output, y: (F.cross_entropy(output, y, reduction="sum"), len(y)))
+    rows = []
+    for epoch in range(epochs):
+        order = torch.from_numpy(np.random.RandomState([0, 0, epoch]).permutation(SAMPLES))
+        model.train()
+        sums = np.zeros(2)
+        for inputs, target in batches or ((x[i], y[i]) for i in order.split(BATCH)):
+            if inputs.isnan().any():
+                continue
+            optimizer.zero_grad()
+            total, count = loss(model(inputs.to(device, torch.float64)), target.to(device))
+            (total / count).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            sums += [total.item(), int(count)]
+        output = model.eval()(held_x.to(device, torch.float64)).detach().cpu()
+        total, count = loss(output, held_y)
+        accuracy = (output.argmax(1) == held_y).double().mean().item()
+        rows.append([sums[0] / sums[1], float(total / count), accuracy])
+    return model.cpu(), rows
