@@ -17,6 +17,7 @@ from dpar.checkpoint.store import Store
 from dpar.comm.communicator import Communicator
 from dpar.comm.watch.report import say
 from dpar.errors import InputError, JobError
+from dpar.nn.replicas import load_optimizer_state
 
 
 class Checkpointer:
@@ -206,7 +207,10 @@ def _load_states(objects: dict[str, Any], states: dict[str, Any]) -> None:
             objects[name].update(states[name])
             continue
         try:
-            objects[name].load_state_dict(states[name])
+            if isinstance(objects[name], torch.optim.Optimizer):
+                load_optimizer_state(objects[name], states[name])
+            else:
+                objects[name].load_state_dict(states[name])
         except (InputError, JobError):
             raise
         except (KeyError, RuntimeError, ValueError) as error:

@@ -20,7 +20,8 @@ class Lane(Protocol):
     @property
     def overlaps(self) -> bool: ...
 
-    def submit(self, buffer: Buffer) -> None: ...
+    def submit(self, buffer: Buffer, owner: object) -> None:
+        """`owner` is kept alive, and with it the memory, until the allreduce has ended."""
 
     def drain(self) -> None:
         """Order the caller's later work after everything submitted."""
@@ -34,7 +35,7 @@ class DirectLane:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def submit(self, buffer: Buffer) -> None:
+    def submit(self, buffer: Buffer, owner: object) -> None:
         self._backend.allreduce(buffer, "sum")
 
     def drain(self) -> None:
@@ -46,6 +47,7 @@ class StreamLane:
 
     def __init__(self, gpu: Gpu, backend: NcclBackend) -> None:
         self._gpu, self._backend = gpu, backend
+        self._owners: set[object] = set()
         with gpu.scope(None):
             self._stream, self._event = gpu.side_stream(), gpu.event()
 
@@ -53,18 +55,20 @@ class StreamLane:
     def overlaps(self) -> bool:
         return self._backend.is_alone_on_gpu
 
-    def submit(self, buffer: Buffer) -> None:
+    def submit(self, buffer: Buffer, owner: object) -> None:
         if not self.overlaps:
             self._backend.allreduce(buffer, "sum")
             return
         self._event.record(self._gpu.current_stream())
         self._stream.wait_event(self._event)
+        self._owners.add(owner)
         with self._stream:
             self._backend.allreduce(buffer, "sum")
 
     def drain(self) -> None:
         self._event.record(self._stream)
         self._gpu.current_stream().wait_event(self._event)
+        self._owners.clear()
 
 
 class ThreadLane:
@@ -75,6 +79,7 @@ class ThreadLane:
     def __init__(self, connect: Callable[[Wait], Backend], group: Group) -> None:
         self._backend, self._group = connect(self._wait), group
         self._queue: queue.SimpleQueue[Buffer | None] = queue.SimpleQueue()
+        self._owners: set[object] = set()
         self._submitted = self._finished = 0
         self._idle = threading.Event()
         self._error: Exception | None = None
@@ -82,7 +87,8 @@ class ThreadLane:
         self._thread = threading.Thread(target=self._run, name="dpar-lane", daemon=True)
         self._thread.start()
 
-    def submit(self, buffer: Buffer) -> None:
+    def submit(self, buffer: Buffer, owner: object) -> None:
+        self._owners.add(owner)
         self._submitted += 1
         self._queue.put(buffer)
 
@@ -95,6 +101,7 @@ class ThreadLane:
         self._awaited = False
         if self._error is not None:
             raise self._error
+        self._owners.clear()
 
     def close(self) -> None:
         """Finish what is in flight, since MPI must not be finalised under it."""

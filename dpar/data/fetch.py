@@ -43,13 +43,17 @@ class Fetcher(Dataset[Any]):
                 return batch
         collate = self._collate or default_collate
         with _random_state_kept():
-            samples = []
-            for index in share.indices.tolist():
-                _seed_everything(self._seed, share.epoch, index)
-                samples.append(self._dataset[index])
-            if empty:
-                return empty_batch(collate(samples), collate(samples * 2))
-            return collate(samples)
+            if empty:  # Read afresh each time, since a collate function may change its samples.
+                one, two, three = (self._read(share) for _ in range(3))
+                return empty_batch(collate(one), collate(two + three))
+            return collate(self._read(share))
+
+    def _read(self, share: Share) -> list[Any]:
+        samples = []
+        for index in share.indices.tolist():
+            _seed_everything(self._seed, share.epoch, index)
+            samples.append(self._dataset[index])
+        return samples
 
 
 def _take_at_once(dataset: Any, indices: np.ndarray) -> Any:

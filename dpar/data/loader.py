@@ -1,11 +1,12 @@
 """create_loader: the same global batches at any number of ranks."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from dpar.comm.communicator import Communicator
 from dpar.data.fetch import Fetcher, Share
@@ -121,6 +122,7 @@ class Loader:
         multiprocessing_context: Any = None,
         micro_batches: int = 1,
         stand_ins: bool = False,
+        persistent_workers: bool = False,
     ) -> None:
         self.dataset, self.batch_size, self.epoch = dataset, order.batch_size, 0
         self._comm, self._order = comm, order
@@ -134,13 +136,14 @@ class Loader:
             collate_fn=_unchanged,
             num_workers=num_workers,
             multiprocessing_context=multiprocessing_context if num_workers else None,
-            persistent_workers=num_workers > 0,
+            persistent_workers=persistent_workers and num_workers > 0,
             worker_init_fn=WorkerSetup() if num_workers else None,
             pin_memory=comm.device != "cpu",
             generator=torch.Generator(),  # Or DataLoader would draw from the user's.
         )
 
     def __len__(self) -> int:
+        self._order.samples = len(self.dataset)  # It may have grown.
         return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
@@ -152,10 +155,12 @@ class Loader:
             self.epoch, self._batches_done = self.epoch + 1, 0
         self._begun = True
         order, shares, epoch = self._order, self._shares, self.epoch
+        order.samples = len(self.dataset)
         shares.epoch, shares.first_batch = epoch, self._batches_done
         with stop_signals_held():
             fetched = on_device(map(_raise_errors, iter(self._loader)), self._comm.device)
-        settings = f"{order.samples} samples by {order.batch_size}"
+        settings = f"{order.samples} samples{_selection(self.dataset)} by {order.batch_size}"
+        channel, label = self._comm._channel, ""
         if order.shuffle:
             settings += f", seed {order.seed}, epoch {epoch}"
         for number, batch in enumerate(
@@ -164,9 +169,10 @@ class Loader:
             parts = [(next(fetched), len(shares.run_of(part))) for part in shares.parts_of(batch)]
             self._batches_done = number + 1
             if torch.is_grad_enabled():
-                self._comm._channel.batch = f" (batch {number + 1} of {settings})"
+                channel.batch = label = f" (batch {number + 1} of {settings})"
             yield parts
-        self._comm._channel.batch = ""
+        if channel.batch == label:
+            channel.batch = ""
         self.epoch, self._batches_done, self._begun = epoch + 1, 0, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -181,6 +187,15 @@ class Loader:
                     "it cannot go on with the same samples. Change it back, or start a new run."
                 )
         self.epoch, self._batches_done, self._begun = state["epoch"], state["batches_done"], False
+
+
+def _selection(dataset: Any) -> str:
+    """Shows up ranks that called random_split with different seeds."""
+    digest = 0
+    while isinstance(dataset, Subset):
+        digest = zlib.crc32(np.array(dataset.indices, np.int64).tobytes(), digest)
+        dataset = dataset.dataset
+    return f" of subset {digest:08x}" if digest else ""
 
 
 def _raise_errors(batch: Any) -> Any:

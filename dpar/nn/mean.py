@@ -64,6 +64,9 @@ class _GlobalMean(torch.autograd.Function):
         totals, counts = sums[:-1].view(total.shape), sums[-1]
         totals.copy_(total)
         counts.fill_(count)
+        # `mean_loss * len(y)` is NaN on an empty batch.
+        if isinstance(count, torch.Tensor) or count == 0:
+            totals.masked_fill_((counts == 0) & totals.isnan(), 0)
         sum_in_place(channel, sums)
         ctx.channel, ctx.divisor = channel, counts + (counts == 0)
         ctx.dtype, ctx.device = total.dtype, total.device

@@ -1,6 +1,8 @@
 """Every use of torch's private API, so that a new release is checked in one place."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -26,6 +28,29 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
         handle = enclosing_node.register_hook(retry)
 
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def step_within(
+    context: Callable[[], AbstractContextManager[None]],
+    optimizer: torch.optim.Optimizer,
+    step: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run the update inside `context`, but the optimizer's step hooks outside it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    args = (optimizer, *args)
+    for pre_hook in list(before.values()):
+        args, kwargs = pre_hook(optimizer, args, kwargs) or (args, kwargs)
+    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    try:
+        with context():
+            result = step(*args[1:], **kwargs)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for post_hook in list(after.values()):
+        post_hook(optimizer, args, kwargs)
+    return result
 
 
 def is_profiling() -> bool:

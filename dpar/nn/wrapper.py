@@ -16,9 +16,14 @@ from dpar.nn.gradients.double_buffer import DoubleBuffer
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.tracked import Tracked
 from dpar.nn.mean import global_mean
-from dpar.nn.replicas import copy_from_rank_0, require_same
+from dpar.nn.replicas import (
+    copy_from_rank_0,
+    load_optimizer_state,
+    require_same,
+    require_supported_layers,
+)
 from dpar.nn.sharding import Sharding
-from dpar.nn.torch_private import map_tensors
+from dpar.nn.torch_private import map_tensors, step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
 
@@ -46,13 +51,21 @@ class Wrapper:
         self._tracked: dict[Tensor, Tracked] = {}
         self._members: list[Tracked] = []
         self._member_ids: list[int] = []
+        self._bystanders: list[Tracked] = []
 
         if model is not None:
+            require_supported_layers(model)
             name_layers(model)
             others = {**dict(model.named_parameters()), **dict(model.named_buffers())}
             optimized = set(self._parameters())
             copy_from_rank_0(comm, {name: t for name, t in others.items() if t not in optimized})
         self._adopt_new_parameters()
+        if model is not None and not double_buffering:
+            # Clipping over model.parameters() reads gradients that no optimizer applies.
+            named = model.named_parameters()
+            self._bystanders = [
+                self._reducer.track(p, n) for n, p in named if p not in self._tracked
+            ]
         self._share_state(f"shard={shard}, double_buffering={double_buffering}")
         if shard:
             self._sharding = Sharding(optimizer, self._channel)
@@ -76,7 +89,7 @@ class Wrapper:
                 result = self._evaluate(closure)
             kwargs.pop("closure", None)
             self._update(step, **kwargs)
-        self._swapped = False
+        self._forget_gradients()
         self._exchanges_at_last_step = self._reducer.exchanges
         self._reducer.steps += 1
         self._channel.journal.step = max(self._channel.journal.step, 1) + 1
@@ -93,13 +106,14 @@ class Wrapper:
             self._swapped = True
 
     def no_sync(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._stale else self._reducer.paused(self._members)
+        if self._stale is not None:
+            return nullcontext()
+        unowned = [each for each in self._bystanders if not each.optimizer]
+        return self._reducer.paused(self._members + unowned)
 
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         zero_grad(*args, **kwargs)
-        self._swapped = False
-        for each in self._members:
-            each.local, each.version = False, None
+        self._forget_gradients()
 
     def add_param_group(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         add(*args, **kwargs)
@@ -127,8 +141,15 @@ class Wrapper:
             self._stale.restore({self._members[index]: saved[index].clone() for index in saved})
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with nullcontext() if self._sharding is None else self._sharding.own_share_only():
+        if self._sharding is None:
             return step(*args, **kwargs)
+        return step_within(self._sharding.own_share_only, self._optimizer, step, args, kwargs)
+
+    def _forget_gradients(self) -> None:
+        """Whatever is in `.grad` at the next step may have been written there by hand."""
+        self._swapped = False
+        for each in self._members:
+            each.local, each.global_gradient, each.version = False, None, None
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """LBFGS branches on the loss, so every rank must see the same one."""
@@ -183,7 +204,7 @@ class Wrapper:
                 map_tensors(Tensor.cpu, optimizer.state_dict()) if channel.rank == 0 else None
             )
             if channel.rank != 0:
-                optimizer.load_state_dict(state)
+                load_optimizer_state(optimizer, state)
         settings = [
             f"{key} is {value} in group {index}"
             for index, group in enumerate(optimizer.param_groups)

@@ -112,6 +112,7 @@ class Job:
             num_workers=options.workers,
             micro_batches=config.micro_batches,
             stand_ins=True,
+            persistent_workers=True,
         )
 
     def _build_model(self) -> None:

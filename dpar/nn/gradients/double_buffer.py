@@ -54,7 +54,7 @@ class DoubleBuffer:
                 addresses = [each.address(each.gradient()) for each in members]
                 with layout.scope(part):
                     lane = self._channel.lane_for(part.flat.gpu)
-                    lane.submit(part.flat.gather(part.bucket, addresses))
+                    lane.submit(part.flat.gather(part.bucket, addresses), owner=part.flat)
         self._in_flight, self._spare = flags, {}
         for each in layout.tracked:
             if (parameter := each.parameter()) is not None:

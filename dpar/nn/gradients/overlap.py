@@ -10,6 +10,7 @@ from dpar.comm.channel import Channel
 from dpar.comm.lanes import Lane
 from dpar.nn.gradients.layout import DENSE, Layout, Part
 from dpar.nn.gradients.tracked import Tracked
+from dpar.nn.torch_private import version
 
 
 class Overlap:
@@ -20,7 +21,7 @@ class Overlap:
         self._position: dict[Tracked, int] = {}
         self._awaited: list[int] = []
         self._arrivals: Counter[Tracked] = Counter()
-        self._sent_from: dict[Tracked, int] = {}
+        self._sent_from: dict[Tracked, tuple[int, int] | None] = {}
         self.started = 0
         # Where all ranks share memory, the cores that would communicate are those that compute.
         self.worthwhile = channel.gpu is not None or channel.streaming is None
@@ -31,7 +32,7 @@ class Overlap:
         if position is None or self._lane is None:
             return
         if position < self.started:
-            self._sent_from[tracked] = -1
+            self._sent_from[tracked] = None
             return
         self._awaited[position] -= 1
         if self._lane.overlaps:
@@ -43,7 +44,7 @@ class Overlap:
             self._start_next(self._lane)
 
     def must_resend(self, tracked: Tracked, address: int) -> bool:
-        return self._sent_from.get(tracked, address) != address
+        return tracked in self._sent_from and self._sent_from[tracked] != _mark(tracked, address)
 
     def finish(self) -> list[Part]:
         """The parts whose means are now in the flat buffer."""
@@ -79,7 +80,13 @@ class Overlap:
         part = self._plan[self.started]
         members = [self._layout.tracked[index] for index in part.indices]
         addresses = [max(0, each.address(each.gradient())) for each in members]
-        self._sent_from.update(zip(members, addresses, strict=True))
+        self._sent_from.update(zip(members, map(_mark, members, addresses), strict=True))
         with self._layout.scope(part):
-            lane.submit(part.flat.gather(part.bucket, addresses))
+            lane.submit(part.flat.gather(part.bucket, addresses), owner=part.flat)
         self.started += 1
+
+
+def _mark(tracked: Tracked, address: int) -> tuple[int, int]:
+    """Changes if the gradient is replaced or written, as a user's own hook may do."""
+    gradient = tracked.gradient()
+    return address, 0 if gradient is None else version(gradient)
