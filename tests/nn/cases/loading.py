@@ -1,0 +1,70 @@
+"""The loader and the optimizer together."""
+
+import pytest
+import torch
+from torch.utils.data import TensorDataset, random_split
+
+import dpar
+from dpar.errors import MismatchError
+from tests.support import oracle
+from tests.support.oracle import ONCE, Parallel, Topic, mlp, normed_mlp, sgd
+
+topic = Topic()
+
+
+@topic.case(only=["shm", "mpi"])
+def training_on_a_loader_equals_plain_pytorch(comm):
+    def program(job):
+        x, y = torch.randn(10, 4, dtype=torch.float64), torch.randint(3, (10,))
+        model = job.place(normed_mlp())
+        optimizer = job.wrap(sgd(model), model)
+        batches = list(zip(x.to(job.device).split(4), y.to(job.device).split(4), strict=True))
+        if isinstance(job, Parallel):
+            batches = dpar.create_loader(list(zip(x, y, strict=True)), comm, 4)
+        for _ in range(2):
+            for inputs, labels in batches:
+                optimizer.zero_grad()
+                job.loss(model(inputs), labels).backward()
+                optimizer.step()
+        return model
+
+    oracle.assert_exact(comm, program)
+
+
+def train_on(comm, loader, before_backward=lambda: None):
+    job = Parallel(comm)
+    model = job.place(mlp(), torch.float32)
+    optimizer = job.wrap(sgd(model))
+    for (x,) in loader:
+        before_backward()
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+    return model
+
+
+@topic.case(**ONCE)
+def ranks_with_different_shuffles_show_both_sides(comm):
+    dataset = TensorDataset(torch.randn(8, 4))
+    with pytest.raises(MismatchError, match=r"rank 0 on .*seed 0.*\n  rank 1 on .*seed 1"):
+        train_on(comm, dpar.create_loader(dataset, comm, 4, shuffle=True, seed=comm.rank))
+
+
+@topic.case(**ONCE)
+def ranks_with_different_random_splits_are_stopped(comm):
+    dataset = TensorDataset(torch.randn(20, 4))
+    torch.manual_seed(comm.rank)
+    with pytest.raises(MismatchError):
+        train_on(comm, dpar.create_loader(random_split(dataset, [16, 4])[0], comm, 4))
+
+
+@topic.case(**ONCE)
+def one_rank_may_read_another_loader_in_mid_step(comm):
+    training, other = (dpar.create_loader(TensorDataset(torch.ones(8, 4)), comm, 4) for _ in "ab")
+
+    @torch.no_grad()
+    def preview():
+        if comm.rank == 0:
+            list(other)
+
+    oracle.assert_identical_on_all_ranks(comm, train_on(comm, training, preview))

@@ -1,0 +1,26 @@
+"""All the topics share one launch, because starting the ranks costs more than most topics."""
+
+from tests.nn.cases import (
+    batch_norm,
+    batches,
+    conversion,
+    double_buffering,
+    loading,
+    loops,
+    models,
+    overlap,
+    parameters,
+    pitfalls,
+    replicas,
+    sharding,
+    wire_dtype,
+)
+from tests.support.oracle import suite_of
+
+suite = suite_of(
+    __file__,
+    *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
+    *(sharding, wire_dtype, overlap, double_buffering),
+)
+
+test_case, test_case_on_gpu = suite.tests()
