@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dpar.comm import launcher
@@ -28,8 +29,7 @@ class MultiNodeBatchNormalization(BatchNorm):
     it communicates nothing.
     """
 
-    _comm: Communicator | None
-    _name: str
+    __jit_ignored_attributes__ = ("_comm",)
 
     def __init__(
         self,
@@ -48,11 +48,22 @@ class MultiNodeBatchNormalization(BatchNorm):
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
         )
-        self._comm = comm
+        self._comm: Communicator | None = comm
         # Tells layers of one size apart until a model gives this one a name.
         self._name = f"#{next(_serial_numbers.setdefault(comm, count(1)))}"
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._forward_in_python(input)
+        if self.training:
+            raise RuntimeError("TorchScript cannot synchronise batch norm; call eval() first")
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(
+            input, mean, variance, self.weight, self.bias, mean is None, 0.0, self.eps
+        )
+
+    @torch.jit.unused
+    def _forward_in_python(self, input: Tensor) -> Tensor:
         channel = self._training_channel()
         if channel is None:
             return BatchNorm.forward(self, input)

@@ -29,7 +29,7 @@ def convert_batchnorm(model: Model, comm: Communicator) -> Model:
         if isinstance(module, LazyModuleMixin) and "BatchNorm" in type(module).__name__:
             raise ValueError(f"{name!r} is lazy; run the model once before convert_batchnorm")
         if "BatchNorm" in getattr(module, "original_name", ""):
-            raise ValueError(f"{name!r} is TorchScript; call convert_batchnorm before scripting")
+            raise ValueError(f"{name!r} is TorchScript; train the unscripted model")
         if isinstance(module, BatchNorm):
             layers[name] = module
     for layer in layers.values():

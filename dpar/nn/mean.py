@@ -6,6 +6,7 @@ import torch
 
 from dpar.comm.channel import Channel
 from dpar.comm.communicator import Communicator
+from dpar.errors import JobError
 from dpar.nn.collectives import SumOverRanks, sum_in_place
 from dpar.nn.gradients.reducer import Reducer
 
@@ -75,6 +76,12 @@ class _GlobalMean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         channel = ctx.channel
+        if torch.is_grad_enabled() and not gradient.requires_grad:
+            raise JobError(
+                "dpar does not support create_graph=True on a loss from global_mean, whose "
+                "gradients are right only once they are averaged over the ranks. For a gradient "
+                "penalty, differentiate this rank's own sum instead."
+            )
         # This rank must join the gradient exchange even if it reaches no parameter.
         if isinstance(channel.pipeline, Reducer):
             channel.pipeline.expect_gradients()

@@ -1,5 +1,6 @@
 """create_multi_node_optimizer."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from torch.optim import LBFGS, Optimizer
 
 from dpar.comm.arrays import numpy_dtype
 from dpar.comm.communicator import Communicator
+from dpar.errors import JobError
 from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
+from dpar.nn.torch_private import take_over_loss_scaling
 from dpar.nn.wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -66,12 +69,34 @@ def create_multi_node_optimizer(
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
     vars(optimizer).update(no_sync=wrapper.no_sync, _dpar=wrapper)
+    vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer)
+    if double_buffering:
+        # Makes GradScaler call step() even on an overflow, so that it is refused on every rank.
+        take_over_loss_scaling(optimizer)
     return cast("MultiNodeOptimizer", optimizer)
 
 
 def prepare_gradients(optimizer: Optimizer) -> None:
     if wrapper := vars(optimizer).get("_dpar"):
         wrapper.prepare_gradients()
+
+
+def _copy_unwrapped(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """A copy may be kept or read, but stepping it would let the ranks train apart."""
+
+    def require_wrapping(twin: Optimizer, *_: Any) -> None:
+        if "no_sync" not in vars(twin):
+            raise JobError(
+                "a copy of a wrapped optimizer is not wrapped. Pass it to "
+                "create_multi_node_optimizer, or roll back with state_dict() instead."
+            )
+
+    if vars(optimizer)["_dpar"].holds_a_share:
+        raise TypeError("a sharded optimizer cannot be copied; copy its state_dict() instead")
+    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    twin.__setstate__(copy.deepcopy(optimizer.__getstate__(), memo))
+    twin.register_step_pre_hook(require_wrapping)
+    return twin
 
 
 def _parse_wire_dtype(wire_dtype: torch.dtype | str | None) -> np.dtype | None:

@@ -53,6 +53,11 @@ def step_within(
     return result
 
 
+def take_over_loss_scaling(optimizer: torch.optim.Optimizer) -> None:
+    """GradScaler then always calls `step()`, having set `optimizer.found_inf`."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

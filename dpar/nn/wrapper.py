@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpar.comm.communicator import Communicator
+from dpar.errors import JobError
 from dpar.nn.batch_norm import name_layers
 from dpar.nn.collectives import Span
 from dpar.nn.gradients.double_buffer import DoubleBuffer
@@ -71,9 +72,18 @@ class Wrapper:
             self._sharding = Sharding(optimizer, self._channel)
             self._sharding.adopt(self._parameters())
 
+    @property
+    def holds_a_share(self) -> bool:
+        return self._sharding is not None
+
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adopt_new_parameters()
+        if self._stale is not None and hasattr(self._optimizer, "found_inf"):
+            raise JobError(
+                "GradScaler cannot work with double_buffering, which shows it only this rank's "
+                "gradients. Use bf16, which needs no scaling, or turn double_buffering off."
+            )
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
             self.prepare_gradients()
@@ -91,7 +101,7 @@ class Wrapper:
             self._update(step, **kwargs)
         self._forget_gradients()
         self._exchanges_at_last_step = self._reducer.exchanges
-        self._reducer.steps += 1
+        self._reducer.note_step(self._optimizer)
         self._channel.journal.step = max(self._channel.journal.step, 1) + 1
         return result
 
@@ -113,6 +123,7 @@ class Wrapper:
 
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         zero_grad(*args, **kwargs)
+        self._adopt_new_parameters()
         self._forget_gradients()
 
     def add_param_group(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -149,7 +160,7 @@ class Wrapper:
         """Whatever is in `.grad` at the next step may have been written there by hand."""
         self._swapped = False
         for each in self._members:
-            each.local, each.global_gradient, each.version = False, None, None
+            each.local, each.global_gradient, each.seal = False, None, None
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """LBFGS branches on the loss, so every rank must see the same one."""

@@ -42,7 +42,9 @@ class DoubleBuffer:
     def swap(self) -> None:
         """Send the local gradients off, and put the previous step's mean in their place."""
         layout = self._layout
-        flags, _ = layout.combine(self._swaps, bytearray(map(_flag, layout.tracked)))
+        flags, _ = layout.combine(
+            f"update {self._swaps + 1}", bytearray(map(_flag, layout.tracked))
+        )
         self._swaps += 1
         previous, self._arrived = self.arrived(), {}
         if any(flag & MISFIT for flag in flags):

@@ -41,10 +41,10 @@ class Layout:
     def scope(self, part: Part) -> AbstractContextManager[None]:
         return self._channel.scope(part.flat.gpu, _ANY_TENSOR)
 
-    def combine(self, steps: int, flags: bytearray) -> tuple[bytes, bool]:
+    def combine(self, update: str, flags: bytearray) -> tuple[bytes, bool]:
         """All ranks' flags together, and whether they were the same. Collective."""
         channel = self._channel
-        label = f"gradient exchange for update {steps + 1} of {len(flags)} tensors{channel.batch}"
+        label = f"gradient exchange for {update} of {len(flags)} tensors{channel.batch}"
         if len(set(channel.begin(label, zlib.crc32(flags) << 31 ^ zlib.adler32(flags)))) == 1:
             return bytes(flags), True
         bits = np.unpackbits(np.frombuffer(flags, np.uint8))

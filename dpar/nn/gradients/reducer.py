@@ -15,7 +15,7 @@ from dpar.nn.collectives import Span
 from dpar.nn.gradients.layout import DENSE, LATE, MISFIT, RESEND, SPARSE, Layout, Part
 from dpar.nn.gradients.overlap import Overlap
 from dpar.nn.gradients.sparse import mean_sparse
-from dpar.nn.gradients.tracked import Tracked
+from dpar.nn.gradients.tracked import Seal, Tracked
 
 
 class Reducer:
@@ -29,7 +29,8 @@ class Reducer:
         self._backward_ids: set[int] = set()
         self._pauses = 0
         self.optimizers = 0
-        self.steps = 0
+        self._steps = 0
+        self._rates = ""
         self.exchanges = 0
 
     @staticmethod
@@ -74,6 +75,13 @@ class Reducer:
             for each in members:
                 each.paused -= 1
 
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The next exchange compares rates: a scheduler fed a local loss makes them differ."""
+        self._steps += 1
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        distinct = dict.fromkeys(f"{rate:.12g}" for rate in rates if isinstance(rate, float))
+        self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
+
     def expect_gradients(self) -> None:
         """Exchange at the end of the running backward pass, whatever it reaches on this rank."""
         if not self._pauses:
@@ -87,10 +95,9 @@ class Reducer:
                 each.local = False
             elif each.global_gradient is None or each.global_gradient() is not gradient:
                 each.local = True
-            if each.version is not None:
-                changed = gradient is not None and torch_private.version(gradient) != each.version
-                each.version = None
-                if changed:
+            if each.seal is not None:
+                seal, each.seal = each.seal, None
+                if gradient is not None and not seal.is_intact(gradient):
                     raise JobError(
                         f"the gradient of {each.name} was clipped or scaled before it was global "
                         "on every rank. Run the last backward before step() on every rank, "
@@ -103,7 +110,7 @@ class Reducer:
         tracked.local = True
         if tracked.paused:
             gradient = parameter.grad
-            tracked.version = None if gradient is None else torch_private.version(gradient)
+            tracked.seal = None if gradient is None else Seal(gradient)
             return
         self._exchange_after_backward()
         if self._overlap.worthwhile:
@@ -129,7 +136,7 @@ class Reducer:
     def _make_global(self, stepping: Sequence[Tracked] | None) -> None:
         layout = self._layout
         mine, addresses = self._survey(stepping)
-        flags, regular = layout.combine(self.steps, mine)
+        flags, regular = layout.combine(f"update {self._steps + 1}{self._rates}", mine)
         sent = self._overlap.finish()
         present = set(flags)
         if any(flag & MISFIT for flag in present):
@@ -149,7 +156,7 @@ class Reducer:
                 gradient = parameter.grad
                 assert gradient is not None
                 each.local, each.global_gradient = False, weakref.ref(gradient)
-                each.version = torch_private.version(gradient) if guard else None
+                each.seal = Seal(gradient) if guard else None
         self._overlap.plan_next(flags, regular and stepping is None)
         self.exchanges += 1
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpar.comm.arrays import Buffer, gpu_of, numpy_dtype
+from dpar.nn.torch_private import version
 
 
 class Form(NamedTuple):
@@ -42,6 +43,16 @@ class Form(NamedTuple):
         return f"{self.dtype}{list(self.shape)} with strides {strides} on {self.device.type}"
 
 
+class Seal:
+    """Tells whether a gradient has been written or replaced since."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        self._gradient, self._version = weakref.ref(gradient), version(gradient)
+
+    def is_intact(self, gradient: Tensor) -> bool:
+        return self._gradient() is gradient and self._version == version(gradient)
+
+
 class Tracked:
     def __init__(self, parameter: Tensor, name: str) -> None:
         # Weak, so that a model which the program has dropped is freed.
@@ -53,7 +64,7 @@ class Tracked:
         self.paused = 0
         self.local = False  # The gradient holds something that the other ranks lack.
         self.global_gradient: weakref.ref[Tensor] | None = None
-        self.version: int | None = None  # If set, changing the gradient would break exactness.
+        self.seal: Seal | None = None  # If set, changing the gradient would break exactness.
 
     def address(self, gradient: Tensor | None) -> int:
         """Where the kernels find `gradient`: 0 if it is absent or sparse, -1 if `form` is stale."""
