@@ -1,0 +1,136 @@
+"""One training step with fused AdamW, done in each of the ways that are compared."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import dpar
+from benchmarks.workloads import Workload
+from dpar.comm.communicator import Communicator
+from dpar.nn.wrapper import Wrapper
+
+FLOOR = "no communication"
+ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
+
+
+class Plain:
+    """The floor: each rank trains alone."""
+
+    def __init__(self, workload: Workload, comm: Communicator) -> None:
+        self.comm, self.model = comm, workload.fresh_model(comm.device)
+        self.forward: Callable[[Tensor], Tensor] = self.model
+        self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), **ADAMW)
+        self.x, self.y = workload.batch(comm.rank, comm.device)
+
+    def __call__(self) -> None:
+        self.optimizer.zero_grad()
+        self.backward()
+        self.optimizer.step()
+
+    def backward(self) -> None:
+        F.cross_entropy(self.forward(self.x), self.y).backward()
+
+
+class PlainMpi(Plain):
+    """One MPI_Allreduce of a flat buffer, after backward."""
+
+    def __init__(self, workload: Workload, comm: Communicator) -> None:
+        super().__init__(workload, comm)
+        self.sizes = [each.numel() for each in self.model.parameters()]
+        self.flat = torch.empty(sum(self.sizes))
+
+    def backward(self) -> None:
+        from mpi4py import MPI
+
+        (F.cross_entropy(self.forward(self.x), self.y) / self.comm.size).backward()
+        gradients = [p.grad.view(-1) for p in self.model.parameters() if p.grad is not None]
+        torch.cat(gradients, out=self.flat)
+        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, self.flat.numpy())
+        torch.split_with_sizes_copy(self.flat, self.sizes, out=gradients)
+
+
+class Ddp(Plain):
+    def __init__(
+        self,
+        workload: Workload,
+        comm: Communicator,
+        zero: bool = False,
+        sync_batchnorm: bool = False,
+        hook: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(workload, comm)
+        if sync_batchnorm:
+            self.model = _with_sync_batchnorm(self.model)
+        self.forward = ddp = DistributedDataParallel(self.model, broadcast_buffers=False, **options)
+        if hook is not None:
+            ddp.register_comm_hook(None, hook)
+        if zero:
+            parameters = self.model.parameters()
+            self.optimizer = ZeroRedundancyOptimizer(
+                parameters, torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+            )
+
+
+class Dpar(Plain):
+    def __init__(
+        self, workload: Workload, comm: Communicator, sync_batchnorm: bool = False, **options: Any
+    ) -> None:
+        super().__init__(workload, comm)
+        if sync_batchnorm:
+            dpar.convert_batchnorm(self.model, comm)
+        dpar.create_multi_node_optimizer(self.optimizer, comm, model=self.model, **options)
+        if comm.size == 1:
+            # dpar would do nothing at all, so make it take the path that it takes on many ranks.
+            Wrapper(self.optimizer, comm, self.model, None, False, False)
+            for module in self.model.modules():
+                vars(module)["_training_channel"] = lambda: comm._channel
+
+    def backward(self) -> None:
+        total = F.cross_entropy(self.forward(self.x), self.y, reduction="sum")
+        dpar.global_mean(total, len(self.y), self.comm).backward()
+
+
+def ddp_settings() -> dict[str, Callable[..., Plain]]:
+    view: dict[str, Any] = {"gradient_as_bucket_view": True}
+    settings: dict[str, dict[str, Any]] = {
+        "DDP": {},
+        "DDP view": view,
+        "DDP view, static": {**view, "static_graph": True},
+        "DDP view, 4 MB buckets": {**view, "bucket_cap_mb": 4},
+        "DDP view, ZeRO": {**view, "zero": True},
+    }
+    if "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters:
+        settings["DDP view, batched"] = {**view, "batched_grad_copy": True}
+        settings["DDP view, batched, static"] = {
+            **settings["DDP view, batched"],
+            "static_graph": True,
+        }
+    return {name: partial(Ddp, **options) for name, options in settings.items()}
+
+
+class _AlwaysSynchronised(nn.SyncBatchNorm):
+    """On one rank SyncBatchNorm becomes plain batch norm, which is not what is being compared."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        from torch.nn.modules._functions import SyncBatchNorm
+
+        state = (self.weight, self.bias, self.running_mean, self.running_var)
+        return SyncBatchNorm.apply(
+            input, *state, self.eps, self.momentum, torch.distributed.group.WORLD, 1
+        )
+
+
+def _with_sync_batchnorm(model: nn.Module) -> nn.Module:
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm) and torch.distributed.get_world_size() == 1:
+            module.__class__ = _AlwaysSynchronised
+    return model

@@ -1,0 +1,56 @@
+"""Starts the workers, and prints their rows."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+ROOT = Path(__file__).parents[1]
+
+
+def mpiexec(ranks: int) -> list[str] | None:
+    found = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return None if found is None else [found, "-n", str(ranks)]
+
+
+def run_section(
+    launcher: Sequence[str],
+    section: str,
+    rounds: int,
+    only: Sequence[str] = (),
+    device: str = "cpu",
+) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "rows.json")
+        worker = [sys.executable, "-m", "benchmarks.worker", section, device, str(rounds)]
+        subprocess.run(
+            [*launcher, *worker, str(output), *only],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])},
+            stdin=subprocess.DEVNULL,
+            check=True,
+            timeout=3600,
+        )
+        return json.loads(output.read_text())
+
+
+def table(title: str, rows: Sequence[Row]) -> str:
+    lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join([f"\n{title}", *text])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "*" * value
+    if isinstance(value, list):
+        return " to ".join(map(_cell, value))
+    if isinstance(value, float):
+        return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
+    return str(value)

@@ -1,0 +1,65 @@
+"""The models that are timed, each with one rank's batch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpar.train.models import MODELS
+
+
+class Workload(NamedTuple):
+    model: Callable[[], nn.Module]
+    input_shape: tuple[int, ...]
+
+    def batch(self, rank: int, device: str) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator().manual_seed(rank)
+        x = torch.randn(self.input_shape, generator=generator)
+        return x.to(device), torch.randint(10, (len(x),), generator=generator).to(device)
+
+    def fresh_model(self, device: str) -> nn.Module:
+        torch.manual_seed(0)
+        return self.model().to(device)
+
+
+def mlp(width: int, layers: int) -> nn.Module:
+    hidden = [part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(width, 10))
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int = 384, layers: int = 6) -> None:
+        super().__init__()
+        block = [
+            nn.TransformerEncoderLayer(width, 6, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(layers)
+        ]
+        self.blocks, self.head = nn.Sequential(*block), nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.blocks(x).mean(1))
+
+
+class TinyTensors(nn.Module):
+    def __init__(self, tensors: int = 400, width: int = 32) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(tensors // 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = torch.add(x, layer(x), alpha=0.02)
+        return x
+
+
+def resnet(depth: int, width: int) -> nn.Module:
+    return MODELS["resnet"](input_shape=(3, 32, 32), outputs=10, depth=depth, width=width)
+
+
+WORKLOADS = {
+    "mlp": Workload(lambda: mlp(1024, 10), (64, 1024)),
+    "transformer": Workload(Transformer, (4, 64, 384)),
+    "resnet": Workload(lambda: resnet(20, 64), (8, 3, 32, 32)),
+    "tiny tensors": Workload(TinyTensors, (16, 32)),
+    "small resnet": Workload(lambda: resnet(20, 16), (32, 3, 32, 32)),
+}
