@@ -31,7 +31,7 @@ def numbers(count):
     return TensorDataset(torch.arange(count))
 
 
-@suite.case
+@suite.case(ranks=[1, 2, 3, 4])
 def batches_are_cut_in_order_and_shared_evenly(comm):
     for samples, drop_last in [(11, False), (11, True), (1, False), (0, False), (10, False)]:
         loader = dpar.create_loader(numbers(samples), comm, 5, drop_last=drop_last)

@@ -20,8 +20,9 @@ from tests.support.suite import Suite
 
 TOLERANCE = 1e-9
 OVERLAPPING = ["mpi", "two hosts", "nccl double"]
-# One set-up for each way in which bytes travel, for cases that are too slow to run on all.
-FEW = {"ranks": [3], "only": ["shm", "mpi", "nccl double"]}
+# Streaming through shared memory, and packing into a flat buffer.
+FEW = {"ranks": [3], "only": ["shm", "nccl double"]}
+EVERYWHERE = {"ranks": [1, 2, 3, 4]}
 ONCE = {"ranks": [2], "only": ["shm"]}
 
 
@@ -40,6 +41,12 @@ class Topic(Suite):
             function(comm, *values)
 
         isolated.__name__ = function.__name__
+        if "ranks" not in options and "only" not in options:
+            # Every rank count and both back ends, at half the cost of all their combinations.
+            isolated.__name__ += " over mpi and nccl"
+            super().case(isolated, ranks=[3], only=["mpi", "nccl double"], gpu=False, **options)
+            isolated.__name__ = function.__name__
+            options.update(ranks=[1, 2, 4], only=["shm"])
         super().case(isolated, **options)
         return function
 

@@ -16,7 +16,7 @@ from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_
 topic = Topic()
 
 
-@topic.case
+@topic.case(**oracle.EVERYWHERE)
 @exact
 def uneven_and_empty_batches(job):
     model = job.place(normed_mlp())

@@ -51,7 +51,7 @@ def assert_one_step_stale(comm, program, **options):
     return actual
 
 
-@topic.case
+@topic.case(**oracle.EVERYWHERE)
 def equals_the_stale_oracle_and_not_the_fresh_one(comm):
     program = batches.uneven_and_empty_batches.program
     with oracle.a_bucket_for_each_tensor():

@@ -40,7 +40,7 @@ def train_by_closure(job, model, optimizer, steps=3):
     return [optimizer.step(partial(closure, x, y)) for x, y in job.batches(steps)]
 
 
-@topic.case(only=["shm", "mpi"], each=OPTIMIZERS)
+@topic.case(each=OPTIMIZERS)
 @exact
 def every_optimizer(job, name, **options):
     model = job.place(mlp(bias=False))  # Muon takes only matrices.

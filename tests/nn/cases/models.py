@@ -140,7 +140,7 @@ def seeds(comm):
     return range(first, first + 3)
 
 
-@topic.case
+@topic.case(**oracle.EVERYWHERE)
 def random_models_and_splits(comm):
     for seed in seeds(comm):
         with oracle.a_bucket_for_each_tensor():

@@ -76,7 +76,7 @@ def wandering(job, seed, between_ranks, reentrant=False):
     return model
 
 
-@topic.case(only=OVERLAPPING, ranks=[2, 3], each=["steps", "ranks"])
+@topic.case(only=OVERLAPPING, ranks=[3], each=["steps", "ranks"])
 def the_pass_changes_between(comm, kind):
     for reentrant in (False, True):
         assert_exact_in_buckets(

@@ -26,7 +26,7 @@ def assert_exact_sharded(comm, case, *values, **options):
     oracle.assert_exact(comm, lambda job: case.program(job, *values, **options), shard=True)
 
 
-@topic.case(ranks=[2, 4], only=["shm", "mpi"], each=SHARDABLE)
+@topic.case(ranks=[3], only=["shm", "mpi"], each=SHARDABLE)
 def every_optimizer(comm, name):
     assert_exact_sharded(comm, loops.every_optimizer, name)
 
@@ -82,9 +82,14 @@ PROGRAMS = {
 }
 
 
-@topic.case(ranks=[3], only=["shm", "nccl double"], each=PROGRAMS)
+@topic.case(**FEW, each=PROGRAMS)
 def stays_exact(comm, name):
     assert_exact_sharded(comm, *PROGRAMS[name])
+
+
+@topic.case(ranks=[2, 3, 4])
+def on_every_set_up(comm):
+    assert_exact_sharded(comm, loops.every_optimizer, "AdamW")
 
 
 @topic.case(ranks=[4])
