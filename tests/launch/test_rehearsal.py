@@ -1,0 +1,155 @@
+"""One run's life on a cluster, driven by the manifests' own commands and the image's own files."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.launch.pods import Pod, manifest, wait_until
+from tests.support import launch
+from tests.support.hosts import HostsUnavailableError, make_hosts
+
+CONFIG = {
+    "config.yaml": """
+        model: job.py:model
+        data: job.py:data
+        batch_size: 14
+        epochs: 8
+        optimizer: {name: SGD, lr: 0.05, momentum: 0.9}
+        dtype: float64
+        device: cpu
+        report: {tensorboard: false, curves: false}
+    """,
+    "job.py": Path(__file__).with_name("job.py").read_text(),
+}
+
+
+class Cluster:
+    """The MPIJob on two workers with two slots each, and a node for the plain Job."""
+
+    def __init__(self, stack, folder):
+        workers = [f"dpar-worker-{number}.dpar.default.svc" for number in range(2)]
+        self.hosts = stack.enter_context(make_hosts([*workers, "dpar-launcher", "dpar-job"]))
+        self.volume = folder / "volume"
+        self.volume.mkdir()
+        self.output = self.volume / "run"
+
+        spec = manifest("mpijob.yaml")["spec"]
+        key = folder / "key"
+        subprocess.run(["ssh-keygen", "-qt", "ecdsa", "-b", "521", "-N", "", "-f", key], check=True)
+        secret = {
+            f"{spec['sshAuthMountPath']}/id_rsa": key.read_text(),
+            f"{spec['sshAuthMountPath']}/authorized_keys": key.with_suffix(".pub").read_text(),
+        }
+        hostfiles = {
+            "/etc/mpi/hostfile": "".join(f"{name}:2\n" for name in workers),
+            "/etc/mpi/one-worker": f"{workers[0]}:2\n",
+        }
+
+        def pod(host, owner, files):
+            spec, layer = owner["template"]["spec"], folder / host.name
+            return Pod(host, spec, layer, claim=self.volume, config=CONFIG, files=files)
+
+        roles = spec["mpiReplicaSpecs"]
+        self.workers = [pod(host, roles["Worker"], secret) for host in self.hosts[:2]]
+        self.launcher = pod(self.hosts[2], roles["Launcher"], secret | hostfiles)
+        self.job = pod(self.hosts[3], manifest("job.yaml")["spec"], {})
+
+    def launch(self, *overrides, hostfile="hostfile"):
+        (self.output / "status.json").unlink(missing_ok=True)
+        self.launcher.start(*overrides, HYDRA_HOST_FILE=f"/etc/mpi/{hostfile}", SLOW="1")
+
+    def status(self):
+        path = self.output / "status.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def wait_for_a_step(self):
+        self.launcher.wait_for(lambda: self.status().get("state") == "training")
+
+    def saved_step(self):
+        return int(max((self.output / "checkpoints").glob("*-step-*")).name.rpartition("-")[2])
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    for tool in ("/usr/sbin/sshd", "ssh", "ssh-keygen", "pgrep"):
+        if shutil.which(tool) is None:
+            pytest.skip(f"{tool} is missing; install openssh-server and procps")
+    if not Path(launch.find_mpiexec() or "/").with_name("hydra_pmi_proxy").exists():
+        pytest.skip("the images use MPICH, which is not installed")
+    with ExitStack() as stack:
+        try:
+            yield Cluster(stack, tmp_path)
+        except HostsUnavailableError as error:
+            pytest.skip(str(error))
+
+
+def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
+    launcher, (first, second) = cluster.launcher, cluster.workers
+
+    # The launcher waits for a late worker.
+    first.start()
+    cluster.launch()
+    launcher.wait_for(lambda: f"waiting for {second.host.name}" in launcher.log())
+    assert launcher.is_alive()
+    second.start()
+    cluster.wait_for_a_step()
+    assert launcher.is_alive()
+    for rank in range(4):
+        assert json.loads((cluster.volume / f"rank-{rank}.json").read_text()) == {
+            "host": f"dpar-worker-{rank // 2}",
+            "user": 1000,
+            "cores": len(os.sched_getaffinity(0)),
+            "nccl_debug": "WARN",
+        }
+    second_launcher = "exec 3< <(exec dpar-mpiexec true 2>&1); head -n 1 <&3; kill $!"
+    assert "an earlier attempt is running" in launcher.run("bash", "-c", second_launcher).stdout
+
+    # The worker without rank 0 is preempted. Once its hook returns, nothing in it may matter.
+    second.pre_stop()
+    preempted_at = cluster.saved_step()
+    second.kill()
+    assert launcher.exit_code() == 75, launcher.log()
+    assert (cluster.status()["state"], cluster.status()["step"]) == ("stopped", preempted_at)
+
+    # The retry resumes, and then loses that worker's link.
+    second.start()
+    cluster.launch()
+    cluster.wait_for_a_step()
+    assert f"Resuming after step {preempted_at}." in launcher.log()
+    cluster.hosts.cut(second.host)
+    assert launcher.exit_code() not in (0, 75), launcher.log()
+    assert f"{second.host.name} not responding" in launcher.log()
+    assert "a worker was lost" in launcher.log()
+    assert "was killed" not in launcher.log()
+
+    # It resumes on one host, and this time the launcher is preempted.
+    last_saved = cluster.saved_step()
+    cluster.launch(hostfile="one-worker")
+    cluster.wait_for_a_step()
+    assert f"Resuming after step {last_saved}." in launcher.log()
+    launcher.pre_stop()
+    assert cluster.saved_step() > last_saved
+    assert launcher.exit_code() == 75, launcher.log()
+
+    for worker in cluster.workers:  # Ranks that lived on would keep their GPUs.
+        wait_until(lambda pod=worker: pod.processes() == ["sshd"], worker.processes)
+
+    # The plain Job finishes it.
+    cluster.job.start(RANKS="2")
+    for name, text in CONFIG.items():
+        (tmp_path / name).write_text(text)
+    launch.run(None, "-m", "dpar.train", "config.yaml", "output=alone", cwd=tmp_path).succeeded()
+    assert cluster.job.exit_code() == 0, cluster.job.log()
+    torch.testing.assert_close(
+        load_file(cluster.output / "model.safetensors"),
+        load_file(tmp_path / "alone" / "model.safetensors"),
+        rtol=0,
+        atol=1e-12,
+    )
