@@ -11,8 +11,8 @@ import yaml
 from dpar.train.config import load_config
 from tests.launch.pods import MANIFESTS, manifest
 
-# The oldest release that docs/deployment.md allows.
-OLDEST = "1.26"
+# The first release in which podFailurePolicy is stable.
+OLDEST = "1.31"
 
 
 def check_kubernetes(resource, version=OLDEST):
