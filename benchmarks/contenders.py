@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 import dpar
 from benchmarks.workloads import Workload
 from dpar.comm.communicator import Communicator
-from dpar.nn.wrapper import Wrapper
 
 FLOOR = "no communication"
 ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
@@ -87,11 +86,6 @@ class Dpar(Plain):
         if sync_batchnorm:
             dpar.convert_batchnorm(self.model, comm)
         dpar.create_multi_node_optimizer(self.optimizer, comm, model=self.model, **options)
-        if comm.size == 1:
-            # dpar would do nothing at all, so make it take the path that it takes on many ranks.
-            Wrapper(self.optimizer, comm, self.model, None, False, False)
-            for module in self.model.modules():
-                vars(module)["_training_channel"] = lambda: comm._channel
 
     def backward(self) -> None:
         total = F.cross_entropy(self.forward(self.x), self.y, reduction="sum")

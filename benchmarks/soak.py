@@ -11,12 +11,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.running import mpiexec
 
 _CONFIG = """
-data: {name: digits}
+data: {name: npz, path: samples.npz, validation_fraction: 0.2}
 model: {name: cnn, dropout: 0.2}
 batch_size: 64
 optimizer: {name: AdamW, lr: 1e-3}
@@ -27,8 +28,13 @@ report: {curves: false}
 _STEPS_AN_EPOCH = 23
 
 
-def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
+def _write_job(folder: Path) -> None:
+    images = np.random.default_rng(0).random((1797, 1, 8, 8), np.float32)
+    np.savez(folder / "samples.npz", x=images, y=images[:, 0].sum(1).argmax(1))
     (folder / "job.yaml").write_text(_CONFIG)
+
+
+def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
     command = [*(mpiexec(2) or []), sys.executable, "-m", "dpar.train", str(folder / "job.yaml")]
     with (folder / f"{name}.log").open("a") as log:
         return psutil.Popen(
@@ -112,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("count", nargs="?", type=int, help="kills (100) or steps (20,000)")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        _write_job(Path(scratch))
         if arguments.test == "kills":
             kills(Path(scratch), arguments.count or 100)
         else:

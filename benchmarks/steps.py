@@ -65,7 +65,8 @@ def compare(
 ) -> Iterator[Row]:
     workload = WORKLOADS[name]
     contenders = {label: make(workload, comm) for label, make in makers.items()}
-    _check(comm, workload, contenders)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        _check(comm, workload, contenders)
     rests = {label: each.drain for label, each in contenders.items() if isinstance(each, _Drained)}
     times = interleave(comm, contenders, rounds, calls, rests)
 

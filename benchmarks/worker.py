@@ -4,27 +4,29 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch.distributed as dist
 
 import dpar
-from benchmarks import allreduce, footprint, steps, trainer
 from benchmarks.timing import start_torch_distributed
 
-SECTIONS = {
-    "allreduce": allreduce.measure,
-    "steps": steps.on_one_host,
-    "network": steps.across_hosts,
-    "trainer": trainer.measure,
-    "footprint": footprint.measure,
+# Imported when asked for, so that a GPU node needs none of the train command's packages.
+_SECTIONS = {
+    "allreduce": "benchmarks.allreduce:measure",
+    "steps": "benchmarks.steps:on_one_host",
+    "network": "benchmarks.steps:across_hosts",
+    "trainer": "benchmarks.trainer:measure",
+    "footprint": "benchmarks.footprint:measure",
 }
 
 
 def main(section: str, device: str, rounds: str, output: str, *only: str) -> None:
     warnings.simplefilter("ignore")
     comm = dpar.create_communicator(device=device)
+    comm._channel.takes_shortcuts = False
     start_torch_distributed(comm)
-    rows = list(SECTIONS[section](comm, int(rounds), list(only)))
+    rows = list(resolve_name(_SECTIONS[section])(comm, int(rounds), list(only)))
     if comm.rank == 0:
         Path(output).write_text(json.dumps(rows))
     comm.barrier()

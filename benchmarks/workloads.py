@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpar.train.models import MODELS
+from dpar.train.convolutional import residual_network
 
 
 class Workload(NamedTuple):
@@ -52,14 +52,10 @@ class TinyTensors(nn.Module):
         return x
 
 
-def resnet(depth: int, width: int) -> nn.Module:
-    return MODELS["resnet"](input_shape=(3, 32, 32), outputs=10, depth=depth, width=width)
-
-
 WORKLOADS = {
     "mlp": Workload(lambda: mlp(1024, 10), (64, 1024)),
     "transformer": Workload(Transformer, (4, 64, 384)),
-    "resnet": Workload(lambda: resnet(20, 64), (8, 3, 32, 32)),
+    "resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=64), (8, 3, 32, 32)),
     "tiny tensors": Workload(TinyTensors, (16, 32)),
-    "small resnet": Workload(lambda: resnet(20, 16), (32, 3, 32, 32)),
+    "small resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=16), (32, 3, 32, 32)),
 }

@@ -35,7 +35,7 @@ _MODULES = {
     "global_mean": "dpar.nn.mean",
 }
 
-_start_up.end_job_on_early_exception()
+_start_up.guard_exits()
 
 
 def __getattr__(name: str) -> Any:

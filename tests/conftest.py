@@ -7,6 +7,14 @@ from hypothesis import settings
 settings.register_profile("dpar", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("dpar")
 
+# A GPU node may lack the train command's packages. The rest of `make gpu-check` still runs there.
+_LACKS_PYDANTIC = importlib.util.find_spec("pydantic") is None
+collect_ignore = ["train", "test_predict.py"] if _LACKS_PYDANTIC else []
+
+
+def pytest_report_header():
+    return "pydantic is missing: the train command is NOT tested" if _LACKS_PYDANTIC else None
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where gpu tests would skip")

@@ -56,6 +56,8 @@ class Checkpointer:
         """
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise ValueError(f"step must be an integer from 0 up, not {step!r}")
+        if "best" in objects:
+            raise ValueError("`best` is an option of restore(); save that object by another name")
         if self._closed:
             raise ValueError("this Checkpointer is closed")
         self._channel.on_rank_0(f"saving step {step}", self._ready_to_write)
@@ -79,7 +81,7 @@ class Checkpointer:
     def restore(self, *, best: bool = False, **objects: Any) -> int | None:
         """Load the newest whole checkpoint, or the best, into the objects and return its step.
 
-        With no checkpoint, change nothing and return None. Dicts are updated in place.
+        With no such checkpoint, change nothing and return None. Dicts are updated in place.
         """
         return self._restore(objects, best, lambda states: None)
 
@@ -117,7 +119,6 @@ class Checkpointer:
     ) -> int | None:
         """`inspect` may refuse the saved states before any is loaded."""
         contents = self._load(best)
-        self._holds_another_run = False
         if contents is None:
             return None
         states = {
@@ -131,6 +132,7 @@ class Checkpointer:
 
         self._channel.together(f"restoring step {contents.step}", load)
         random_state.restore(self._comm, decode(contents.state["random"], contents.tensors))
+        self._holds_another_run = False
         self._channel.journal.step = contents.step + 1
         return contents.step
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,16 @@ def _generators(device: str) -> dict[str, _Generator]:
 def seed_all(device: str, *keys: object) -> None:
     for name, generator in _generators(device).items():
         generator.seed(_derive(name, *keys))
+
+
+@contextmanager
+def kept(device: str) -> Iterator[None]:
+    states = [(generator, generator.get()) for generator in _generators(device).values()]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set(state)
 
 
 def gather(comm: Communicator) -> list[dict[str, np.ndarray]]:

@@ -66,19 +66,20 @@ class Store:
 
     def load(self, *, best: bool = False) -> format.Contents | None:
         """The newest or best checkpoint that is whole. Damaged ones are set aside, not deleted."""
-        damaged: dict[Path, str] = {}
+        damaged: dict[Path, Exception] = {}
         for folder in self._best_first() if best else self.checkpoints()[::-1]:
             try:
                 contents = format.read(folder)
             except PermissionError as error:
                 raise InputError(f"cannot read {error.filename}; check its permissions") from None
             except (format.DamagedError, OSError) as error:
-                damaged[folder] = str(error)
+                damaged[folder] = error
                 continue
             for bad, reason in damaged.items():
                 say(f"warning: checkpoint {bad} is damaged ({reason}). Using {folder.name}.")
-                with suppress(OSError):
-                    bad.rename(bad.with_suffix(".damaged"))
+                if isinstance(reason, format.DamagedError):  # A read error may pass.
+                    with suppress(OSError):
+                        bad.rename(bad.with_suffix(".damaged"))
             return contents
         if damaged:
             reasons = "".join(f"\n  {bad.name}: {reason}" for bad, reason in damaged.items())

@@ -19,7 +19,7 @@ from dpar.comm.lanes import DirectLane, Lane, StreamLane, ThreadLane
 from dpar.comm.watch import report
 from dpar.comm.watch.group import Group, Wait
 from dpar.comm.watch.journal import Journal
-from dpar.errors import InputError, JobError, MismatchError
+from dpar.errors import InputError, JobError, MismatchError, on_every_rank
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -48,6 +48,8 @@ class Channel:
         self.mpi, self.shared_memory = mpi, shared_memory
         self.rank, self.size = (0, 1) if mpi is None else (mpi.rank, mpi.size)
         self.local_ranks = [0]
+        # One rank is plain PyTorch, bit for bit. Tests and benchmarks on one GPU turn this off.
+        self.takes_shortcuts = self.size == 1
         self.names = [f"rank 0 on {socket.gethostname()}"]
         self.group = Group(0, [0], timeout_s)
         self.host: HostBackend = AloneBackend()
@@ -119,7 +121,7 @@ class Channel:
 
     def together(self, label: str, action: Callable[[], Result]) -> Result:
         """Run `action` on every rank. If it meets bad input or a trap on any, raise on all."""
-        problem = None
+        problem: tuple[Any, str] | None = None
         try:
             result = action()
         except (InputError, JobError) as error:
@@ -130,9 +132,7 @@ class Channel:
         for name, found in zip(self.names, problems, strict=True):
             if found is not None:
                 kind, text = found
-                shared = kind(text if len(set(problems)) == 1 else f"{name}: {text}")
-                shared.on_every_rank = True
-                raise shared
+                raise on_every_rank(kind(text if len(set(problems)) == 1 else f"{name}: {text}"))
         return result
 
     def on_rank_0(self, label: str, action: Callable[[], Result]) -> Result | None:

@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 _BACKENDS = ("auto", "nccl", "shm", "mpi")
 _DEVICES = ("auto", "cpu", "cuda")
+_first_of_all_ranks: list[Channel] = []
 
 
 def create_communicator(
@@ -34,6 +35,9 @@ def create_communicator(
     seconds ends the whole job, with a message that names it.
     """
     _check_arguments(backend, device, timeout)
+    if mpi_comm is None and _first_of_all_ranks:
+        # MPI's own set-up calls can neither sleep nor tell which rank is missing.
+        _first_of_all_ranks[0].begin("create_communicator")
     with start_up.deadline(timeout):
         try:
             mpi = launcher.start_mpi() if mpi_comm is None else mpi_comm
@@ -43,6 +47,8 @@ def create_communicator(
         own = mpi.Dup() if mpi is not None and mpi.size > 1 else None
         channel = Channel(own, timeout, shared_memory=backend != "mpi")
     if channel.size > 1:
+        if mpi_comm is None and not _first_of_all_ranks:
+            _first_of_all_ranks.append(channel)
         channel.begin(f"create_communicator(backend={backend!r}, device={device!r})")
         mine = cores.my_cores()
         neighbours = _from_this_host(channel, mine)

@@ -43,7 +43,7 @@ def check_gpu_libraries(*, nccl: bool) -> None:
     try:
         importlib.import_module("cupy")
     except ImportError as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error.__cause__ or error).strip()
         raise JobError(f"there are GPUs, but CuPy cannot be imported ({reason}). {fix}") from None
     if nccl and not importlib.import_module("cupy.cuda.nccl").available:
         raise JobError(f"there are GPUs, but CuPy finds no NCCL library. {fix}")

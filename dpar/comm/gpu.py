@@ -20,8 +20,12 @@ class Gpu:
         self._pinned_bytes = 0
         self._torch_streams: dict[int, Any] = {}
 
-    def make_current(self) -> None:
+    def use_on_this_thread(self) -> None:
+        """Unlike `scope`, this never goes back to GPU 0, which would open a context there."""
         self._cupy.cuda.Device(self.index).use()
+
+    def make_current(self) -> None:
+        self.use_on_this_thread()
         if torch := sys.modules.get("torch"):
             torch.cuda.set_device(self.index)
 
@@ -46,6 +50,13 @@ class Gpu:
 
     def zeros(self, elements: int, dtype: np.dtype) -> tuple[Buffer, Any]:
         """New device memory, and the object that owns it."""
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.cuda.is_initialized():
+            # After backward, torch's cache may hold all the free memory, out of CuPy's reach.
+            tensor = torch.zeros(elements * dtype.itemsize, dtype=torch.uint8, device=self.index)
+            # The caller may be on another stream.
+            self.current_stream().wait_event(self._torch_stream().record())
+            return Buffer(tensor.data_ptr(), elements, dtype, self.index), tensor
         owner = self._cupy.zeros(elements * dtype.itemsize, np.uint8)
         return Buffer(owner.data.ptr, elements, dtype, self.index), owner
 

@@ -56,6 +56,9 @@ def start_mpi() -> "MPI.Intracomm | None":
             "create_communicator() was called in a worker process. "
             "Call it under `if __name__ == '__main__':`, which spawned workers skip."
         )
+    # Once UCX gives up on a silent link, MPICH crashes at the next send, before the watchdog has
+    # named the lost host.
+    os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")

@@ -1,10 +1,6 @@
 """Turns a rank's share of a global batch into tensors, here or in a worker process."""
 
-import hashlib
-import random
-import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +8,7 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from dpar.data.empty_batch import empty_batch
+from dpar.data.seeding import random_state_kept, seed_everything
 from dpar.errors import InputError
 
 
@@ -42,7 +39,7 @@ class Fetcher(Dataset[Any]):
             if batch is not None:
                 return batch
         collate = self._collate or default_collate
-        with _random_state_kept():
+        with random_state_kept():
             if empty:  # Read afresh each time, since a collate function may change its samples.
                 one, two, three = (self._read(share) for _ in range(3))
                 return empty_batch(collate(one), collate(two + three))
@@ -51,7 +48,7 @@ class Fetcher(Dataset[Any]):
     def _read(self, share: Share) -> list[Any]:
         samples = []
         for index in share.indices.tolist():
-            _seed_everything(self._seed, share.epoch, index)
+            seed_everything(self._seed, share.epoch, index)
             samples.append(self._dataset[index])
         return samples
 
@@ -67,23 +64,3 @@ def _take_at_once(dataset: Any, indices: np.ndarray) -> Any:
     if type(dataset).__module__.startswith("dpar.") and getattr(dataset, "take_batch", None):
         return dataset.take_batch(indices)
     return None
-
-
-def _seed_everything(seed: int, epoch: int, index: int) -> None:
-    # Python's and NumPy's generators are the same algorithm, so each gets a seed of its own.
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, epoch, index), digest_size=12).digest()
-    for_torch, for_numpy, for_python = struct.unpack("<3I", digest)
-    torch.default_generator.manual_seed(for_torch)
-    np.random.seed(for_numpy)
-    random.seed(for_python)
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])

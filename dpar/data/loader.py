@@ -100,7 +100,9 @@ class _Shares:
                 yield Share(epoch, mine if len(mine) else part[:1], not len(mine))
 
     def parts_of(self, batch: np.ndarray) -> list[np.ndarray]:
-        return [batch] if self._parts == 1 else np.array_split(batch, min(self._parts, len(batch)))
+        """A short batch gets as few parts as keep each within the usual size."""
+        usual = -(-self._order.batch_size // self._parts)
+        return [batch] if len(batch) <= usual else np.array_split(batch, -(-len(batch) // usual))
 
     def run_of(self, part: np.ndarray) -> np.ndarray:
         least, extra = divmod(len(part), self._size)
@@ -174,6 +176,16 @@ class Loader:
         if channel.batch == label:
             channel.batch = ""
         self.epoch, self._batches_done, self._begun = epoch + 1, 0, False
+
+    def _smallest_part(self) -> int:
+        order = self._order
+        last = 0 if order.drop_last else order.samples % order.batch_size
+        sizes = filter(None, (min(order.samples, order.batch_size), last))
+        return min(len(self._shares.parts_of(np.arange(size))[-1]) for size in sizes)
+
+    def _first_sample(self) -> Any:
+        batch = _raise_errors(self._loader.dataset[Share(0, np.arange(1), borrowed=False)])
+        return next(on_device(iter([batch]), self._comm.device))
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "batches_done": self._batches_done, **vars(self._order)}

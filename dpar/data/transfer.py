@@ -39,6 +39,12 @@ def map_batch(
     return other(batch)
 
 
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    map_batch(tensors.append, batch)
+    return tensors
+
+
 def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
     """On a GPU, copy on a side stream, so that a batch travels while the one before computes."""
     if device == "cpu":

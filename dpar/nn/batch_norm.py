@@ -68,11 +68,12 @@ class MultiNodeBatchNormalization(BatchNorm):
         if channel is None:
             return BatchNorm.forward(self, input)
         self._check_input_dim(input)
-        momentum, tracking = self.momentum or 0.0, self.track_running_stats
+        momentum: float | Tensor = self.momentum or 0.0
+        tracking = self.track_running_stats
         if tracking and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             if self.momentum is None:
-                momentum = 1 / float(self.num_batches_tracked)
+                momentum = self.num_batches_tracked.double().reciprocal()
         running = (self.running_mean, self.running_var) if tracking else (None, None)
         return global_batch_norm(
             channel, self._name, input, *running, self.weight, self.bias, momentum, self.eps
@@ -89,7 +90,7 @@ class MultiNodeBatchNormalization(BatchNorm):
                     "communicator. Call dpar.convert_batchnorm(model, comm) before training."
                 )
             return None
-        return self._comm._channel if self._comm.size > 1 else None
+        return None if self._comm._channel.takes_shortcuts else self._comm._channel
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim < 2:

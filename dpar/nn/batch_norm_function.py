@@ -29,7 +29,7 @@ def global_batch_norm(
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    momentum: float,
+    momentum: float | Tensor,
     eps: float,
 ) -> Tensor:
     """`F.batch_norm` in training mode, with one collective forward and one backward."""
@@ -79,7 +79,7 @@ def _global_moments(
     return mean, torch.addcmul(variances, deviations, deviations).mul_(shares).sum(0)
 
 
-def _move_towards(running: Tensor, value: Tensor, momentum: float) -> None:
+def _move_towards(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
     # As in torch's own kernel, this must not count as a change to a tensor saved for backward.
     running.data.copy_(torch.lerp(running.double(), value, momentum))
 

@@ -36,7 +36,7 @@ def global_mean(
         count = count.reshape(())
     elif not count >= 0:
         raise ValueError(f"count must be 0 or more, not {count}")
-    if channel.size == 1:
+    if channel.takes_shortcuts:
         return total / (count + (count == 0))
 
     # A rank with no samples may hold a constant of any dtype, yet must join backward.

@@ -60,7 +60,7 @@ def create_multi_node_optimizer(
         raise ValueError("LBFGS needs current gradients; turn double_buffering off")
     wire = _parse_wire_dtype(wire_dtype)
 
-    if comm.size == 1 and not double_buffering:
+    if comm._channel.takes_shortcuts and not double_buffering:
         vars(optimizer)["no_sync"] = nullcontext
         return cast("MultiNodeOptimizer", optimizer)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dpar.comm.channel import Channel
 from dpar.comm.communicator import Communicator
-from dpar.errors import InputError
+from dpar.errors import InputError, on_every_rank
 
 _INSTANCE_NORMS = (torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)
 
@@ -71,8 +71,7 @@ def require_supported_layers(model: torch.nn.Module) -> None:
                     f"{name!r} ({type(module).__name__}) sets {option}, which cannot give one "
                     "process's result on several ranks. Turn it off."
                 )
-                error.on_every_rank = True
-                raise error
+                raise on_every_rank(error)
 
 
 def require_identical(comm: Communicator, tensors: Mapping[str, Tensor], fix: str) -> None:

@@ -1,14 +1,11 @@
 """mpiexec -n N python -m dpar.train config.yaml [dotted.key=value ...]"""
 
 from dpar.checkpoint import stop_signals
+from dpar.comm.communicator import Communicator
+from dpar.train import command
 
 
 def main() -> None:
-    # Before the slow imports, so that a signal during start-up stops the job in good order too.
-    stop_signals.listen()
-    from dpar.comm.communicator import Communicator
-    from dpar.train import command
-
     parser = command.config_parser(
         "dpar.train", "Train the model that a config describes. Running it again resumes."
     )
@@ -20,6 +17,10 @@ def main() -> None:
         "75 stopped by a signal with a checkpoint saved"
     )
     arguments = command.parse_arguments(parser)
+    if not arguments.check:
+        # Before torch loads, so that a signal during start-up stops the job in good order too.
+        stop_signals.listen()
+        stop_signals.listen_for_ctrl_c()
 
     def run(comm: Communicator) -> int:
         from dpar.train.check import check

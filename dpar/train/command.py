@@ -8,14 +8,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpar.comm import launcher
 from dpar.comm.communicator import Communicator
 from dpar.comm.create import create_communicator
 from dpar.comm.watch.report import say
 from dpar.errors import InputError, JobError
-from dpar.train.config import Config, load_config
+
+if TYPE_CHECKING:
+    from dpar.train.config import Config
 
 
 def config_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -56,8 +58,9 @@ def run_command(main: Callable[[Communicator], int]) -> NoReturn:
     sys.exit(code)
 
 
-def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> Config:
+def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> "Config":
     from dpar.nn.replicas import require_same
+    from dpar.train.config import load_config
 
     config = comm._channel.together("reading the config", lambda: load_config(path, overrides))
     require_same(
@@ -69,7 +72,7 @@ def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> Con
     return config
 
 
-def connect(config: Config) -> Communicator:
+def connect(config: "Config") -> Communicator:
     return create_communicator(
         config.backend,
         timeout=config.timeout_s,

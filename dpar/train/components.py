@@ -55,6 +55,17 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
     return train, validation
 
 
+def data_takes_rank(config: Config) -> bool:
+    return "rank" in parameters_of(find(config.data, {}))
+
+
+def attribute_of(data: Any, name: str) -> Any:
+    """A data set's attribute or None, seen through random_split's subsets."""
+    while isinstance(data, Subset) and not hasattr(data, name):
+        data = data.dataset
+    return getattr(data, name, None)
+
+
 def sizes_for_model(config: Config, train: Any) -> dict[str, Any]:
     """The data's `input_shape` and `outputs`, if the model wants them and the config is silent."""
     component = config.model
@@ -86,7 +97,7 @@ def _described(data: Any, name: str) -> Any:
 
 def _first_sample(data: Any) -> tuple[Any, Any]:
     """(input, target), or Nones if `data` does not show them."""
-    if not is_map_style(data) or getattr(data, "collate_fn", None):
+    if not is_map_style(data) or attribute_of(data, "collate_fn"):
         return None, None
     with torch.random.fork_rng(devices=[]):  # augmentation must not change the initial weights
         sample = data[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpar.data.transfer import map_batch
+from dpar.data.transfer import tensors_in
 from dpar.nn.batch_norm import MultiNodeBatchNormalization
 from dpar.nn.torch_private import BatchNorm
 
@@ -42,7 +42,9 @@ class ForwardTrace:
         self._hooks = []
         for name, module in self._model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.append(module.register_forward_pre_hook(partial(self._before, name)))
+                self._hooks.append(
+                    module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True)
+                )
                 self._hooks.append(module.register_forward_hook(partial(self._after, name)))
         return self
 
@@ -77,7 +79,7 @@ class ForwardTrace:
             )
         return None
 
-    def _before(self, name: str, module: nn.Module, inputs: Any) -> None:
+    def _before(self, name: str, module: nn.Module, *inputs: Any) -> None:
         self._random_before[name] = self._random_state()
         if not name and not self.calls:
             self.inputs = _first_rows(inputs)
@@ -93,9 +95,7 @@ class ForwardTrace:
 
 
 def _first_rows(value: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    map_batch(tensors.append, value)
-    dense = (each for each in tensors if each.layout is torch.strided and each.ndim)
+    dense = (each for each in tensors_in(value) if each.layout is torch.strided and each.ndim)
     return [each.detach()[:1].to("cpu", copy=True) for each in dense]
 
 

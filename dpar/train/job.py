@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 import dpar
 from dpar.checkpoint.random_state import seed_all
 from dpar.comm.communicator import Communicator
 from dpar.data.loader import Loader, Order, is_map_style
-from dpar.data.stream import StreamLoader
+from dpar.data.seeding import random_state_kept
+from dpar.data.stream import SAME_STREAM, StreamLoader
 from dpar.data.transfer import map_batch
-from dpar.train import components
+from dpar.train import components, trial
 from dpar.train.config import Config
 from dpar.train.measures import Sums
 
@@ -28,8 +30,6 @@ class Job:
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
         together = comm._channel.together
 
-        seed_all(comm.device, config.seed)  # A user's callable may split its data at random.
-        torch.manual_seed(config.seed)
         self.train_data, self.validation_data = together("reading the data", self._build_data)
         together("checking the config", self._check_batches)
         self.train_loader = self._loader(training=True)
@@ -45,8 +45,8 @@ class Job:
         together("building the model", self._build_model)
         if config.sync_batchnorm:
             dpar.convert_batchnorm(self.model, comm)
-        self.optimizer = dpar.create_multi_node_optimizer(
-            self._plain_optimizer,
+        dpar.create_multi_node_optimizer(
+            self.optimizer,
             comm,
             model=self.model,
             wire_dtype=config.wire_dtype,
@@ -78,11 +78,17 @@ class Job:
         return map_batch(cast, batch)
 
     def _build_data(self) -> tuple[Any, Any]:
-        return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
+        with random_state_kept():  # A user's callable may split its data at random.
+            seed_all("cpu", self.config.seed)
+            torch.default_generator.manual_seed(self.config.seed)
+            return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
 
     def _check_batches(self) -> None:
         config, data = self.config, self.train_data
         if not is_map_style(data):
+            whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
+            if whole and self.comm.size > 1 and not components.data_takes_rank(config):
+                raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
             if config.micro_batches > 1:
                 raise config.error(
                     "micro_batches", "a stream's batches cannot be split. Remove it."
@@ -96,7 +102,13 @@ class Job:
         config, options = self.config, self.config.loader
         data = self.train_data if training else self.validation_data
         if not is_map_style(data):
-            return StreamLoader(data, lambda: self._build_data()[not training], self.comm)
+            return StreamLoader(
+                data,
+                lambda: self._build_data()[not training],
+                self.comm,
+                config.seed,
+                knows_its_rank=components.data_takes_rank(config),
+            )
         order = Order(
             data,
             config.batch_size,
@@ -108,7 +120,7 @@ class Job:
             data,
             self.comm,
             order,
-            collate_fn=getattr(data, "collate_fn", None),
+            collate_fn=components.attribute_of(data, "collate_fn"),
             num_workers=options.workers,
             micro_batches=config.micro_batches,
             stand_ins=True,
@@ -117,16 +129,19 @@ class Job:
 
     def _build_model(self) -> None:
         config = self.config
+        seed_all(self.comm.device, config.seed)
         torch.manual_seed(config.seed)
         self.model = components.build_model(config, self.train_data)
         self.model.to(self.comm.device, config.dtype and getattr(torch, config.dtype))
-        if config.init_weights is not None:
-            components.load_initial_weights(self.model, config.init_weights)
         self.dtype = next(self._floating_dtypes(), torch.float32)
         self.objective = components.build_objective(config)
-        self._plain_optimizer = components.build_optimizer(config, self.model)
+        trial.try_one_sample(self)
+        if config.init_weights is not None:
+            components.load_initial_weights(self.model, config.init_weights)
+        self.optimizer: Any = components.build_optimizer(config, self.model)
         total_steps = self.steps_per_epoch and self.steps_per_epoch * config.epochs
-        self.schedule = components.build_schedule(config, self._plain_optimizer, total_steps)
+        self.schedule = components.build_schedule(config, self.optimizer, total_steps)
+        trial.try_saving(self)
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:
         return (each.dtype for each in self.model.parameters() if each.is_floating_point())

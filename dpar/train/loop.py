@@ -1,20 +1,17 @@
 """The epochs of a run: resuming, training, evaluating, saving and stopping."""
 
-from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from functools import partial
 
-import numpy as np
 import torch
 
 import dpar
+from dpar.checkpoint import random_state
 from dpar.comm.communicator import Communicator
-from dpar.data.loader import is_map_style
-from dpar.errors import InputError, JobError
+from dpar.errors import JobError, on_every_rank
 from dpar.nn.replicas import copy_from_rank_0, require_identical
-from dpar.train import output
-from dpar.train.components import sizes_for_model
-from dpar.train.config import Config, unsafe_changes
+from dpar.train import identity, output
+from dpar.train.config import Config
 from dpar.train.job import Job
 from dpar.train.progress import Progress, Row
 from dpar.train.report.profiler import profiled
@@ -57,7 +54,7 @@ class _Run:
         """Takes up the newest checkpoint, if there is one."""
         self._job, self._config, self._checkpointer = job, job.config, checkpointer
         self._channel = job.comm._channel
-        self._identity = {"config": job.config.resolved(), "data": _describe(job)}
+        self._identity = self._channel.together("reading the data", lambda: identity.of(job))
         self.progress = Progress()
         self._objects = {
             "model": job.model,
@@ -67,19 +64,21 @@ class _Run:
             "loader": job.train_loader,
             "progress": self.progress,
         }
-        resumed = checkpointer._restore(self._objects, False, self._require_same_run) is not None
+        check = partial(identity.require_same_run, job, self._identity)
+        resumed = checkpointer._restore(self._objects, False, check) is not None
         self._stepper = Stepper(job)
 
         def prepare_output() -> None:
             if not resumed:
                 output.require_unused(self._config.output)
             output.write_description(self._config, self._identity["data"])
-            output.write_metrics(self._config.output, self.progress.rows)
+            output.write_metrics(self._config.output, self.progress.metrics)
 
         self._channel.on_rank_0("preparing the output", prepare_output)
 
     def complete(self, reporter: Reporter) -> int:
         config, progress = self._config, self.progress
+        epochs_before = progress.epoch
         try:
             with profiled(self._job) as self._profiler_step:
                 while progress.epoch < config.epochs and not progress.has_stalled(config):
@@ -100,6 +99,8 @@ class _Run:
             "saving the model", lambda: output.write_model(config.output, state)
         )
         ending = "Finished" if progress.epoch == config.epochs else "Stopped early"
+        if progress.epoch == epochs_before:
+            ending = "This run had already ended, so nothing was trained"
         reporter.end("finished", f"{ending}. {weights} are in {config.output / output.MODEL}")
         return 0
 
@@ -107,12 +108,15 @@ class _Run:
         job, progress, stopwatch = self._job, self.progress, Stopwatch(self._job.comm)
         if job.train_loader.epoch == progress.epoch:  # Else the job was stopped while evaluating.
             self._train(reporter, stopwatch)
+        # Evaluation that draws random numbers must not shift those of a run stopped during it.
+        with random_state.kept(job.comm.device):
+            validation = self._evaluate(reporter)
         sums = progress.sums or [0.0] * (2 * len(job.measure_names))
         row: Row = {
             "epoch": progress.epoch + 1,
             "step": progress.step,
             **means(job.measure_names, sums, "train_"),
-            **self._evaluate(reporter),
+            **validation,
             "lr": float(job.optimizer.param_groups[0].get("lr", "nan")),
             "skipped_steps": progress.skipped,
         }
@@ -126,13 +130,16 @@ class _Run:
         progress.finish_epoch(row)
         self._save(row.get(self._config.best.metric))
         if self._channel.rank == 0:
-            output.write_metrics(self._config.output, progress.rows)
+            output.write_metrics(self._config.output, progress.metrics)
         reporter.timing(split)
         reporter.epoch(row)
 
     def _train(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
         job, progress, config = self._job, self.progress, self._config
         job.model.train()
+        if progress.steps and not job.train_loader.state_dict()["batches_done"]:
+            reporter.notice("The streams are cut for other ranks now, so this epoch starts again.")
+            progress.restart_epoch()
         for parts in stopwatch.timed(job.train_loader._steps()):
             self._channel.journal.step = progress.step + 1
             result = self._stepper.step(parts)
@@ -182,10 +189,10 @@ class _Run:
         if progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps:
             error = JobError(
                 f"the gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to "
-                f"step {progress.step}. Check the data for NaN, or lower the learning rate."
+                f"step {progress.step}. Check the data for NaN, or lower the learning rate "
+                "and set a new output."
             )
-            error.on_every_rank = True
-            raise error
+            raise on_every_rank(error)
 
     def _check_for_drift(self) -> None:
         if self._job.comm.size > 1:
@@ -196,49 +203,6 @@ class _Run:
                 "one rank's own data or random numbers, or the hardware is faulty. "
                 "`python -m dpar.verify` helps to find which.",
             )
-
-    def _require_same_run(self, states: dict[str, Any]) -> None:
-        config = self._config
-        if "run" not in states:
-            raise InputError(
-                f"{config.output} was not written by dpar.train; choose another output"
-            )
-        changes = unsafe_changes(states["run"]["config"], config)
-        saved, current = states["run"]["data"], self._identity["data"]
-        changes += [f"the data's {key}" for key in saved if not _same(saved[key], current.get(key))]
-        done = len(states["progress"]["rows"])
-        if config.epochs < done + bool(states["progress"]["steps"]):
-            changes.append(f"epochs: {config.epochs}, but the run is past that")
-        if changes:
-            lines = "".join(f"\n  {change}" for change in changes)
-            raise InputError(
-                f"{config.output} holds a run that cannot be resumed with these changes:{lines}\n"
-                "Change them back, or set output to a new folder."
-            )
-
-
-def _describe(job: Job) -> dict[str, Any]:
-    """What a resumed run must find unchanged, and what dpar.predict needs."""
-    data = job.train_data
-    if type(data).__module__.startswith("dpar."):
-        description = dict(data.description)
-    else:
-        sizes = sizes_for_model(job.config, data).items()
-        description = {key: np.asarray(value).tolist() for key, value in sizes}
-        if isinstance(classes := getattr(data, "classes", None), list | tuple):
-            description["classes"] = [str(name) for name in classes]
-    return {**description, "samples": len(data) if is_map_style(data) else None}
-
-
-def _same(saved: Any, current: Any) -> bool:
-    """Statistics of the same data may differ in their last digits on another machine."""
-    if isinstance(saved, float) and isinstance(current, float):
-        return abs(saved - current) <= 1e-6 * max(abs(saved), 1e-6)
-    if isinstance(saved, Mapping) and isinstance(current, Mapping):
-        return all(_same(saved[key], current.get(key)) for key in saved)
-    if isinstance(saved, list) and isinstance(current, list):
-        return len(saved) == len(current) and all(map(_same, saved, current))
-    return saved == current
 
 
 def _is_due(step: int, every: int) -> bool:

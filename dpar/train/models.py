@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
-import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from dpar.errors import InputError
+from dpar.train.convolutional import conv, image_model, residual_network
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 Shape = tuple[PositiveInt, ...]
@@ -50,9 +50,9 @@ def cnn(
     layers: list[nn.Module] = []
     for count in channels:
         # Pooling first leaves batch norm and ReLU a quarter of the work.
-        layers += [_conv(previous, count), nn.MaxPool2d(2), nn.BatchNorm2d(count), nn.ReLU()]
+        layers += [conv(previous, count), nn.MaxPool2d(2), nn.BatchNorm2d(count), nn.ReLU()]
         previous, rows, columns = count, rows // 2, columns // 2
-    return _image_model(
+    return image_model(
         *layers,
         nn.Flatten(),
         nn.Linear(previous * rows * columns, width),
@@ -70,39 +70,7 @@ def resnet(
     if blocks < 1 or remainder:
         raise InputError(f"depth must be 6n + 2 (8, 14, 20, 32, 56, ...), not {depth}.")
     channels, _, _ = _image_shape(input_shape, smallest=1)
-    layers: list[nn.Module] = [_conv(channels, width), nn.BatchNorm2d(width), nn.ReLU()]
-    channels = width
-    for stage in range(3):
-        for block in range(blocks):
-            stride = 2 if stage > 0 and block == 0 else 1
-            layers.append(ResidualBlock(channels, channels * stride, stride))
-            channels *= stride
-    return _image_model(
-        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, outputs)
-    )
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            _conv(inputs, outputs, stride),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-            _conv(outputs, outputs),
-            nn.BatchNorm2d(outputs),
-        )
-        self.shortcut = nn.Sequential()
-        if stride > 1:
-            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
-            self.shortcut.append(nn.BatchNorm2d(outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.relu(self.body(x) + self.shortcut(x))
-
-
-def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return residual_network(channels, outputs, blocks, width)
 
 
 def _image_shape(shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
@@ -112,21 +80,6 @@ def _image_shape(shape: Sequence[int], smallest: int) -> tuple[int, int, int]:
             f"side, but the inputs have shape {list(shape)}. Use mlp for other inputs."
         )
     return (shape[0] if len(shape) == 3 else 1), shape[-2], shape[-1]
-
-
-def _image_model(*layers: nn.Module) -> nn.Sequential:
-    model = nn.Sequential(*layers)
-    model.register_forward_pre_hook(_to_channels_last)
-    return model
-
-
-def _to_channels_last(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    # Convolution and pooling are faster in this layout. Converting the input rather than the
-    # weights keeps those contiguous, as safetensors wants them.
-    (images,) = inputs
-    if images.dim() == 3:
-        images = images.unsqueeze(1)
-    return images.to(memory_format=torch.channels_last)
 
 
 MODELS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "resnet": resnet}

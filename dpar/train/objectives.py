@@ -1,7 +1,9 @@
 """Running the model on a batch, and summing the loss and the metrics over it."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -54,6 +56,8 @@ class Objective:
                 f"the batch {found}, and so no target. Give samples as (input, target), or as a "
                 f"dict with one of the keys {', '.join(TARGET_KEYS)}."
             )
+        if isinstance(inputs, dict) and "labels" in batch and _builds_decoder_inputs(model):
+            inputs["labels"] = target
         output = _run(model, inputs)
         sums = {"loss": self._loss(output, target, batch)}
         with torch.no_grad():
@@ -91,9 +95,34 @@ def _split(batch: Any) -> tuple[Any, Any]:
     return batch, None
 
 
+@cache
+def _forward_names(kind: Any) -> frozenset[str] | None:
+    """The keywords that a model takes, or None if it may take any."""
+    if issubclass(kind, torch.jit.ScriptModule):
+        return None
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return None
+    return frozenset(each.name for each in parameters)
+
+
+def _builds_decoder_inputs(model: nn.Module) -> bool:
+    """Encoder-decoder models of transformers shift the labels to feed their decoder."""
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
 def _run(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
-        return model(**inputs)
+        kind: Any = type(model)
+        names = _forward_names(kind)
+        if names is None or names.issuperset(inputs):
+            return model(**inputs)
+        if len(inputs) == 1:
+            return model(*inputs.values())
+        raise InputError(
+            f"the batch has the keys {sorted(inputs)}, but the model takes {sorted(names)}. "
+            "Drop or rename the others in the data set."
+        )
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
 

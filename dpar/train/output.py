@@ -1,8 +1,7 @@
 """The files of a run's output folder. Each is replaced in one step, so none is ever half there."""
 
 import json
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,9 @@ MODEL = "model.safetensors"
 METRICS = "metrics.jsonl"
 CONFIG = "config.resolved.yaml"
 DATA = "data.json"
+STATUS = "status.json"
+CURVES = "curves.png"
+TRACE = "trace.json"
 CHECKPOINTS = "checkpoints"
 
 
@@ -35,10 +37,13 @@ def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool =
 
 
 def require_unused(output: Path) -> None:
+    if not (output / CONFIG).exists():  # It is written first, and so marks the folder as dpar's.
+        for name in (MODEL, METRICS, DATA, STATUS, CURVES, TRACE):
+            if (output / name).exists():
+                raise InputError(f"a run would overwrite {output / name}. Choose another output.")
     metrics = output / METRICS
-    rows = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
     # A job killed while it wrote its first checkpoint may have left its first row.
-    if (output / MODEL).exists() or rows > (output / CONFIG).exists():
+    if (output / MODEL).exists() or (metrics.exists() and metrics.read_bytes().count(b"\n") > 1):
         raise InputError(
             f"{output} holds the results of an earlier run, but no checkpoint to resume from. "
             "Choose another output, or delete that run."
@@ -50,10 +55,8 @@ def write_description(config: Config, data: Mapping[str, Any]) -> None:
         _replace_text(config.output / name, text)
 
 
-def write_metrics(output: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """JSON has no NaN, so a value that is not finite becomes null."""
-    lines = (json.dumps({key: _finite(value) for key, value in row.items()}) for row in rows)
-    _replace_text(output / METRICS, "".join(f"{line}\n" for line in lines))
+def write_metrics(output: Path, text: str) -> None:
+    _replace_text(output / METRICS, text)
 
 
 def write_model(output: Path, state: Mapping[str, Any]) -> None:
@@ -68,7 +71,3 @@ def write_model(output: Path, state: Mapping[str, Any]) -> None:
 
 def _replace_text(path: Path, text: str) -> None:
     replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
-
-
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,5 +1,7 @@
 """How far a run has come. All of it goes into each checkpoint."""
 
+import json
+import math
 from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -13,13 +15,16 @@ Row = dict[str, Any]
 @dataclass
 class Progress:
     step: int = 0
-    rows: list[Row] = field(default_factory=list)  # metrics.jsonl: one for each finished epoch.
+    metrics: str = ""  # metrics.jsonl, as text so that a long run stays cheap to save.
     skipped_in_a_row: int = 0
     # The running epoch.
     steps: int = 0
     skipped: int = 0
     samples: int = 0
     sums: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.rows: list[Row] = [json.loads(line) for line in self.metrics.splitlines()]
 
     @property
     def epoch(self) -> int:
@@ -35,7 +40,16 @@ class Progress:
             self.sums = [a + b for a, b in zip_longest(self.sums, result.sums, fillvalue=0.0)]
 
     def finish_epoch(self, row: Row) -> None:
-        self.rows.append(row)
+        """JSON has no NaN, so a value that is not finite becomes null."""
+        finite = {
+            key: value if value is None or math.isfinite(value) else None
+            for key, value in row.items()
+        }
+        self.rows.append(finite)
+        self.metrics += json.dumps(finite) + "\n"
+        self.restart_epoch()
+
+    def restart_epoch(self) -> None:
         self.steps, self.skipped, self.samples, self.sums = 0, 0, 0, []
 
     def has_stalled(self, config: Config) -> bool:
@@ -57,3 +71,4 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self.__post_init__()

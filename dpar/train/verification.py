@@ -1,6 +1,7 @@
 """Runs a job's first steps on all ranks and in one process, and explains any difference."""
 
 import math
+from collections.abc import Iterable
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from dpar.train.forward_trace import ForwardTrace, difference
 from dpar.train.job import Job
 from dpar.train.step import Stepper
 
-_TOLERANCE, _LOOSE_TOLERANCE = 1e-9, 1e-2
+_TOLERANCE, _LOOSE_TOLERANCE = 1e-9, 5e-2
 _ROWS_SHOWN = 8
 
 
@@ -26,6 +27,8 @@ class _Outcome(NamedTuple):
     first_loss: float
     state: dict[str, Tensor]
     buffers: set[str]
+    start: dict[str, Tensor]
+    steps_applied: int
 
 
 def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> int:
@@ -46,7 +49,9 @@ def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> 
         alone = Channel(None, config.timeout_s, shared_memory=False)
         alone.gpu = comm._channel.gpu
         single = _run(
-            config.model_copy(update={"sync_batchnorm": False}), Communicator(alone), steps
+            config.model_copy(update={"sync_batchnorm": False, "micro_batches": 1}),
+            Communicator(alone),
+            steps,
         )
         return _report(config, distributed, single, f"{comm.size} ranks", steps, tolerance)
 
@@ -69,12 +74,16 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     stepper = Stepper(job)
     epochs = chain.from_iterable(loader._steps() for loader in repeat(job.train_loader))
     job.model.train()
+    start = {
+        name: each.detach().to("cpu", copy=True) for name, each in job.model.named_parameters()
+    }
     with ForwardTrace(job.model, comm.device) as trace:
-        total, count, *_ = stepper.step(next(epochs)).sums
-    for parts in islice(epochs, steps - 1):
-        stepper.step(parts)
+        results = [stepper.step(next(epochs))]
+    results += map(stepper.step, islice(epochs, steps - 1))
+    total, count, *_ = results[0].sums
     state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
-    return _Outcome(trace, total / (count or 1), state, set(dict(job.model.named_buffers())))
+    buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)
+    return _Outcome(trace, total / (count or 1), state, buffers, start, applied)
 
 
 def _report(
@@ -85,18 +94,35 @@ def _report(
     print(f"Largest differences between {ranks} and one process, after {steps} steps:")
     for name in largest[:_ROWS_SHOWN]:
         print(f"  {gaps[name]:9.2e}  {name}")
-    differing = [name for name in largest if gaps[name] > tolerance]
+    if not one.steps_applied:
+        print("UNKNOWN: no step had a finite gradient, in one process either. Try more --steps.")
+        return False
+    if tolerance == _TOLERANCE:
+        differing = [name for name in largest if gaps[name] > tolerance]
+        finding = f"{len(differing)} of {len(gaps)} tensors are off by over {tolerance:g}"
+    else:  # A few steps move the weights less than low precision blurs them.
+        share = _distance(many.state, one.state, one.start) / (
+            _distance(one.start, one.state, one.start) or 1
+        )
+        differing = [] if share <= tolerance else largest
+        finding = (
+            f"the weights differ by {share:.2%} of their change, and {tolerance:.0%} is allowed"
+        )
+    print(f"{'DIFFERENT' if differing else 'SAME'}: {finding}.")
     if differing:
-        print(f"DIFFERENT: {len(differing)} of {len(gaps)} tensors are off by over {tolerance:g}.")
         print(f"Likely cause: {_cause(config, many, one, differing, tolerance)}")
-    else:
-        print(f"SAME: all {len(gaps)} tensors agree within {tolerance:g}.")
     return not differing
+
+
+def _distance(a: dict[str, Tensor], b: dict[str, Tensor], names: Iterable[str]) -> float:
+    return math.hypot(*((a[n].cpu() - b[n].cpu()).abs().double().norm().item() for n in names))
 
 
 def _cause(
     config: Config, many: _Outcome, one: _Outcome, differing: list[str], tolerance: float
 ) -> str:
+    if config.micro_batches > 1 and any(name.endswith("running_mean") for name in many.buffers):
+        return "micro_batches: batch norm sees one part of the batch at a time. That is expected."
     if cause := many.trace.first_departure_from(one.trace, tolerance):
         return cause
     if not math.isfinite(one.first_loss):

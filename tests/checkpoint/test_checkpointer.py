@@ -246,6 +246,7 @@ def test_an_earlier_run_is_not_overwritten(tmp_path, comm):
         dpar.Checkpointer(tmp_path, comm) as checkpointer,
         pytest.raises(InputError, match="restore"),
     ):
+        assert checkpointer.restore(best=True) is None
         checkpointer.save(0)
 
 

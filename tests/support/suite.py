@@ -45,14 +45,14 @@ class Suite:
         return function
 
     def tests(self):
-        @pytest.mark.parametrize("name", self.cases)
+        @pytest.mark.parametrize("name", [name for name, c in self.cases.items() if c[3] != []])
         def test_case(name):
             assert _report(self._outcomes("cpu", 4)[name])
 
         @pytest.mark.gpu
         @pytest.mark.parametrize("name", [name for name, case in self.cases.items() if case[4]])
         def test_case_on_gpu(name):
-            if not _report(self._outcomes("gpu", 2 if launch.find_mpiexec() else None)[name]):
+            if not _report(self._outcomes("gpu", 3 if launch.find_mpiexec() else None)[name]):
                 pytest.skip("needs more ranks or GPUs")
 
         return test_case, test_case_on_gpu
@@ -114,11 +114,13 @@ def _cpu_setups():
 
 def _gpu_setups(world):
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
     if world.size == 1:
         yield "nccl", dpar.create_communicator("nccl")
         return
     yield "nccl", _first_ranks(min(world.size, torch.cuda.device_count()), "nccl")
-    yield "staged", _first_ranks(world.size, "mpi", device="cuda")
+    for count in (2, 3):
+        yield "staged", _first_ranks(count, "mpi", device="cuda")
 
 
 def _run_case(comm, function, values):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import socket
 import tempfile
 import urllib.request
@@ -91,6 +92,7 @@ def it_equals_plain_pytorch(comm, variant):
 RANDOM = ["model.dropout=0.3", "data.noise=0.1", "schedule=cosine", "optimizer={name: AdamW}"]
 RESUMES = {
     "scaler": [*RANDOM, "dtype=float32", "precision=mixed16"],
+    "streams": [*RANDOM, f"data={{name: '{JOB}:shuffled_streams'}}", "schedule=null", "epochs=3"],
     "shard": [*RANDOM, "shard=true"],
     "stale": [*RANDOM, "double_buffering=true", "wire_dtype=bf16"],
 }
@@ -211,7 +213,7 @@ def streams_of_unequal_length_end_together(comm):
         assert_weights(run.output, user_job.plain_run(batches=batches)[0])
 
 
-@suite.case(**two_ranks)
+@suite.case(**two_ranks, gpu=False)
 def the_run_can_be_seen(comm):
     from tensorboardX.proto.event_pb2 import Event
 
@@ -248,6 +250,77 @@ def the_run_can_be_seen(comm):
                 event, records = Event.FromString(records[12:end]), records[end + 4 :]
                 losses += [v.simple_value for v in event.summary.value if v.tag == "epoch/val_loss"]
             assert losses == pytest.approx([row["val_loss"] for row in rows(run.output)])
+
+
+@suite.case(**two_ranks)
+def dict_samples_subsets_and_lazy_layers_train(comm):
+    with folder(comm) as run:
+        run.train(f"data={{name: '{JOB}:keyed_subset'}}")
+        assert_weights(run.output, user_job.plain_run()[0])
+    with folder(comm) as run:
+        run.train(f"model={{name: '{JOB}:flat_norm'}}")
+        assert weights(run.output)["1.weight"].shape == (3, 16)
+
+
+REFUSED = {
+    "a whole DataLoader": ([f"data={{name: '{JOB}:whole_loader', shuffle: true}}"], "same samples"),
+    "the same stream": ([f"data={{name: '{JOB}:whole_list'}}"], "same samples"),
+    "a batch of one": ([f"model={{name: '{JOB}:flat_norm'}}", "batch_size=5"], "loader.drop_last"),
+    "a schedule with a lambda": ([f"schedule={JOB}:unsavable"], "cannot save scheduler/shape"),
+}
+
+
+@suite.case(**two_ranks, each=REFUSED)
+def check_finds_what_would_fail_later(comm, kind):
+    overrides, text = REFUSED[kind]
+    with folder(comm) as run, pytest.raises(InputError, match=text):
+        run.call(check, *overrides)
+
+
+@suite.case(**two_ranks)
+def nothing_of_the_users_is_overwritten_or_ignored(comm):
+    with folder(comm) as run:
+        if comm.rank == 0:
+            (run.path / "data.json").write_text("mine")
+            for name, flip in (("a", 0), ("b", 1)):
+                (run.path / name).mkdir()
+                table = "".join(f"{n},{(n + flip) % 2}\n" for n in range(20))
+                (run.path / name / "t.csv").write_text(f"x,label\n{table}")
+        with pytest.raises(InputError, match=r"would overwrite .*data\.json"):
+            run.train(f"output={run.path}")
+
+        job = ["model={name: mlp}", "schedule={name: OneCycleLR, max_lr: 0.1}"]
+        table = [*job, f"data={{name: csv, path: {run.path}/a/t.csv}}"]
+        run.train(*table)
+        with pytest.raises(InputError, match="labels_checksum"):
+            run.train(*table, f"data.path={run.path}/b/t.csv")
+        with pytest.raises(InputError, match="init_weights: None"):
+            run.train(*table, f"init_weights={run.output}/model.safetensors")
+        with pytest.raises(InputError, match="OneCycleLR ends after"):
+            run.train(*table, "epochs=3")
+        run.train(*table)
+        assert "nothing was trained" in run.printed
+
+
+@suite.case(**two_ranks, gpu=False)
+def a_run_stored_by_version_1_resumes(comm):
+    with folder(comm) as run:
+        if comm.rank == 0:
+            shutil.copytree(
+                Path(JOB).with_name("stopped_run_version_1"), run.output / "checkpoints"
+            )
+        run.train()
+        assert "Resuming after step 6" in run.printed
+        assert_weights(run.output, user_job.plain_run()[0], tolerance=1e-6)  # Made on other CPUs.
+        assert [row["step"] for row in rows(run.output)] == [4, 8]
+
+
+@suite.case(**two_ranks)
+def verify_in_float32_still_tells(comm):
+    with folder(comm) as run:
+        for overrides, code in (([], 0), (["model.norm=centre"], 1)):
+            options = ["dtype=float32", "optimizer={name: SGD, lr: 1e-3}", *overrides]
+            assert run.call(lambda config, comm: verify(config, comm, 3, True), *options) == code
 
 
 @suite.case(**two_ranks)

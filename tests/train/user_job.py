@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
 from dpar.checkpoint import stop_signals
 
@@ -59,6 +59,45 @@ def uneven_streams(rank, size):
     return ([x[start : start + 2], y[start : start + 2]] for start in starts)
 
 
+class Keyed(Samples):
+    """Dict samples, which only their own collate function can batch."""
+
+    def __getitem__(self, index):
+        return {"image": self.x[index], "label": self.y[index], "path": object()}
+
+    @staticmethod
+    def collate_fn(samples):
+        return {key: torch.stack([each[key] for each in samples]) for key in ("image", "label")}
+
+
+def keyed_subset():
+    return Subset(Keyed(), range(SAMPLES))
+
+
+def whole_loader(shuffle=False):
+    return DataLoader(Samples(), BATCH, shuffle=shuffle)
+
+
+def whole_list():
+    return iter(list(whole_loader()))
+
+
+def shuffled_streams(rank, size):
+    """One-shot, and split and shuffled by the global generator."""
+    parts = random_split(Subset(Samples(), range(rank, SAMPLES, size)), [0.8, 0.2])
+    return tuple((batch for _ in [0] for batch in DataLoader(p, 3, shuffle=True)) for p in parts)
+
+
+def flat_norm():
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(3), nn.BatchNorm1d(3))
+
+
+def unsavable(optimizer):
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    schedule.shape = lambda step: step
+    return schedule
+
+
 class Centre(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -82,6 +121,8 @@ class Net(nn.Module):
             print(f"paused {os.getpid()}", flush=True)
             while not stop_signals.received():
                 time.sleep(0.02)
+        if not self.training:
+            torch.rand(1)  # As a model that samples does.
         if self.drift and rank() == 1:
             self.head.bias.data += 1e-12
         x = self.dropout(self.norm(self.conv(x)).tanh())

@@ -41,6 +41,7 @@ class NcclBackend:
             # NCCL runs a communicator's calls in order, so one event after the latest covers all.
             self._finished = gpu.event()
         self._queued_at: float | None = None
+        self._seen_done: float | None = None
         self._live.add(self)
         group.device_pending_since = self._pending_since
 
@@ -84,8 +85,12 @@ class NcclBackend:
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
         queued_at = self._queued_at
-        if queued_at is None:
+        # Once it is done, make no more CUDA calls: they would break a CUDA graph's capture.
+        if queued_at == self._seen_done:
             return None
-        with self._gpu.scope(None):
-            self._comm.check_async_error()
-            return None if self._finished.done else queued_at
+        self._gpu.use_on_this_thread()
+        self._comm.check_async_error()
+        if self._finished.done:
+            self._seen_done = queued_at
+            return None
+        return queued_at

@@ -63,6 +63,6 @@ def stall_details(sequence: int, statuses: Mapping[str, Status | None]) -> str:
     late = [(name, status) for name, status in answers.items() if status.sequence < sequence]
     stacks = [
         f"Python stack of {name}:\n{indent(status.stack.rstrip(), '  ')}"
-        for name, status in late[:_STACKS_SHOWN]
+        for name, status in (late or list(answers.items()))[:_STACKS_SHOWN]
     ]
     return "\n".join(["Recent collectives:", sides(histories), *stacks])

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import TracebackType
 
 from dpar.comm import launcher
+from dpar.comm.watch.exit_code import exit_code, record_exits
 from dpar.comm.watch.report import say
 from dpar.errors import JobError
 
@@ -28,6 +29,7 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
     os.kill(os.getppid(), 9)
 """
 _LONGEST_S = 1e8
+_USAGE_ERROR = 2
 
 
 @contextmanager
@@ -50,28 +52,30 @@ def deadline(timeout_s: float) -> Iterator[None]:
             timer.kill()
 
 
-def end_job_on_early_exception() -> None:
-    """MPICH's mpiexec overlooks a rank that fails before MPI_Init, so tell it."""
-    pid = os.getpid()
-
-    def at_exit() -> None:
-        if os.getpid() != pid or not hasattr(sys, "last_value") or launcher.mpi_is_running():
-            return
-        with suppress(OSError, ValueError), socket.socket(fileno=os.dup(descriptor)) as pmi:
-            # In a process that a rank has started, the number may mean something else.
-            peer, _, _ = struct.unpack(
-                "iII", pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-            if Path(f"/proc/{peer}/comm").read_text().startswith("hydra"):
-                if not isinstance(sys.last_value, JobError):
-                    rank = os.environ.get("PMI_RANK")
-                    say(f"rank {rank} on {socket.gethostname()} failed before start-up, as above.")
-                time.sleep(0.3)  # For the launcher to forward what was printed.
-                pmi.sendall(b"cmd=abort exitcode=1\n")
-
+def guard_exits() -> None:
+    """Under a launcher, learn the exit code, and report a failure that comes before MPI_Init."""
+    if launcher.detect() is not None:
+        record_exits()
     if os.environ.get("PMI_FD", "").isdigit():
-        descriptor = int(os.environ["PMI_FD"])
-        atexit.register(at_exit)
+        atexit.register(_tell_hydra, os.getpid(), int(os.environ["PMI_FD"]))
+
+
+def _tell_hydra(pid: int, descriptor: int) -> None:
+    """MPICH's mpiexec overlooks a rank that fails before MPI_Init."""
+    error = getattr(sys, "last_value", None)
+    code = 1 if error else exit_code()
+    if os.getpid() != pid or not code or launcher.mpi_is_running():
+        return
+    with suppress(OSError, ValueError), socket.socket(fileno=os.dup(descriptor)) as pmi:
+        # In a process that a rank has started, the number may mean something else.
+        credentials = pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        peer, _, _ = struct.unpack("iII", credentials)
+        if Path(f"/proc/{peer}/comm").read_text().startswith("hydra"):
+            if not isinstance(error, JobError) and code != _USAGE_ERROR:
+                rank = os.environ.get("PMI_RANK")
+                say(f"rank {rank} on {socket.gethostname()} failed before start-up.")
+            time.sleep(0.3)  # For the launcher to forward what was printed.
+            pmi.sendall(f"cmd=abort exitcode={code}\n".encode())
 
 
 def report_once_per_host(trap: JobError) -> None:

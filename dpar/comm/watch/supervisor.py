@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -12,11 +13,15 @@ from types import TracebackType
 
 from mpi4py import MPI
 
+from dpar.comm.watch.exit_code import exit_code
 from dpar.comm.watch.group import Group, wait_until
 from dpar.comm.watch.journal import Journal
 from dpar.comm.watch.lifeline import Lifeline
 from dpar.comm.watch.watchdog import Watchdog
 from dpar.errors import InputError, JobError
+
+# How long a rank that exits with an error waits for the others to do the same.
+_FAILED_EXIT_GRACE_S = 5
 
 
 class Supervisor:
@@ -69,9 +74,18 @@ class Supervisor:
     def _leave(self) -> None:
         if os.getpid() != self._pid or self._left:
             return
+        wait_until(lambda: all(each.devices_are_idle() for each in self._watchdogs), self._serve)
+        requests = [watchdog.announce_departure() for watchdog in self._watchdogs]
+        code, deadline = exit_code(), time.monotonic() + _FAILED_EXIT_GRACE_S
+        if code not in (0, os.EX_TEMPFAIL):
+            wait_until(
+                lambda: MPI.Request.Testall(requests) or time.monotonic() > deadline, self._serve
+            )
+            if not MPI.Request.Testall(requests):
+                text = f"{self.journal.name} exited with code {code} {self.journal.where()}."
+                self._watchdogs[0].abort(lambda: text, code)
         # No timeout: a rank may well go on alone, to evaluate or export. One that needs this rank
         # again hears that it has left, and ends the job.
-        requests = [watchdog.announce_departure() for watchdog in self._watchdogs]
         wait_until(lambda: MPI.Request.Testall(requests), self._serve)
         self._left = True
         self.journal.settle()

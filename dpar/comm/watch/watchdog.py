@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import NoReturn
 
 from mpi4py import MPI
@@ -19,6 +20,8 @@ from dpar.comm.watch.report import say
 _TICK_S = 0.1
 _ANSWER_S = 1.5
 _LATEST_WARNING_S = 60
+# A nap this long means that the job was suspended, which is no rank's fault.
+_SUSPENDED_S = 3
 # Telling a few successors that a rank has left is enough: one of them will wait for it.
 _SUCCESSORS_TOLD = 8
 
@@ -38,6 +41,7 @@ class Watchdog:
         self._statuses: dict[int, report.Status] = {}
         self._departed: dict[int, tuple[dict[int, int], str]] = {}
         self._warned: set[tuple[int, int]] = set()
+        self._resumed_at = 0.0
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
@@ -49,6 +53,11 @@ class Watchdog:
             self._groups[group.key] = group
         if self._thread is None:
             group.while_idle = self._tick
+
+    def devices_are_idle(self) -> bool:
+        with self._lock, suppress(RuntimeError):  # `_check` reports errors.
+            return not any(group.device_pending_since() for group in self._groups.values())
+        return False
 
     def announce_departure(self) -> MPI.Request:
         """Tell the others that this rank is done. The request completes when all of them are."""
@@ -78,7 +87,8 @@ class Watchdog:
             self._serve_until(lambda: False, 5 * _ANSWER_S)
         text = explain()
         self._journal.settle()
-        say(text)
+        with suppress(OSError):
+            say(text)
         with self._lock:
             for rank in range(self.comm.size):
                 self._mailbox.send(rank, "ending")
@@ -106,8 +116,14 @@ class Watchdog:
                         self._journal.settle()
 
     def _run(self) -> None:
-        while not self._stop.wait(_TICK_S):
-            self._tick()
+        while True:
+            asleep_at = time.monotonic()
+            if self._stop.wait(_TICK_S):
+                return
+            if time.monotonic() - asleep_at > _SUSPENDED_S:
+                self._resumed_at = time.monotonic()
+            with suppress(OSError):  # A closed stderr must not end the watch.
+                self._tick()
 
     def _tick(self) -> None:
         self.serve()
@@ -138,7 +154,7 @@ class Watchdog:
                 )
                 self.abort(departure.__str__)
 
-        waited_s = time.monotonic() - since
+        waited_s = time.monotonic() - max(since, self._resumed_at)
         if waited_s > group.timeout_s:
             self.abort(lambda: self._explain_timeout(group, place))
         subject = (group.key, sequence)
@@ -180,8 +196,14 @@ class Watchdog:
 
     def _status(self, key: int) -> report.Status:
         group = self._groups.get(key)
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = "".join(traceback.format_stack(frame, limit=20)) if frame else ""
+        # On a GPU, backward runs on one of autograd's threads, which `threading` does not list.
+        others = {
+            each.ident
+            for each in threading.enumerate()
+            if each.daemon and each.name[:6] != "Dummy-"
+        }
+        frames = [frame for ident, frame in sys._current_frames().items() if ident not in others]
+        stack = "\n".join("".join(traceback.format_stack(frame, limit=20)) for frame in frames)
         return report.Status(group.sequence if group else 0, tuple(self._journal.recent), stack)
 
     def _serve_until(self, done: Callable[[], bool], limit_s: float) -> bool:

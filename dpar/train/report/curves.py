@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpar.errors import JobError
-from dpar.train.output import replace_file
+from dpar.train.output import CURVES, replace_file
 from dpar.train.progress import Progress, Row
 from dpar.train.report.view import View
 
@@ -16,7 +16,7 @@ _EVERY_S = 120
 
 class Curves(View):
     def __init__(self, output: Path, progress: Progress, names: list[str]) -> None:
-        self._path, self._progress, self._names = output / "curves.png", progress, names
+        self._path, self._progress, self._names = output / CURVES, progress, names
         self._drawn_at = time.monotonic()
 
     def epoch(self, row: Row) -> None:

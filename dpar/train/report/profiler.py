@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from dpar.train.job import Job
+from dpar.train.output import TRACE
 
 _WARM_UP_STEPS = 2
 
@@ -17,7 +18,7 @@ def profiled(job: Job) -> Iterator[Callable[[], None]]:
     if not steps or job.comm.rank != 0:
         yield lambda: None
         return
-    path = str(job.config.output / "trace.json")
+    path = str(job.config.output / TRACE)
     with torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=0, warmup=_WARM_UP_STEPS, active=steps, repeat=1),
         on_trace_ready=lambda profiler: profiler.export_chrome_trace(path),

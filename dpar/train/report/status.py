@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpar.errors import JobError
-from dpar.train.output import replace_file
+from dpar.train.output import STATUS, replace_file
 from dpar.train.progress import Progress
 from dpar.train.report.view import Snapshot, View
 
@@ -17,7 +17,7 @@ _EVERY_S = 2
 
 class StatusFile(View):
     def __init__(self, output: Path, progress: Progress) -> None:
-        self._path, self._progress = output / "status.json", progress
+        self._path, self._progress = output / STATUS, progress
         self._write("starting")
 
     def progress(self, snapshot: Snapshot) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,12 +20,15 @@ def stuck_in_user_code():
 
 
 def fail_nccl():
+    comm._channel.nccl._finished.done = False
+    comm._channel.nccl._seen_done = None
     comm._channel.nccl._comm.async_error = "NCCL_ERROR_REMOTE_ERROR"
     stuck_in_user_code()
 
 
 def hang_nccl():
     comm._channel.nccl._finished.done = False
+    comm._channel.nccl._seen_done = None
     stuck_in_user_code()  # As in .item(), which waits for the stream.
 
 
@@ -32,6 +36,7 @@ FAULTS = {
     "raise": lambda: int("not a number"),
     "exit": lambda: sys.exit(3),
     "exit-zero": sys.exit,
+    "exit-unawaited": lambda: sys.exit(3),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "hard-exit": lambda: os._exit(0),
     "stall": stuck_in_user_code,
@@ -48,8 +53,8 @@ if fault == "single-threaded-mpi":
     mpi4py.rc.thread_level, fault = "single", "exit"
 if fault == "raise-before-start" and launched_as == "1":
     raise FileNotFoundError("no such data")
-if fault == "exit-before-start" and launched_as == "1":
-    sys.exit()
+if fault.endswith("exit-before-start") and launched_as == "1":
+    sys.exit(3 if fault.startswith("bad") else 0)
 
 comm = dpar.create_communicator(backend, timeout=timeout, device="cpu")
 ones = np.ones
@@ -68,8 +73,12 @@ for step in range(10):
         if fault == "break":
             break
         FAULTS.get(fault, lambda: None)()
+    if step == 3 and fault == "exit-unawaited":
+        stuck_in_user_code()
     comm.allreduce(ones(4))
 
+with suppress(SystemExit):
+    sys.exit(1)  # Caught, so it must not count.
 if fault == "rank-0-goes-on" and comm.rank == 0:
     time.sleep(timeout + 1)
     print("finished alone")

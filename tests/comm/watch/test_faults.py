@@ -51,6 +51,8 @@ def test_a_fault_ends_the_job_with_one_message(mpi, fault, backend, pattern):
     ("fault", "pattern"),
     [
         ("exit-zero", rf"{RANK_1} exited"),
+        ("exit-unawaited", rf"{RANK_1} exited with code 3"),
+        ("bad-exit-before-start", rf"{RANK_1} failed before start-up"),
         ("hard-exit", rf"{RANK_1} was killed"),
         ("single-threaded-mpi", rf"{RANK_1} exited"),
         ("raise-before-start", rf"{RANK_1} failed before start-up"),
