@@ -71,7 +71,7 @@ class Pod:
         except (RuntimeError, subprocess.CalledProcessError) as error:
             pytest.skip(f"a pod needs overlay mounts and user namespaces: {error}")
 
-    def start(self, *more_arguments, **more_env):
+    def start(self, **more_env):
         self._env = {
             each["name"]: self._field(each["valueFrom"]) if "valueFrom" in each else each["value"]
             for each in self.container.get("env", [])
@@ -83,7 +83,7 @@ class Pod:
         with tempfile.NamedTemporaryFile(dir=self._layer, delete=False) as log:
             self._log = Path(log.name)
             self.process = subprocess.Popen(
-                self._as_user(*arguments, *more_arguments),
+                self._as_user(*arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

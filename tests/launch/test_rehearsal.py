@@ -49,6 +49,7 @@ class Cluster:
         }
         hostfiles = {
             "/etc/mpi/hostfile": "".join(f"{name}:2\n" for name in workers),
+            "/etc/mpi/one-slot-each": "".join(f"{name}:1\n" for name in workers),
             "/etc/mpi/one-worker": f"{workers[0]}:2\n",
         }
 
@@ -61,9 +62,9 @@ class Cluster:
         self.launcher = pod(self.hosts[2], roles["Launcher"], secret | hostfiles)
         self.job = pod(self.hosts[3], manifest("job.yaml")["spec"], {})
 
-    def launch(self, *overrides, hostfile="hostfile"):
+    def launch(self, hostfile="hostfile"):
         (self.output / "status.json").unlink(missing_ok=True)
-        self.launcher.start(*overrides, HYDRA_HOST_FILE=f"/etc/mpi/{hostfile}", SLOW="1")
+        self.launcher.start(HYDRA_HOST_FILE=f"/etc/mpi/{hostfile}", SLOW="1")
 
     def status(self):
         path = self.output / "status.json"
@@ -88,6 +89,13 @@ def cluster(tmp_path):
             yield Cluster(stack, tmp_path)
         except HostsUnavailableError as error:
             pytest.skip(str(error))
+
+
+def train_alone(folder):
+    for name, text in CONFIG.items():
+        (folder / name).write_text(text)
+    launch.run(None, "-m", "dpar.train", "config.yaml", "output=alone", cwd=folder).succeeded()
+    return load_file(folder / "alone" / "model.safetensors")
 
 
 def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
@@ -120,10 +128,11 @@ def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
 
     # The retry resumes, and then loses that worker's link.
     second.start()
-    cluster.launch()
+    cluster.launch(hostfile="one-slot-each")
     cluster.wait_for_a_step()
     assert f"Resuming after step {preempted_at}." in launcher.log()
     cluster.hosts.cut(second.host)
+    expected = train_alone(tmp_path)  # Meanwhile, since the cut takes a while to be noticed.
     assert launcher.exit_code() not in (0, 75), launcher.log()
     assert f"{second.host.name} not responding" in launcher.log()
     assert "a worker was lost" in launcher.log()
@@ -143,13 +152,6 @@ def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
 
     # The plain Job finishes it.
     cluster.job.start(RANKS="2")
-    for name, text in CONFIG.items():
-        (tmp_path / name).write_text(text)
-    launch.run(None, "-m", "dpar.train", "config.yaml", "output=alone", cwd=tmp_path).succeeded()
     assert cluster.job.exit_code() == 0, cluster.job.log()
-    torch.testing.assert_close(
-        load_file(cluster.output / "model.safetensors"),
-        load_file(tmp_path / "alone" / "model.safetensors"),
-        rtol=0,
-        atol=1e-12,
-    )
+    weights = load_file(cluster.output / "model.safetensors")
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
