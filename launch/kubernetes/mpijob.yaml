@@ -45,8 +45,6 @@ spec:
                 - {name: NCCL_DEBUG, value: WARN}
                 # Pods on one node share a kernel but no memory. This does not affect NCCL.
                 - {name: UCX_TLS, value: "tcp,self"}
-                # MPICH crashes when it sends to a host that UCX has given up on.
-                - {name: UCX_TCP_KEEPIDLE, value: inf}
                 - name: POD_IP
                   valueFrom:
                     fieldRef: {fieldPath: status.podIP}
