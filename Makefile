@@ -8,8 +8,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 train: $(VENV)/.train
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m dpar.train configs/digits.yaml
 
+# Ranks that work in lockstep crawl when another test competes for the cores, so they run alone.
 test: dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m lockstep
+	$(BIN)/python -m pytest -m 'not lockstep' --numprocesses 2 --dist loadfile
 
 lint: dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(_SECTIONS)} (default: all)")
     parser.add_argument("--ranks", type=int, default=2, help="on one host (default: 2)")
-    parser.add_argument("--rounds", type=int, default=21, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
     parser.add_argument("--rate", default="1gbit", help="of the link between the two hosts")
     parser.add_argument("--ranks-per-host", type=int, default=1, help="on the two hosts")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))

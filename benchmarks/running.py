@@ -12,6 +12,8 @@ from typing import Any
 
 Row = dict[str, Any]
 ROOT = Path(__file__).parents[1]
+# For all contenders alike. Otherwise whichever one glibc happens to hand fresh pages pays for them.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 
 
 def mpiexec(ranks: int) -> list[str] | None:
@@ -31,7 +33,11 @@ def run_section(
         worker = [sys.executable, "-m", "benchmarks.worker", section, device, str(rounds)]
         subprocess.run(
             [*launcher, *worker, str(output), *only],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])},
+            env={
+                **_KEEP_FREED_MEMORY,
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
+            },
             stdin=subprocess.DEVNULL,
             check=True,
             timeout=3600,

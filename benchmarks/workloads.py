@@ -53,7 +53,7 @@ class TinyTensors(nn.Module):
 
 
 WORKLOADS = {
-    "mlp": Workload(lambda: mlp(1024, 10), (64, 1024)),
+    "mlp": Workload(lambda: mlp(1024, 10), (16, 1024)),
     "transformer": Workload(Transformer, (4, 64, 384)),
     "resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=64), (8, 3, 32, 32)),
     "tiny tensors": Workload(TinyTensors, (16, 32)),

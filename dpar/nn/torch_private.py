@@ -58,6 +58,15 @@ def take_over_loss_scaling(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_step_supports_amp_scaling"] = True
 
 
+def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A test, in one native call, that as many tensors have the layouts and flags of these."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

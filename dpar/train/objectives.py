@@ -98,7 +98,7 @@ def _split(batch: Any) -> tuple[Any, Any]:
 @cache
 def _forward_names(kind: Any) -> frozenset[str] | None:
     """The keywords that a model takes, or None if it may take any."""
-    if issubclass(kind, torch.jit.ScriptModule):
+    if not issubclass(kind, nn.Module) or issubclass(kind, torch.jit.ScriptModule):
         return None
     parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
     if any(each.kind is each.VAR_KEYWORD for each in parameters):

@@ -38,7 +38,9 @@ def pretend_to_have_gpus():
     sys.modules["torch"] = SimpleNamespace(
         __version__="2.13.0",
         version=SimpleNamespace(cuda="13.0"),
-        cuda=SimpleNamespace(is_available=lambda: True, set_device=lambda index: None),
+        cuda=SimpleNamespace(
+            is_available=lambda: True, set_device=lambda index: None, is_initialized=lambda: False
+        ),
         Tensor=type("Tensor", (), {}),
         get_num_threads=lambda: 1,
         set_num_threads=lambda threads: None,

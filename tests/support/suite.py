@@ -45,6 +45,7 @@ class Suite:
         return function
 
     def tests(self):
+        @pytest.mark.lockstep
         @pytest.mark.parametrize("name", [name for name, c in self.cases.items() if c[3] != []])
         def test_case(name):
             assert _report(self._outcomes("cpu", 4)[name])

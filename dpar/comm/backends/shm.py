@@ -17,15 +17,19 @@ class ShmBackend:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._rank, self._size = segment.rank, segment.size
-        self._scratch = np.empty(SLOT_BYTES, BYTE)
         self.exchange = segment.exchange
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
+        segment, dtype = self._segment, buffer.dtype
         for piece in _pieces(buffer.host()):
-            self._segment.outgoing(piece.dtype)[self._rank, : len(piece)] = piece
-            result = self._reduce_slots(op, piece)
-            if result is not piece:
-                piece[:] = result
+            slot = segment.outgoing(dtype)[self._rank, : len(piece)]
+            slot[:] = piece
+            if piece.nbytes <= _SMALL_BYTES:
+                segment.barrier()
+                reduce_rows(segment.incoming(dtype)[:, : len(piece)], op, piece)
+            else:
+                self._reduce_slots(slot, op)
+                piece[:] = slot
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
         segment = self._segment
@@ -62,13 +66,12 @@ class ShmBackend:
     ) -> None:
         """Gather, sum and scatter with the slots as the flat buffer, a window at a time."""
         dtype = kernels.flat_dtype
-        scratch = self._scratch.view(dtype)
         with np.errstate(all="ignore"):
             for index, window in enumerate(kernels.windows):
                 slot = self._segment.outgoing(dtype)[self._rank, : len(window)]
                 kernels.gather_window(sources, index, slot, scale)
-                total = self._reduce_slots("sum", scratch[: len(window)])
-                kernels.scatter_window(targets, index, total)
+                self._reduce_slots(slot, "sum")
+                kernels.scatter_window(targets, index, slot)
 
     def allgather_packed(
         self, kernels: Sequence[CpuKernels], addresses: Sequence[Sequence[int]]
@@ -77,26 +80,34 @@ class ShmBackend:
         segment, dtype = self._segment, kernels[0].flat_dtype
         mine = kernels[self._rank]
         for index in range(max(len(each.windows) for each in kernels)):
+            # Two ranks trade slots at each barrier, so that each writes lines it has just read.
+            if index == 0 or self._size > 2:
+                slots = segment.outgoing(dtype)
+            else:
+                slots = slots[::-1]
             if index < len(mine.windows):
-                slot = segment.outgoing(dtype)[self._rank, : len(mine.windows[index])]
+                slot = slots[self._rank, : len(mine.windows[index])]
                 mine.gather_window(addresses[self._rank], index, slot)
             segment.barrier()
             for rank, theirs in enumerate(kernels):
                 if rank != self._rank and index < len(theirs.windows):
-                    slot = segment.incoming(dtype)[rank, : len(theirs.windows[index])]
+                    slot = slots[rank, : len(theirs.windows[index])]
                     theirs.scatter_window(addresses[rank], index, slot)
+        segment.barrier()
 
-    def _reduce_slots(self, op: str, spare: np.ndarray) -> np.ndarray:
-        """Combine what the ranks have put in their slots. The result may be `spare`."""
-        segment, dtype, length = self._segment, spare.dtype, len(spare)
-        segment.barrier()
-        if self._size <= 2 or spare.nbytes <= _SMALL_BYTES:
-            reduce_rows(segment.incoming(dtype)[:, :length], op, spare)
-            return spare
+    def _reduce_slots(self, slot: np.ndarray, op: str) -> None:
+        """Each rank combines its slice of all the slots, and writes the result back over it.
+
+        Every cache line thus moves between cores whole. Lines that one core writes while another
+        still holds them cost three times as much where the cores share no cache.
+        """
+        segment, length = self._segment, len(slot)
         mine = slice(length * self._rank // self._size, length * (self._rank + 1) // self._size)
-        reduce_rows(segment.incoming(dtype)[:, mine], op, segment.outgoing(dtype)[0, mine])
         segment.barrier()
-        return segment.incoming(dtype)[0, :length]
+        rows = segment.incoming(slot.dtype)[:, mine]
+        reduce_rows(rows, op, rows[0])
+        rows[1:] = rows[0]
+        segment.barrier()
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:

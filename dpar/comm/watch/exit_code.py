@@ -2,30 +2,27 @@
 
 import dis
 import sys
+import traceback
+from types import FrameType
 from typing import NoReturn
 
-_requests: list[SystemExit] = []
+_last_request: list[tuple[object, list[FrameType]]] = []
 
 
 def record_exits() -> None:
     plain_exit = sys.exit
 
     def exit(code: str | int | None = None, /) -> NoReturn:
-        try:
-            plain_exit(code)
-        except SystemExit as request:
-            _requests[:] = [request]
-            raise
+        _last_request[:] = [(code, [frame for frame, _ in traceback.walk_stack(sys._getframe())])]
+        plain_exit(code)
 
     sys.exit = exit
 
 
 def exit_code() -> int:
-    """0 too if the program caught its own `sys.exit` and went on."""
-    if not _requests or (trace := _requests[0].__traceback__) is None:
-        return 0
-    frame, code = trace.tb_frame, _requests[0].code
-    returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-    if returned or frame.f_back is not None or code is None:
-        return 0
-    return code if isinstance(code, int) else 1
+    """0 too if the program caught its own `sys.exit`, so that one of the callers returned."""
+    for code, callers in _last_request:
+        endings = (dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in callers)
+        if code is not None and not any(name.startswith("RETURN") for name in endings):
+            return code if isinstance(code, int) else 1
+    return 0

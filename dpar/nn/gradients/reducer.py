@@ -1,21 +1,28 @@
 """Averages gradients as each backward pass ends, for all the optimizers of one communicator."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from dpar.comm.channel import Channel
 from dpar.errors import JobError
-from dpar.nn import torch_private
 from dpar.nn.collectives import Span
 from dpar.nn.gradients.layout import DENSE, LATE, MISFIT, RESEND, SPARSE, Layout, Part
 from dpar.nn.gradients.overlap import Overlap
 from dpar.nn.gradients.sparse import mean_sparse
 from dpar.nn.gradients.tracked import Seal, Tracked
+from dpar.nn.torch_private import after_outermost_backward, current_backward_id, same_forms
+
+
+class _Usual(NamedTuple):
+    flags: bytes
+    fits: Callable[..., bool]
 
 
 class Reducer:
@@ -28,6 +35,7 @@ class Reducer:
         self._by_id: dict[int, Tracked] = {}
         self._backward_ids: set[int] = set()
         self._pauses = 0
+        self._usual: _Usual | None = None
         self.optimizers = 0
         self._steps = 0
         self._rates = ""
@@ -51,6 +59,7 @@ class Reducer:
         return tracked is not None and tracked.parameter() is parameter
 
     def track(self, parameter: Tensor, name: str) -> Tracked:
+        self._usual = None
         if not self.knows(parameter):
             tracked = self._by_id[id(parameter)] = Tracked(parameter, name)
             self._layout.tracked.append(tracked)
@@ -112,15 +121,16 @@ class Reducer:
             gradient = parameter.grad
             tracked.seal = None if gradient is None else Seal(gradient)
             return
-        self._exchange_after_backward()
+        if current_backward_id() not in self._backward_ids:
+            self._exchange_after_backward()
         if self._overlap.worthwhile:
             self._overlap.on_gradient(tracked)
 
     def _exchange_after_backward(self) -> None:
-        backward_id = torch_private.current_backward_id()
+        backward_id = current_backward_id()
         if backward_id not in self._backward_ids:
             self._backward_ids.add(backward_id)
-            torch_private.after_outermost_backward(self._on_backward_end)
+            after_outermost_backward(self._on_backward_end)
 
     def _on_backward_end(self) -> None:
         if self._backward_ids:  # Nested passes each ask for an exchange, and one serves them all.
@@ -135,7 +145,9 @@ class Reducer:
 
     def _make_global(self, stepping: Sequence[Tracked] | None) -> None:
         layout = self._layout
-        mine, addresses = self._survey(stepping)
+        gradients = [None if (p := each.parameter()) is None else p.grad for each in layout.tracked]
+        usual = None if stepping else self._survey_as_usual(gradients)
+        mine, addresses = usual or self._survey(stepping)
         flags, regular = layout.combine(f"update {self._steps + 1}{self._rates}", mine)
         sent = self._overlap.finish()
         present = set(flags)
@@ -147,18 +159,43 @@ class Reducer:
         averaged = {id(part) for part in sent}
         for part in layout.parts:
             self._average(part, flags, addresses, id(part) in averaged)
+        if not (usual and regular):
+            gradients = self._complete(flags)
+            plain = regular and present <= {0, DENSE} and DENSE in present
+            self._usual = _Usual(flags, same_forms(_chosen(gradients, flags))) if plain else None
+
         # A late rank has gone past any clipping, so the others must not clip either.
         guard = stepping is None and any(flag & LATE for flag in present)
-        for each, flag in zip(layout.tracked, flags, strict=True):
-            if flag & (DENSE | SPARSE) and (parameter := each.parameter()) is not None:
-                if not flag & DENSE:
-                    mean_sparse(self._channel, each.name, parameter)
-                gradient = parameter.grad
-                assert gradient is not None
-                each.local, each.global_gradient = False, weakref.ref(gradient)
-                each.seal = Seal(gradient) if guard else None
+        moved = flags if usual and regular else bytes(flag & (DENSE | SPARSE) for flag in flags)
+        for each, gradient in zip(
+            compress(layout.tracked, moved), _chosen(gradients, moved), strict=True
+        ):
+            each.local, each.global_gradient = False, weakref.ref(gradient)
+            each.seal = Seal(gradient) if guard else None
         self._overlap.plan_next(flags, regular and stepping is None)
         self.exchanges += 1
+
+    def _complete(self, flags: bytes) -> list[Tensor | None]:
+        """Average the sparse gradients too, and list all as they now are."""
+        for each, flag in zip(self._layout.tracked, flags, strict=True):
+            if flag & SPARSE and not flag & DENSE and (parameter := each.parameter()) is not None:
+                mean_sparse(self._channel, each.name, parameter)
+        return [each.gradient() for each in self._layout.tracked]
+
+    def _survey_as_usual(
+        self, gradients: list[Tensor | None]
+    ) -> tuple[bytearray, list[int]] | None:
+        """What `_survey` would find, at a fraction of its cost, if all is as in the last pass."""
+        usual, tracked = self._usual, self._layout.tracked
+        if usual is None or self._pauses or self._overlap.started:
+            return None
+        # Gradients that this pass did not reach must be absent, as they then need no checks.
+        present = bytearray([gradient is not None for gradient in gradients])
+        if present != usual.flags or bytearray([each.local for each in tracked]) != present:
+            return None
+        if not usual.fits(*compress(gradients, present)):
+            return None
+        return present, [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
 
     def _survey(self, stepping: Sequence[Tracked] | None) -> tuple[bytearray, list[int]]:
         """This rank's flags and addresses. `step()` sends its parameters even inside no_sync()."""
@@ -186,22 +223,27 @@ class Reducer:
         return flags, addresses
 
     def _average(self, part: Part, flags: bytes, addresses: list[int], was_sent: bool) -> None:
-        sources = [addresses[index] for index in part.indices]
-        targets = [0] * len(sources)
-        for position, index in enumerate(part.indices):
-            flag = flags[index]
-            if flag & (RESEND | SPARSE):
-                was_sent = False
-            if flag & DENSE:
-                if not sources[position]:
-                    sources[position] = _make_dense(self._layout.tracked[index])
-                targets[position] = sources[position]
-        if any(flags[index] & DENSE for index in part.indices):
+        sources = targets = [addresses[index] for index in part.indices]
+        kinds = {flags[index] for index in part.indices}
+        if kinds != {DENSE} or not all(sources):
+            was_sent &= not any(flag & (RESEND | SPARSE) for flag in kinds)
+            targets = [0] * len(sources)
+            for position, index in enumerate(part.indices):
+                if flags[index] & DENSE:
+                    sources[position] = sources[position] or _make_dense(
+                        self._layout.tracked[index]
+                    )
+                    targets[position] = sources[position]
+        if any(flag & DENSE for flag in kinds):
             with self._layout.scope(part):
                 if was_sent:
                     part.flat.scatter(part.bucket, targets)
                 else:
                     part.flat.mean(part.bucket, sources, targets)
+
+
+def _chosen(gradients: list[Tensor | None], flags: bytes) -> list[Tensor]:
+    return cast(list[Tensor], list(compress(gradients, flags)))
 
 
 def _make_dense(tracked: Tracked) -> int:

@@ -260,5 +260,5 @@ def backward_with_create_graph_is_refused(comm):
     model = job.place(mlp())
     job.wrap(sgd(model), model)
     x, y = next(job.batches())
-    with pytest.raises(JobError, match=r"does not support backward\(create_graph=True\)"):
+    with pytest.raises(JobError, match=r"does not support .*create_graph=True"):
         job.loss(model(x), y).backward(create_graph=True)
