@@ -1,7 +1,7 @@
 """Whole training steps: dpar beside DDP, plain MPI, and the floor."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -89,11 +89,18 @@ def compare(
 
 def _check(comm: Communicator, workload: Workload, contenders: Mapping[str, Plain]) -> None:
     """Two steps of each contender must match one process's, and the floor's must not."""
-    references = {whole: _one_process(comm, workload, whole) for whole in (False, True)}
+    reference = cache(partial(_one_process, comm, workload))
     for label, contender in contenders.items():
         contender()
         contender()
-        start, first, second = references[_SYNCHRONISED in label]
+        wire = (
+            torch.float16
+            if "fp16" in label
+            else torch.bfloat16
+            if "bf16" in label
+            else torch.float32
+        )
+        start, first, second = reference(_SYNCHRONISED in label, wire)
         expected = first if "stale" in label else second
         error = ((_weights(contender) - expected).norm() / (expected - start).norm()).item()
         should_match = label != FLOOR or comm.size == 1
@@ -101,7 +108,9 @@ def _check(comm: Communicator, workload: Workload, contenders: Mapping[str, Plai
             raise AssertionError(f"{label} is {error:.1%} of the update away from one process")
 
 
-def _one_process(comm: Communicator, workload: Workload, whole_batch: bool) -> list[Tensor]:
+def _one_process(
+    comm: Communicator, workload: Workload, whole_batch: bool, wire: torch.dtype
+) -> list[Tensor]:
     model = workload.fresh_model(comm.device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     batches = [workload.batch(rank, comm.device) for rank in range(comm.size)]
@@ -109,9 +118,10 @@ def _one_process(comm: Communicator, workload: Workload, whole_batch: bool) -> l
         batches = [(torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches]))]
     weights = [parameters_to_vector(model.parameters()).detach()]
     for _ in range(2):
-        optimizer.zero_grad()
-        for x, y in batches:
-            (F.cross_entropy(model(x), y) / len(batches)).backward()
+        losses = (F.cross_entropy(model(x), y) / len(batches) for x, y in batches)
+        shares = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+        for parameter, *gradients in zip(model.parameters(), *shares, strict=True):
+            parameter.grad = torch.stack(gradients).to(wire).sum(0).float()
         optimizer.step()
         weights.append(parameters_to_vector(model.parameters()).detach())
     return weights

@@ -25,6 +25,9 @@ class Workload(NamedTuple):
 
 def mlp(width: int, layers: int) -> nn.Module:
     hidden = [part for _ in range(layers) for part in (nn.Linear(width, width), nn.ReLU())]
+    for layer in hidden:
+        if isinstance(layer, nn.Linear):  # With the default, gradients vanish below fp16's range.
+            nn.init.kaiming_normal_(layer.weight)
     return nn.Sequential(*hidden, nn.Linear(width, 10))
 
 
@@ -54,7 +57,7 @@ class TinyTensors(nn.Module):
 
 WORKLOADS = {
     "mlp": Workload(lambda: mlp(1024, 10), (16, 1024)),
-    "transformer": Workload(Transformer, (4, 64, 384)),
+    "transformer": Workload(Transformer, (2, 64, 384)),
     "resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=64), (8, 3, 32, 32)),
     "tiny tensors": Workload(TinyTensors, (16, 32)),
     "small resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=16), (32, 3, 32, 32)),

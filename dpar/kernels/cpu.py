@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from dpar.kernels.casts import as_float32, cast
 from dpar.kernels.table import DTYPES, SegmentTable
 
 # One view of the whole address space makes any address a slice, which is several times cheaper
@@ -131,10 +132,15 @@ class CpuKernels:
 def _convert(source: np.ndarray, target: np.ndarray, scale: float) -> None:
     wide = source.itemsize == 8 or target.itemsize == 8
     compute = np.float64 if wide else np.float32
+    if scale == 1.0 and not (wide and target.itemsize == 2):
+        cast(source, target)
+        return
+    if source.itemsize == 2:
+        source = as_float32(source)
     if target.itemsize == 2:
-        scaled = np.multiply(source, compute(scale), dtype=compute)
-        target[:] = scaled.astype(np.float32, copy=False)
-    elif scale == 1.0:
-        target[:] = source
+        cast(
+            np.multiply(source, compute(scale), dtype=compute).astype(np.float32, copy=False),
+            target,
+        )
     else:
         np.multiply(source, compute(scale), out=target, dtype=compute)

@@ -105,6 +105,7 @@ def mean_gradients_averages_mixed_arrays(comm):
 def extreme_half_gradients_survive_the_mean(comm, name):
     limits = torch.finfo(getattr(torch, name))
     extremes = [limits.max, -limits.max, limits.smallest_normal * limits.eps]
+    extremes *= 1000  # Long enough for the vector code too.
     values = torch.tensor(extremes, dtype=getattr(torch, name), device=comm.device)
     comm.mean_gradients([values])
     assert values.tolist() == extremes

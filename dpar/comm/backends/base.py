@@ -1,10 +1,12 @@
 """What a back end supplies, and the arithmetic that the host back ends share."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from dpar.comm.arrays import Buffer
+from dpar.kernels.casts import as_float32, cast
 from dpar.kernels.table import DTYPES
 
 OPERATIONS: dict[str, np.ufunc] = {
@@ -35,12 +37,15 @@ class HostBackend(Backend, Protocol):
         """Every rank's header. It has a fixed size, so ranks that disagree can still swap it."""
 
 
-def reduce_rows(rows: np.ndarray, op: str, out: np.ndarray) -> None:
-    """Combine a 2-D array's rows in order, accumulating 16-bit floats in float32."""
+def reduce_rows(rows: np.ndarray | Sequence[np.ndarray], op: str, out: np.ndarray) -> None:
+    """Combine rows in order, accumulating 16-bit floats in float32."""
     operation = OPERATIONS[op]
     with np.errstate(all="ignore"):
-        if rows.dtype in HALF_DTYPES:
-            out[:] = operation.reduce(rows.astype(np.float32), axis=0)
+        if out.dtype in HALF_DTYPES:
+            total = as_float32(rows[0])
+            for row in rows[1:]:
+                operation(total, as_float32(row), out=total)
+            cast(total, out)
         elif len(rows) == 1:
             out[:] = rows[0]
         else:

@@ -21,6 +21,9 @@ class ShmBackend:
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
         segment, dtype = self._segment, buffer.dtype
+        if self._size == 2 and buffer.nbytes > _SMALL_BYTES:
+            self._allreduce_in_a_pair(buffer, op)
+            return
         for piece in _pieces(buffer.host()):
             slot = segment.outgoing(dtype)[self._rank, : len(piece)]
             slot[:] = piece
@@ -79,12 +82,8 @@ class ShmBackend:
         """Copy each rank's tensors over the other ranks' copies, a window at a time."""
         segment, dtype = self._segment, kernels[0].flat_dtype
         mine = kernels[self._rank]
+        slots = segment.outgoing(dtype)
         for index in range(max(len(each.windows) for each in kernels)):
-            # Two ranks trade slots at each barrier, so that each writes lines it has just read.
-            if index == 0 or self._size > 2:
-                slots = segment.outgoing(dtype)
-            else:
-                slots = slots[::-1]
             if index < len(mine.windows):
                 slot = slots[self._rank, : len(mine.windows[index])]
                 mine.gather_window(addresses[self._rank], index, slot)
@@ -93,6 +92,20 @@ class ShmBackend:
                 if rank != self._rank and index < len(theirs.windows):
                     slot = slots[rank, : len(theirs.windows[index])]
                     theirs.scatter_window(addresses[rank], index, slot)
+            # Two ranks trade slots, so that each writes lines it has just read.
+            slots = slots[::-1] if self._size == 2 else segment.outgoing(dtype)
+        segment.barrier()
+
+    def _allreduce_in_a_pair(self, buffer: Buffer, op: str) -> None:
+        """Two ranks can add each other's piece straight into their own, trading slots each time."""
+        segment, first = self._segment, self._rank == 0
+        mine, theirs = segment.outgoing(buffer.dtype)[:: 1 if first else -1]
+        for piece in _pieces(buffer.host()):
+            mine[: len(piece)] = piece
+            segment.barrier()
+            other = theirs[: len(piece)]
+            reduce_rows((piece, other) if first else (other, piece), op, piece)
+            mine, theirs = theirs, mine
         segment.barrier()
 
     def _reduce_slots(self, slot: np.ndarray, op: str) -> None:

@@ -12,7 +12,7 @@ from dpar.nn.gradients.tracked import Tracked
 class DoubleBuffer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._layout = Layout(channel)
+        self._layout = Layout(channel, bucketed=False)
         self._swaps = 0
         self._in_flight = b""
         self._arrived: dict[Tracked, Tensor] = {}

@@ -33,8 +33,8 @@ class Part(NamedTuple):
 
 
 class Layout:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, *, bucketed: bool) -> None:
+        self._channel, self._bucketed = channel, bucketed
         self.tracked: list[Tracked] = []
         self.parts: list[Part] = []
 
@@ -90,6 +90,8 @@ class Layout:
         self.parts = []
         for members in reversed(places.values()):
             indices, buffers = zip(*reversed(members), strict=True)
-            flat = FlatBuffer(self._channel, buffers, kept[indices[0]].wire_dtype, bucketed=True)
+            flat = FlatBuffer(
+                self._channel, buffers, kept[indices[0]].wire_dtype, bucketed=self._bucketed
+            )
             self.parts += [Part(flat, each, list(indices[each.tensors])) for each in flat.buckets]
         return bytes(kept_flags)

@@ -30,7 +30,7 @@ class Reducer:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._layout = Layout(channel)
+        self._layout = Layout(channel, bucketed=True)
         self._overlap = Overlap(channel, self._layout)
         self._by_id: dict[int, Tracked] = {}
         self._backward_ids: set[int] = set()
