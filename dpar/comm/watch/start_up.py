@@ -21,12 +21,14 @@ from dpar.comm.watch.report import say
 from dpar.errors import JobError
 
 # A process rather than a thread, because MPI_Init holds the GIL. Every launcher ends the job when
-# a rank dies of SIGKILL.
+# a rank dies of SIGKILL. A fork of a dead rank can hold the pipe open, and by then the timer's
+# parent is a stranger that adopted it.
 _TIMER = """
 import os, select, sys
-if not select.select([0], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(os.getppid(), 9)
+rank, delay_s, message = int(sys.argv[1]), float(sys.argv[2]), sys.argv[3]
+if not select.select([0], [], [], delay_s)[0] and os.getppid() == rank:
+    print(message, file=sys.stderr, flush=True)
+    os.kill(rank, 9)
 """
 _LONGEST_S = 1e8
 _USAGE_ERROR = 2
@@ -44,7 +46,7 @@ def deadline(timeout_s: float) -> Iterator[None]:
     )
     # Staggered, so that the first to speak ends the job before the others do.
     delay_s = min(timeout_s + launch.local_rank, _LONGEST_S)
-    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(delay_s), message]
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(os.getpid()), str(delay_s), message]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
         try:
             yield
