@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
+from typing import NoReturn
 
 from dpar.comm import launcher
 from dpar.comm.watch.exit_code import exit_code, record_exits
@@ -60,6 +61,19 @@ def guard_exits() -> None:
         record_exits()
     if os.environ.get("PMI_FD", "").isdigit():
         atexit.register(_tell_hydra, os.getpid(), int(os.environ["PMI_FD"]))
+        _fail_hard_exits()
+
+
+def _fail_hard_exits() -> None:
+    """After `os._exit(0)`, MPICH's mpiexec kills the other ranks, and may still exit with 0."""
+    rank, plain_exit = os.getpid(), os._exit
+
+    def _exit(status: int) -> NoReturn:
+        in_job = os.getpid() == rank and launcher.mpi_is_running()
+        unfinished = in_job and not sys.modules["mpi4py.MPI"].Is_finalized()
+        plain_exit(status or int(unfinished))
+
+    os._exit = _exit
 
 
 def _tell_hydra(pid: int, descriptor: int) -> None:
