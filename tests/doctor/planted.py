@@ -1,6 +1,6 @@
 """Runs the doctor several times in one launch, each time with another fault planted.
 
-The GPU, its driver and torch are doubles. Rank 0 prints each run's exit code and report as JSON.
+The GPU, its driver and torch's CUDA are doubles. Rank 0 prints each run's exit code and report.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from contextlib import ExitStack, redirect_stdout
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from mpi4py import MPI
 
 from dpar.comm.backends.shm import ShmBackend
@@ -42,6 +43,9 @@ def pretend_to_have_gpus():
             is_available=lambda: True, set_device=lambda index: None, is_initialized=lambda: False
         ),
         Tensor=type("Tensor", (), {}),
+        from_numpy=torch.from_numpy,
+        float16=torch.float16,
+        bfloat16=torch.bfloat16,
         get_num_threads=lambda: 1,
         set_num_threads=lambda threads: None,
     )
