@@ -29,7 +29,7 @@ def on_one_host(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Ro
             makers["plain MPI"] = PlainMpi
         if name in ("mlp", "transformer") and comm.size > 1:
             makers["dpar shard"] = partial(Dpar, shard=True)
-        if name == "small resnet":
+        if name.startswith("small resnet"):
             makers[f"dpar, {_SYNCHRONISED}"] = partial(Dpar, sync_batchnorm=True)
             if comm.device != "cpu":  # torch has none for the CPU.
                 makers[f"DDP, {_SYNCHRONISED}"] = partial(

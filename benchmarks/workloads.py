@@ -55,10 +55,16 @@ class TinyTensors(nn.Module):
         return x
 
 
+def small_resnet() -> nn.Sequential:
+    """Like all the built-in image models, it works with the channels last in memory."""
+    return residual_network(3, 10, blocks=3, width=16)
+
+
 WORKLOADS = {
     "mlp": Workload(lambda: mlp(1024, 10), (16, 1024)),
     "transformer": Workload(Transformer, (2, 64, 384)),
     "resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=64), (8, 3, 32, 32)),
     "tiny tensors": Workload(TinyTensors, (16, 32)),
-    "small resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=16), (32, 3, 32, 32)),
+    "small resnet": Workload(small_resnet, (32, 3, 32, 32)),
+    "small resnet, NCHW": Workload(lambda: nn.Sequential(*small_resnet()), (32, 3, 32, 32)),
 }

@@ -2,12 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dpar.comm.channel import Channel
 from dpar.errors import InputError
-from dpar.nn.collectives import SumOverRanks, gather_rows, sum_in_place
+from dpar.nn.collectives import SumOverRanks, stack_over_ranks, sum_over_ranks
+from dpar.nn.vectors import Vector, as_tensor, as_vector, full
+
+# Values in one channel of one sample. Where they lie together, torch's CPU kernel adds them up one
+# by one, which takes four times as long as vector sums.
+_WORTH_VECTOR_SUMS = 64
 
 
 class _Batch(NamedTuple):
@@ -18,6 +24,9 @@ class _Batch(NamedTuple):
     values: int
     eps: float
     counts_here: bool
+    mean: Tensor
+    variance: Tensor
+    inverse_std: Tensor
 
 
 @torch.compiler.disable
@@ -40,91 +49,101 @@ def global_batch_norm(
     dtype = torch.promote_types(input.dtype, torch.float32)
     label = f"batch norm {name} ({channels} channels)"
     local_count = 0 if channel.standing_in else input.numel() // channels
-    # Counts come from shapes, so they travel on the host and the GPU is never waited for.
-    count = sum(channel.begin(label, local_count))
+    mine = _local_moments(input, dtype, local_count)
+    # Counts come from shapes, so they also travel on the host and the GPU is never waited for.
+    counts, moments = stack_over_ranks(channel, label, mine, local_count)
+    count = sum(counts)
     if count == 1:
         raise InputError(
             f"Expected more than 1 value per channel when training, but batch norm {name} got one "
             "on all ranks together. Drop a last batch of one sample with drop_last."
         )
 
-    with torch.no_grad():
-        mean, variance = _global_moments(channel, input, dtype, local_count, count)
+    with np.errstate(all="ignore"):
+        mean, variance = _merged(moments, max(count, 1))
         if count and running_mean is not None and running_var is not None:
             _move_towards(running_mean, mean, momentum)
             _move_towards(running_var, variance * (count / (count - 1)), momentum)
+        statistics = [as_tensor(each, dtype) for each in (mean, variance, (variance + eps) ** -0.5)]
     return _Normalize.apply(
         input,
         input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype),
         None if bias is None else bias.to(dtype),
-        mean.to(dtype),
-        variance.to(dtype),
-        _Batch(channel, label, max(count, 1), eps, local_count > 0),
+        _Batch(channel, label, max(count, 1), eps, local_count > 0, *statistics),
     )
 
 
-def _global_moments(
-    channel: Channel, input: Tensor, dtype: torch.dtype, local_count: int, count: int
-) -> tuple[Tensor, Tensor]:
-    mine = input.new_zeros((3, input.shape[1]), dtype=torch.float64)
-    if local_count:
-        # Float32 running statistics are what makes the kernel answer in float32 for 16-bit input.
-        unused = None if input.dtype == dtype else mine[0].to(dtype)
-        mine[0], mine[1] = torch.batch_norm_update_stats(input, unused, unused, 0.0)
-        mine[2].fill_(local_count / count)
-    means, variances, shares = gather_rows(channel, mine).unbind(1)
+def _local_moments(input: Tensor, dtype: torch.dtype, count: int) -> Vector:
+    """Each channel's mean, variance and count."""
+    mine = full((3, input.shape[1]), count, input)
+    if count:
+        mean, variance = _mean_and_variance(input.detach(), dtype, count)
+        mine[0], mine[1] = as_vector(mean), as_vector(variance)
+    return mine
+
+
+def _mean_and_variance(input: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, Tensor]:
+    if input.dtype != dtype:
+        # Float32 running statistics are what makes the kernel answer in float32.
+        unused = input.new_zeros(input.shape[1], dtype=dtype)
+        return torch.batch_norm_update_stats(input, unused, unused, 0.0)
+    if input.is_cpu and input.stride(1) >= _WORTH_VECTOR_SUMS and input.is_contiguous():
+        others = [0, *range(2, input.ndim)]
+        mean = input.mean(others)
+        return mean, (input - _per_channel(mean, input)).square_().sum(others).div_(count)
+    return torch.batch_norm_update_stats(input, None, None, 0.0)
+
+
+def _merged(moments: Vector, count: int) -> tuple[Vector, Vector]:
+    means, variances, shares = moments[:, 0], moments[:, 1], moments[:, 2] / count
     # Merging deviations from the mean avoids the cancellation in E[x²] - E[x]².
     mean = (means * shares).sum(0)
     deviations = means - mean
-    return mean, torch.addcmul(variances, deviations, deviations).mul_(shares).sum(0)
+    return mean, ((variances + deviations * deviations) * shares).sum(0)
 
 
-def _move_towards(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
+def _move_towards(running: Tensor, value: Vector, momentum: float | Tensor) -> None:
     # As in torch's own kernel, this must not count as a change to a tensor saved for backward.
-    running.data.copy_(torch.lerp(running.double(), value, momentum))
+    running = running.data
+    if running.dtype in (torch.float32, torch.float64) and not isinstance(momentum, Tensor):
+        vector = as_vector(running)
+        vector += (value - vector) * momentum
+    else:
+        running.copy_(torch.lerp(running.double(), as_tensor(value, torch.float64), momentum))
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        mean: Tensor,
-        variance: Tensor,
-        batch: _Batch,
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, batch: _Batch
     ) -> Tensor:
-        ctx.save_for_backward(input, weight, mean, variance)
+        ctx.save_for_backward(input, weight)
         ctx.batch = batch
-        if not input.numel():
-            return torch.empty_like(input)
-        return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0, batch.eps)[0]
+        return _normalized(input, weight, bias, batch) if input.numel() else torch.empty_like(input)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, mean, variance = ctx.saved_tensors
+        input, weight = ctx.saved_tensors
         needed = ctx.needs_input_grad[:3]
         results: tuple[Tensor | None, ...]
         if torch.is_grad_enabled():
             results = _differentiable_backward(gradient, input, weight, ctx.batch)
         else:
-            results = _backward(gradient, input, weight, mean, variance, ctx.batch, needed[0])
+            results = _backward(gradient, input, weight, ctx.batch, needed[0])
         kept = (result if need else None for result, need in zip(results, needed, strict=True))
-        return *kept, None, None, None
+        return *kept, None
+
+
+def _normalized(input: Tensor, weight: Tensor, bias: Tensor | None, batch: _Batch) -> Tensor:
+    statistics = batch.mean, batch.variance
+    return torch.native_batch_norm(input, weight, bias, *statistics, False, 0, batch.eps)[0]
 
 
 def _backward(
-    gradient: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    batch: _Batch,
-    input_needs_gradient: bool,
+    gradient: Tensor, input: Tensor, weight: Tensor, batch: _Batch, input_needs_gradient: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     """The weight's and bias's gradients stay local: the optimizer wrapper averages them."""
-    inverse_std = (variance + batch.eps).rsqrt_()
+    mean, inverse_std, dtype = batch.mean, batch.inverse_std, weight.dtype
     if batch.counts_here:
         layout = _memory_format(input)
         input, gradient = (each.contiguous(memory_format=layout) for each in (input, gradient))
@@ -137,9 +156,8 @@ def _backward(
     if not input_needs_gradient:
         return None, weight_gradient, bias_gradient
 
-    sums = torch.stack((weight_gradient, bias_gradient))
-    batch.channel.begin(f"{batch.label} backward, {sums.dtype}")
-    sum_in_place(batch.channel, sums)
+    mine = as_vector(torch.stack((weight_gradient, bias_gradient)))
+    _, sums = sum_over_ranks(batch.channel, f"{batch.label} backward, {dtype}", mine)
     if not batch.counts_here:
         return torch.zeros_like(input), weight_gradient, bias_gradient
 
@@ -152,12 +170,11 @@ def _backward(
         )
     else:
         # The CPU has no such kernel, but the part that depends on the input is a normalization.
-        scale = weight * inverse_std
-        slope, offset = sums.mul_(scale).div_(-batch.values)
-        result = torch.native_batch_norm(input, slope, offset, mean, variance, False, 0, batch.eps)[
-            0
-        ]
-        result.addcmul_(gradient, _per_channel(scale, input))
+        with np.errstate(all="ignore"):
+            scale = as_vector(weight) * as_vector(inverse_std)
+            slope, offset = (as_tensor(each, dtype) for each in sums * (scale / -batch.values))
+        result = _normalized(input, slope, offset, batch)
+        result.addcmul_(gradient, as_tensor(_per_channel(scale, input), dtype))
     return result, weight_gradient, bias_gradient
 
 
@@ -181,8 +198,8 @@ def _differentiable_backward(
     return result.to(input.dtype), product.sum(others), gradient.sum(others)
 
 
-def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (like.ndim - 2))
+def _per_channel(vector: Vector, like: Tensor) -> Vector:
+    return vector.reshape(-1, *[1] * (like.ndim - 2))
 
 
 def _memory_format(tensor: Tensor) -> torch.memory_format:

@@ -3,11 +3,13 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
-from dpar.comm.arrays import buffer_of
+from dpar.comm.arrays import buffer_of, empty_like
 from dpar.comm.channel import Channel
 from dpar.nn.torch_private import is_profiling
+from dpar.nn.vectors import Vector, as_vector
 
 
 class Span:
@@ -28,19 +30,46 @@ class Span:
             self._record.__exit__(*exception)
 
 
-def sum_in_place(channel: Channel, tensor: torch.Tensor) -> None:
-    """Sum a contiguous tensor over the ranks. The caller has called `channel.begin`."""
-    buffer = buffer_of(tensor)
-    with Span(channel, channel.group.collective), channel.scope(buffer.gpu, tensor):
-        channel.backend_for(buffer.gpu).allreduce(buffer, "sum")
+def sum_over_ranks(
+    channel: Channel, label: str, mine: Vector, note: int = 0
+) -> tuple[list[int], Vector]:
+    """`channel.begin`'s notes, and the sum of a contiguous vector, which it may overwrite."""
+    with Span(channel, label):
+        notes, rows = _begin_with(channel, label, mine, note)
+        if rows is not None:
+            with np.errstate(all="ignore"):
+                return notes, rows.sum(0)
+        buffer = buffer_of(mine)
+        with channel.scope(buffer.gpu, mine):
+            channel.backend_for(buffer.gpu).allreduce(buffer, "sum")
+        return notes, mine
 
 
-def gather_rows(channel: Channel, tensor: torch.Tensor) -> torch.Tensor:
-    """Stack a contiguous tensor over the ranks. The caller has called `channel.begin`."""
-    buffer, rows = buffer_of(tensor), tensor.new_empty((channel.size, *tensor.shape))
-    with Span(channel, channel.group.collective), channel.scope(buffer.gpu, tensor):
+def stack_over_ranks(
+    channel: Channel, label: str, mine: Vector, note: int = 0
+) -> tuple[list[int], Vector]:
+    """`channel.begin`'s notes, and every rank's contiguous vector."""
+    with Span(channel, label):
+        notes, rows = _begin_with(channel, label, mine, note)
+        return notes, gather_rows(channel, mine) if rows is None else rows
+
+
+def gather_rows(channel: Channel, mine: Vector) -> Vector:
+    """Stack a contiguous vector over the ranks. The caller has called `channel.begin`."""
+    buffer, rows = buffer_of(mine), empty_like(mine, (channel.size, *mine.shape))
+    with channel.scope(buffer.gpu, mine):
         channel.backend_for(buffer.gpu).allgather(buffer, buffer_of(rows))
     return rows
+
+
+def _begin_with(
+    channel: Channel, label: str, mine: Vector, note: int
+) -> tuple[list[int], np.ndarray | None]:
+    """In shared memory a small array travels with the header, which saves a barrier."""
+    shm = channel.streaming
+    if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):
+        return channel.begin(label, note), shm.posted(mine)
+    return channel.begin(label, note), None
 
 
 class SumOverRanks(torch.autograd.Function):
@@ -49,10 +78,9 @@ class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, channel: Channel, label: str) -> torch.Tensor:
         ctx.channel, ctx.label = channel, label
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        channel.begin(f"{label} of {total.dtype}{list(total.shape)}")
-        sum_in_place(channel, total)
-        return total
+        mine = as_vector(tensor.clone(memory_format=torch.contiguous_format))
+        _, total = sum_over_ranks(channel, f"{label} of {tensor.dtype}{list(tensor.shape)}", mine)
+        return torch.as_tensor(total, device=tensor.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

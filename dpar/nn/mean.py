@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from dpar.comm.channel import Channel
 from dpar.comm.communicator import Communicator
 from dpar.errors import JobError
-from dpar.nn.collectives import SumOverRanks, sum_in_place
+from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 from dpar.nn.gradients.reducer import Reducer
+from dpar.nn.vectors import Vector, as_vector
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NEEDS_GRADIENT = len(_DTYPES)
@@ -43,12 +45,27 @@ def global_mean(
     kind = _DTYPES.index(total.dtype)
     if total.requires_grad and torch.is_grad_enabled():
         kind += _NEEDS_GRADIENT
-    needs_gradient, code = divmod(
-        max(channel.begin(f"global_mean of shape {list(total.shape)}", kind)), _NEEDS_GRADIENT
-    )
+    mine = _total_and_count(total, count, comm)
+    kinds, sums = sum_over_ranks(channel, f"global_mean of shape {list(total.shape)}", mine, kind)
+    needs_gradient, code = divmod(max(kinds), _NEEDS_GRADIENT)
     if needs_gradient and not total.requires_grad:
         total = total.detach().requires_grad_()
-    return _GlobalMean.apply(total, count, _DTYPES[code], comm.device, channel)
+    return _GlobalMean.apply(total, sums, _DTYPES[code], comm.device, channel)
+
+
+def _total_and_count(
+    total: torch.Tensor, count: torch.Tensor | float, comm: Communicator
+) -> Vector:
+    may_be_empty = isinstance(count, torch.Tensor) or count == 0
+    if comm._channel.gpu is None and not total.ndim and not may_be_empty:
+        return np.array([total.item(), count], np.float64)
+    mine = torch.empty(total.numel() + 1, dtype=torch.float64, device=comm.device)
+    totals, counts = mine[:-1].view(total.shape), mine[-1]
+    totals.copy_(total.detach())
+    counts.fill_(count)
+    if may_be_empty:  # `mean_loss * len(y)` is NaN on an empty batch.
+        totals.masked_fill_((counts == 0) & totals.isnan(), 0)
+    return as_vector(mine)
 
 
 class _GlobalMean(torch.autograd.Function):
@@ -56,22 +73,17 @@ class _GlobalMean(torch.autograd.Function):
     def forward(
         ctx: Any,
         total: torch.Tensor,
-        count: torch.Tensor | float,
+        sums: Vector,
         dtype: torch.dtype,
         device: str,
         channel: Channel,
     ) -> torch.Tensor:
-        sums = torch.empty(total.numel() + 1, dtype=torch.float64, device=device)
-        totals, counts = sums[:-1].view(total.shape), sums[-1]
-        totals.copy_(total)
-        counts.fill_(count)
-        # `mean_loss * len(y)` is NaN on an empty batch.
-        if isinstance(count, torch.Tensor) or count == 0:
-            totals.masked_fill_((counts == 0) & totals.isnan(), 0)
-        sum_in_place(channel, sums)
+        counts = sums[-1]
         ctx.channel, ctx.divisor = channel, counts + (counts == 0)
-        ctx.dtype, ctx.device = total.dtype, total.device
-        return (totals / ctx.divisor).to(total.device, dtype)
+        ctx.dtype, ctx.device, ctx.rank_device = total.dtype, total.device, device
+        with np.errstate(all="ignore"):
+            mean = sums[:-1].reshape(total.shape) / ctx.divisor
+        return torch.as_tensor(mean, dtype=dtype, device=total.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -85,6 +97,6 @@ class _GlobalMean(torch.autograd.Function):
         # This rank must join the gradient exchange even if it reaches no parameter.
         if isinstance(channel.pipeline, Reducer):
             channel.pipeline.expect_gradients()
-        wide = gradient.to(ctx.divisor.device, torch.float64)
+        wide = gradient.to(ctx.rank_device, torch.float64)
         summed = SumOverRanks.apply(wide, channel, "global_mean backward")
         return (summed / ctx.divisor).to(ctx.device, ctx.dtype), None, None, None, None

@@ -19,6 +19,17 @@ class ShmBackend:
         self._rank, self._size = segment.rank, segment.size
         self.exchange = segment.exchange
 
+    def post(self, mine: np.ndarray) -> bool:
+        """Send an array with the next header, if it is small. `posted` then has every rank's."""
+        if mine.nbytes > _SMALL_BYTES:
+            return False
+        self._segment.outgoing(mine.dtype)[self._rank, : mine.size] = mine.ravel()
+        return True
+
+    def posted(self, mine: np.ndarray) -> np.ndarray:
+        rows = self._segment.incoming(mine.dtype)[:, : mine.size]
+        return rows.copy().reshape(self._size, *mine.shape)
+
     def allreduce(self, buffer: Buffer, op: str) -> None:
         segment, dtype = self._segment, buffer.dtype
         if self._size == 2 and buffer.nbytes > _SMALL_BYTES:

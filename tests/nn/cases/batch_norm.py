@@ -77,10 +77,26 @@ def no_value_on_any_rank_leaves_the_statistics_alone(comm):
     assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([0] * 3, [1] * 3)
 
 
+@topic.case(ranks=[2, 3], each=[3, 1100])
+def large_images_and_many_channels(comm, channels):
+    """Large images have their own sums, and many channels do not fit beside the header."""
+    shapes = [(2, channels, 8, 9), (1, channels, 2, 2), (0, channels, 8, 8)]
+    oracle.assert_close(*run_layers(comm, random_inputs(comm, shapes[: comm.size])))
+
+
 @topic.case
 def a_mean_a_million_times_the_deviation(comm):
     inputs = random_inputs(comm, [(rank + 4, 3) for rank in range(comm.size)])
     oracle.assert_close(*run_layers(comm, [each + 1e6 for each in inputs], affine=False))
+
+
+@topic.case(**FEW)
+def a_large_mean_in_large_images(comm):
+    """torch's own sum of so many values is off by 1e-9, so it gets them shifted back, exactly."""
+    inputs = [each + 1e6 for each in random_inputs(comm, [(5, 3, 8, 8)] * comm.size)]
+    layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device, dtype=torch.float64)
+    expected = F.batch_norm(torch.cat(inputs) - 1e6, None, None, training=True)
+    oracle.assert_close(layer(inputs[comm.rank]), expected.split(5)[comm.rank])
 
 
 @topic.case(ranks=[2, 3], each=["float16", "bfloat16"])
@@ -159,9 +175,11 @@ def one_collective_forward_and_one_backward(comm):
     layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device)
     x = torch.randn(4, 3, 2, device=comm.device, requires_grad=True)
     channel = comm._channel
+    shm = channel.streaming
+    mover = (shm, "posted") if shm and channel.gpu is None else (channel, "backend_for")
     with (
         oracle.collectives_of(comm) as labels,
-        mock.patch.object(channel, "backend_for", wraps=channel.backend_for) as transfers,
+        mock.patch.object(*mover, wraps=getattr(*mover)) as transfers,
     ):
         output = layer(x)
         assert (len(labels), transfers.call_count) == (1, 1)
