@@ -11,9 +11,8 @@ from dpar.errors import InputError
 from dpar.nn.collectives import SumOverRanks, stack_over_ranks, sum_over_ranks
 from dpar.nn.vectors import Vector, as_tensor, as_vector, full
 
-# Values in one channel of one sample. Where they lie together, torch's CPU kernel adds them up one
-# by one, which takes four times as long as vector sums.
-_WORTH_VECTOR_SUMS = 64
+# Enough neighbouring values to keep a CPU's vector units busy.
+_LONG_RUN = 64
 
 
 class _Batch(NamedTuple):
@@ -74,11 +73,17 @@ def global_batch_norm(
 
 
 def _local_moments(input: Tensor, dtype: torch.dtype, count: int) -> Vector:
-    """Each channel's mean, variance and count."""
-    mine = full((3, input.shape[1]), count, input)
+    """Means, variances and counts, each with a row for every equal part of this rank's values."""
+    channels = input.shape[1]
+    parts = 4 if channels < _LONG_RUN else 1
+    mine = full((3, parts, channels), count / parts, input)
     if count:
-        mean, variance = _mean_and_variance(input.detach(), dtype, count)
-        mine[0], mine[1] = as_vector(mean), as_vector(variance)
+        values = input.detach()
+        if parts > 1 and not count % parts and input.is_cpu and input.stride(1) == 1:
+            # The kernel is twice as fast on rows made of several pixels.
+            values = values.movedim(1, -1).reshape(-1, parts * channels)
+        for row, moment in enumerate(_mean_and_variance(values, dtype, count)):
+            mine[row] = as_vector(moment).reshape(-1, channels)
     return mine
 
 
@@ -87,7 +92,8 @@ def _mean_and_variance(input: Tensor, dtype: torch.dtype, count: int) -> tuple[T
         # Float32 running statistics are what makes the kernel answer in float32.
         unused = input.new_zeros(input.shape[1], dtype=dtype)
         return torch.batch_norm_update_stats(input, unused, unused, 0.0)
-    if input.is_cpu and input.stride(1) >= _WORTH_VECTOR_SUMS and input.is_contiguous():
+    if input.is_cpu and input.stride(1) >= _LONG_RUN and input.is_contiguous():
+        # The kernel would add these up one by one, which takes four times as long.
         others = [0, *range(2, input.ndim)]
         mean = input.mean(others)
         return mean, (input - _per_channel(mean, input)).square_().sum(others).div_(count)
@@ -97,9 +103,9 @@ def _mean_and_variance(input: Tensor, dtype: torch.dtype, count: int) -> tuple[T
 def _merged(moments: Vector, count: int) -> tuple[Vector, Vector]:
     means, variances, shares = moments[:, 0], moments[:, 1], moments[:, 2] / count
     # Merging deviations from the mean avoids the cancellation in E[x²] - E[x]².
-    mean = (means * shares).sum(0)
+    mean = (means * shares).sum((0, 1))
     deviations = means - mean
-    return mean, ((variances + deviations * deviations) * shares).sum(0)
+    return mean, ((variances + deviations * deviations) * shares).sum((0, 1))
 
 
 def _move_towards(running: Tensor, value: Vector, momentum: float | Tensor) -> None:
