@@ -14,6 +14,7 @@ Row = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 # For all contenders alike. Otherwise whichever one glibc happens to hand fresh pages pays for them.
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
+_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "KINETO_LOG_LEVEL": "6"}
 
 
 def mpiexec(ranks: int) -> list[str] | None:
@@ -35,6 +36,7 @@ def run_section(
             [*launcher, *worker, str(output), *only],
             env={
                 **_KEEP_FREED_MEMORY,
+                **_QUIET,
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
             },

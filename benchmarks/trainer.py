@@ -22,7 +22,7 @@ from dpar.train.config import load_config
 from dpar.train.loop import train
 from dpar.train.models import MODELS
 
-_STEPS, _BATCH = 40, 128
+_STEPS, _BATCH = 20, 128
 _forward_times: list[float] = []
 
 
@@ -44,7 +44,7 @@ def model(kind: str) -> nn.Module:
 def measure(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
     for kind in only or ["cnn", "mlp"]:
         loops = {"hand-written loop": _by_hand, "train command": _by_command}
-        times = np.zeros((2, max(3, rounds // 2)))
+        times = np.zeros((2, 2 * rounds))
         for round_ in range(times.shape[1]):
             for index in (0, 1) if round_ % 2 else (1, 0):
                 _forward_times.clear()

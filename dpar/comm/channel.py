@@ -15,7 +15,7 @@ from dpar.comm.backends.base import Backend, HostBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
 from dpar.comm.gpu import Gpu
-from dpar.comm.lanes import DirectLane, Lane, StreamLane, ThreadLane
+from dpar.comm.lanes import AlternatingLane, DirectLane, Lane, StreamLane, ThreadLane
 from dpar.comm.watch import report
 from dpar.comm.watch.group import Group, Wait
 from dpar.comm.watch.journal import Journal
@@ -190,7 +190,7 @@ class Channel:
                 self._lanes[on_gpu] = DirectLane(self.backend_for(gpu))
         return self._lanes[on_gpu]
 
-    def _thread_lane(self, mpi: "MPI.Intracomm") -> ThreadLane | None:
+    def _thread_lane(self, mpi: "MPI.Intracomm") -> Lane | None:
         from mpi4py import MPI
 
         from dpar.comm.backends.host import connect_host_backend
@@ -202,6 +202,6 @@ class Channel:
         if min(self.begin("background set-up", MPI.Query_thread())) < MPI.THREAD_MULTIPLE:
             return None
         with self.group.blocking():
-            lane = ThreadLane(connect, self.group)
-        supervisor().before_finalize.append(lane.close)
-        return lane
+            lanes = [ThreadLane(connect, self.group) for _ in range(1 if self.streaming else 2)]
+        supervisor().before_finalize += [lane.close for lane in lanes]
+        return AlternatingLane(lanes)

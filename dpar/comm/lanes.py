@@ -1,9 +1,10 @@
 """Lanes run allreduces in the order given, while the caller goes on computing."""
 
+import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dpar.comm.arrays import Buffer
@@ -127,3 +128,19 @@ class ThreadLane:
             if self._closed:
                 raise TimeoutError("the other ranks never joined a background allreduce")
             time.sleep(_BACKGROUND_NAP_S / 10 if self._awaited else _BACKGROUND_NAP_S)
+
+
+class AlternatingLane:
+    """Lanes that take turns, so that one fills the link while another is between messages."""
+
+    overlaps = True
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._lanes, self._turns = lanes, itertools.cycle(lanes)
+
+    def submit(self, buffer: Buffer, owner: object) -> None:
+        next(self._turns).submit(buffer, owner)
+
+    def drain(self) -> None:
+        for lane in self._lanes:
+            lane.drain()

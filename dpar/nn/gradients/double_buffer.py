@@ -12,7 +12,8 @@ from dpar.nn.gradients.tracked import Tracked
 class DoubleBuffer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._layout = Layout(channel, bucketed=False)
+        # A host's link need not wait until all is packed. A GPU packs all in one launch.
+        self._layout = Layout(channel, bucketed=channel.gpu is None)
         self._swaps = 0
         self._in_flight = b""
         self._arrived: dict[Tracked, Tensor] = {}

@@ -139,7 +139,7 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         """Stands for the memory, which the test itself keeps so that it cannot crash."""
 
     memory, owners, alive, dropped = [], weakref.WeakSet(), [], threading.Event()
-    allocate, backend = flat.allocate, comm._channel.lane_for(None)._backend
+    allocate, backend = flat.allocate, type(comm._channel.host)
 
     def watched_allocate(*arguments):
         memory.append(allocate(*arguments))
@@ -147,8 +147,9 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         return memory[-1][0], owner
 
     def slow_allreduce(*arguments, allreduce=backend.allreduce):
-        dropped.wait(5)
-        alive.append(len(owners))
+        if threading.current_thread() is not threading.main_thread():
+            dropped.wait(5)
+            alive.append(len(owners))
         allreduce(*arguments)
 
     with (
