@@ -1,9 +1,9 @@
 """Lanes run allreduces in the order given, while the caller goes on computing."""
 
-import itertools
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -24,8 +24,8 @@ class Lane(Protocol):
     def submit(self, buffer: Buffer, owner: object) -> None:
         """`owner` is kept alive, and with it the memory, until the allreduce has ended."""
 
-    def drain(self) -> None:
-        """Order the caller's later work after everything submitted."""
+    def drain(self, but_last: int = 0) -> None:
+        """Order the caller's later work after everything submitted, or at least all `but_last`."""
 
 
 class DirectLane:
@@ -39,7 +39,7 @@ class DirectLane:
     def submit(self, buffer: Buffer, owner: object) -> None:
         self._backend.allreduce(buffer, "sum")
 
-    def drain(self) -> None:
+    def drain(self, but_last: int = 0) -> None:
         """Everything submitted has finished."""
 
 
@@ -66,7 +66,7 @@ class StreamLane:
         with self._stream:
             self._backend.allreduce(buffer, "sum")
 
-    def drain(self) -> None:
+    def drain(self, but_last: int = 0) -> None:
         self._event.record(self._stream)
         self._gpu.current_stream().wait_event(self._event)
         self._owners.clear()
@@ -93,16 +93,17 @@ class ThreadLane:
         self._submitted += 1
         self._queue.put(buffer)
 
-    def drain(self) -> None:
+    def drain(self, but_last: int = 0) -> None:
         self._awaited = True
-        while self._finished < self._submitted and self._error is None:
+        while self._finished < self._submitted - but_last and self._error is None:
             with self._group.blocking():
                 self._idle.wait()
             self._idle.clear()
         self._awaited = False
         if self._error is not None:
             raise self._error
-        self._owners.clear()
+        if not but_last:
+            self._owners.clear()
 
     def close(self) -> None:
         """Finish what is in flight, since MPI must not be finalised under it."""
@@ -136,11 +137,12 @@ class AlternatingLane:
     overlaps = True
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
-        self._lanes, self._turns = lanes, itertools.cycle(lanes)
+        self._lanes = deque(lanes)  # The one that was used last comes first.
 
     def submit(self, buffer: Buffer, owner: object) -> None:
-        next(self._turns).submit(buffer, owner)
+        self._lanes.rotate()
+        self._lanes[0].submit(buffer, owner)
 
-    def drain(self) -> None:
-        for lane in self._lanes:
-            lane.drain()
+    def drain(self, but_last: int = 0) -> None:
+        for age, lane in enumerate(self._lanes):
+            lane.drain(len(range(age, but_last, len(self._lanes))))

@@ -46,15 +46,20 @@ class Overlap:
     def must_resend(self, tracked: Tracked, address: int) -> bool:
         return tracked in self._sent_from and self._sent_from[tracked] != _mark(tracked, address)
 
-    def finish(self) -> list[Part]:
-        """The parts whose means are now in the flat buffer."""
-        sent = self._plan[: self.started]
-        if sent and self._lane is not None:
-            with self._layout.scope(sent[0]):
-                self._lane.drain()
+    def wait_for(self, part: Part) -> bool:
+        """Whether `part` was sent. If so, its mean is now in the flat buffer."""
+        position = self._position.get(self._layout.tracked[part.indices[0]], self.started)
+        if position >= self.started or self._lane is None:
+            return False
+        with self._layout.scope(part):
+            self._lane.drain(but_last=self.started - position - 1)
+        return True
+
+    def finish(self) -> None:
+        if self.started:
+            self.wait_for(self._plan[self.started - 1])
         self.started, self._plan, self._position = 0, [], {}
         self._sent_from.clear()
-        return sent
 
     def plan_next(self, flags: bytes, regular: bool) -> None:
         """Collective. Ranks whose passes differ would only hold each other up, so get no plan."""

@@ -149,16 +149,16 @@ class Reducer:
         usual = None if stepping else self._survey_as_usual(gradients)
         mine, addresses = usual or self._survey(stepping)
         flags, regular = layout.combine(f"update {self._steps + 1}{self._rates}", mine)
-        sent = self._overlap.finish()
         present = set(flags)
         if any(flag & MISFIT for flag in present):
-            flags, sent = layout.rebuild(flags), []
+            self._overlap.finish()
+            flags = layout.rebuild(flags)
             self._by_id = {id(each.parameter()): each for each in layout.tracked}
             addresses = [each.address(each.gradient()) for each in layout.tracked]
 
-        averaged = {id(part) for part in sent}
-        for part in layout.parts:
-            self._average(part, flags, addresses, id(part) in averaged)
+        for part in layout.parts:  # Early buckets are unpacked while later ones still travel.
+            self._average(part, flags, addresses, self._overlap.wait_for(part))
+        self._overlap.finish()
         if not (usual and regular):
             gradients = self._complete(flags)
             plain = regular and present <= {0, DENSE} and DENSE in present
