@@ -250,6 +250,8 @@ def _make_dense(tracked: Tracked) -> int:
     """Give a dense gradient to a parameter that has one only on other ranks."""
     parameter = tracked.parameter()
     assert parameter is not None and tracked.form is not None
+    if parameter.grad is not None and parameter.grad.layout is torch.strided:
+        return 0  # It has no elements, and so no address.
     dense = tracked.form.new_gradient().zero_()
     parameter.grad = dense if parameter.grad is None else dense.add_(parameter.grad)
     return dense.data_ptr()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.oracle import ONCE, Parallel, Topic, exact, mlp, sgd
+from tests.support.oracle import ONCE, Parallel, Topic, collectives_of, exact, mlp, sgd
 
 topic = Topic()
 
@@ -180,3 +180,15 @@ def lazy_parameters_are_refused(comm):
     model = nn.LazyLinear(3)
     with pytest.raises(ValueError, match="weight is lazy; run the model once"):
         Parallel(comm).wrap(sgd(model), model)
+
+
+@topic.case(**ONCE)
+def a_parameter_with_no_elements_costs_no_extra_exchange(comm):
+    parameters = nn.ParameterList(torch.ones(size, device=comm.device) for size in (3, 0))
+    optimizer = Parallel(comm).wrap(sgd(parameters))
+    for _ in range(5):
+        optimizer.zero_grad()
+        sum(each.sum() for each in parameters).backward()
+        with collectives_of(comm) as labels:
+            optimizer.step()
+        assert not labels
