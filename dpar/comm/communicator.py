@@ -12,6 +12,7 @@ from dpar.comm.arrays import Buffer, buffer_of, contiguous, copy_back, empty_lik
 from dpar.comm.backends.base import OPERATIONS
 from dpar.comm.channel import Channel
 from dpar.comm.flat import FlatBuffer
+from dpar.comm.uncompiled import uncompiled
 
 Array = TypeVar("Array")
 Value = TypeVar("Value")
@@ -47,6 +48,7 @@ class Communicator:
     def __reduce__(self) -> str:
         raise TypeError("a communicator belongs to its process and cannot be pickled")
 
+    @uncompiled
     def allreduce(self, a: Array, op: str = "sum") -> Array:
         """Combine `a` over the ranks, in place. `op` is sum, prod, max or min."""
         dense = contiguous(a, writable=True)
@@ -58,6 +60,7 @@ class Communicator:
         copy_back(a, dense)
         return a
 
+    @uncompiled
     def broadcast(self, a: Array, root: int = 0) -> Array:
         """Overwrite `a` with the root's, in place."""
         self._check_root(root)
@@ -70,6 +73,7 @@ class Communicator:
             copy_back(a, dense)
         return a
 
+    @uncompiled
     def allgather(self, a: Array) -> Array:
         """A new array of shape `(size, *a.shape)` that holds every rank's `a`."""
         dense = contiguous(a)
@@ -79,6 +83,7 @@ class Communicator:
             self._channel.backend_for(buffer.gpu).allgather(buffer, buffer_of(result))
         return result
 
+    @uncompiled
     def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
         """Combine `a` over the ranks, and return this rank's equal part of its first dimension."""
         dense = contiguous(a)
@@ -95,6 +100,7 @@ class Communicator:
             self._channel.backend_for(buffer.gpu).reduce_scatter(buffer, buffer_of(result), op)
         return result
 
+    @uncompiled
     def mean_gradients(self, arrays: Iterable[Any]) -> None:
         """Replace each floating-point array by its mean over the ranks, in one packed exchange."""
         originals = list(arrays)
@@ -115,19 +121,23 @@ class Communicator:
         for array, working_copy in zip(originals, dense, strict=True):
             copy_back(array, working_copy)
 
+    @uncompiled
     def barrier(self) -> None:
         """Wait until every rank has called this."""
         self._channel.begin("barrier")
 
+    @uncompiled
     def broadcast_object(self, value: Value, root: int = 0) -> Value:
         """The root's `value`, which may be anything that pickles."""
         self._check_root(root)
         return self._channel.broadcast_object(value, root)
 
+    @uncompiled
     def allgather_object(self, value: Value) -> list[Value]:
         """Every rank's `value`, in rank order."""
         return self._channel.allgather_object(value)
 
+    @uncompiled
     def split(self, color: int, key: int = 0) -> "Communicator":
         """A communicator of the ranks that gave this `color`, ordered by `key` and then rank."""
         channel = self._channel

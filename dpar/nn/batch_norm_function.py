@@ -128,6 +128,7 @@ class _Normalize(torch.autograd.Function):
         return _normalized(input, weight, bias, batch) if input.numel() else torch.empty_like(input)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         needed = ctx.needs_input_grad[:3]

@@ -83,5 +83,6 @@ class SumOverRanks(torch.autograd.Function):
         return torch.as_tensor(total, device=tensor.device)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return SumOverRanks.apply(gradient, ctx.channel, f"{ctx.label} backward"), None, None

@@ -86,6 +86,7 @@ class _GlobalMean(torch.autograd.Function):
         return torch.as_tensor(mean, dtype=dtype, device=total.device)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         channel = ctx.channel
         if torch.is_grad_enabled() and not gradient.requires_grad:

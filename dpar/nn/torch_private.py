@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,20 +15,22 @@ current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:
     """Call from inside backward. Reentrant checkpointing nests one backward in another."""
+    torch.autograd.Variable._execution_engine.queue_callback(partial(_at_backward_end, callback))
 
-    def at_end() -> None:
-        enclosing_node = torch._C._current_autograd_node()
-        if enclosing_node is None:
-            callback()
-            return
 
-        def retry(*_: object) -> None:
-            handle.remove()
-            after_outermost_backward(callback)
+@torch.compiler.disable
+def _at_backward_end(callback: Callable[[], None]) -> None:
+    enclosing_node = torch._C._current_autograd_node()
+    if enclosing_node is None:
+        callback()
+        return
 
-        handle = enclosing_node.register_hook(retry)
+    @torch.compiler.disable
+    def retry(*_: object) -> None:
+        handle.remove()
+        after_outermost_backward(callback)
 
-    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+    handle = enclosing_node.register_hook(retry)
 
 
 def step_within(

@@ -121,6 +121,7 @@ class Wrapper:
         unowned = [each for each in self._bystanders if not each.optimizer]
         return self._reducer.paused(self._members + unowned)
 
+    @torch.compiler.disable
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         zero_grad(*args, **kwargs)
         self._adopt_new_parameters()

@@ -115,6 +115,7 @@ class Reducer:
         if not exchanged_since_last_step or any(each.local for each in members):
             self._exchange(members)
 
+    @torch.compiler.disable
     def _on_gradient(self, tracked: Tracked, parameter: Tensor) -> None:
         tracked.local = True
         if tracked.paused:

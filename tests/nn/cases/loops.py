@@ -247,6 +247,28 @@ def torch_compile(job):
     return compiled(job, "aot_eager")
 
 
+@topic.case(ranks=[2], only=["shm", "mpi"])
+@exact
+def a_whole_step_may_be_compiled(job):
+    width = 1100  # Too wide for the statistics to travel with the header.
+    model = job.place(nn.Sequential(nn.Linear(4, width, False), nn.BatchNorm1d(width)))
+    optimizer = job.wrap(sgd(model), model)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        with optimizer.no_sync():
+            job.loss(model(x), y).backward()
+        job.loss(model(x).tanh(), y).backward()
+        optimizer.step()
+        total = x.sum(0)
+        return 2 * (job.comm.allreduce(total) if isinstance(job, Parallel) else total)
+
+    if isinstance(job, Parallel):
+        torch.compiler.reset()
+        step = torch.compile(step, backend="aot_eager")
+    return model, [step(x, y) for x, y in job.batches()]
+
+
 @topic.case(ranks=[1], each=OPTIMIZERS)
 def on_one_rank_the_wrapper_changes_no_bit(comm, name):
     for shard in (False, True):
