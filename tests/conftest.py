@@ -12,6 +12,12 @@ _LACKS_PYDANTIC = importlib.util.find_spec("pydantic") is None
 collect_ignore = ["train", "test_predict.py"] if _LACKS_PYDANTIC else []
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The launch tests use no GPU, and import packages that a GPU node is unlikely to have."""
+    only_gpu = config.getoption("markexpr") == "gpu"
+    return True if only_gpu and collection_path.name == "launch" else None
+
+
 def pytest_report_header():
     return "pydantic is missing: the train command is NOT tested" if _LACKS_PYDANTIC else None
 
