@@ -1,4 +1,4 @@
-"""torch.compiler.disable, for code that must also run without torch."""
+"""torch.compiler.disable, for code that must not import torch, or its slow-loading compiler."""
 
 import sys
 from collections.abc import Callable

@@ -9,6 +9,8 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from dpar.comm.uncompiled import uncompiled
+
 BatchNorm = _BatchNorm
 current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
@@ -18,14 +20,14 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(partial(_at_backward_end, callback))
 
 
-@torch.compiler.disable
+@uncompiled
 def _at_backward_end(callback: Callable[[], None]) -> None:
     enclosing_node = torch._C._current_autograd_node()
     if enclosing_node is None:
         callback()
         return
 
-    @torch.compiler.disable
+    @uncompiled
     def retry(*_: object) -> None:
         handle.remove()
         after_outermost_backward(callback)
