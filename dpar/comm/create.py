@@ -95,10 +95,11 @@ def _choose_gpu(
         if channel.rank != channel.local_ranks[0]:
             return []
         claim = devices.lock_gpu if lock else lambda gpu: True
-        return devices.assign_gpus(usable, share=not nccl, claim=claim)
+        return devices.assign_gpus(usable, share=share, claim=claim)
 
     channel.together("start-up", check)
     usable = _from_this_host(channel, devices.without(visible, excluded))
+    share = not nccl or devices.pose_as_hosts(_from_this_host(channel, devices.nccl_host_id()))
     assigned = _from_this_host(channel, channel.together("start-up", assign))[0]
     return visible.index(assigned[channel.local_ranks.index(channel.rank)])
 

@@ -83,6 +83,15 @@ def assign_gpus(
     return [chosen[rank] for rank in range(len(usable))]
 
 
+def nccl_host_id() -> str:
+    return os.environ.get("NCCL_HOSTID", "")
+
+
+def pose_as_hosts(host_ids: Sequence[str]) -> bool:
+    """Whether NCCL takes each of these ranks for a host of its own, and so lets them share GPUs."""
+    return all(host_ids) and len(set(host_ids)) == len(host_ids)
+
+
 def without(gpus: Sequence[str], excluded: Collection[int]) -> list[str]:
     return [gpu for index, gpu in enumerate(gpus) if index not in excluded]
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -87,6 +88,24 @@ devices.visible_gpus = lambda: ["a"]
 def test_more_ranks_than_gpus(tmp_path):
     result = launch.run(2, "-c", ONE_GPU + START, cwd=tmp_path)
     assert_trap(result, tmp_path, "2 ranks on this host need a GPU each, but only 1")
+
+
+@pytest.mark.parametrize("mpi", ["default", "openmpi"])
+def test_ranks_that_pose_as_hosts_share_a_gpu_under_nccl(mpi):
+    program = """
+import dpar
+comm = dpar.create_communicator("nccl")
+devices = comm.allgather_object(comm.device)
+comm.rank or print(comm.backend, *devices)
+"""
+    with mock.patch("torch.cuda.device_count", return_value=1):
+        result = launch.run(2, "-c", ONE_GPU + program, mpi=mpi, share_gpu=True)
+    assert result.succeeded().stdout == "nccl cuda:0 cuda:0\n"
+
+
+@pytest.mark.parametrize("host_ids", [["a", "a"], ["a", ""], ["a", "b", "a"]])
+def test_every_rank_needs_a_host_id_of_its_own_to_share(host_ids):
+    assert not devices.pose_as_hosts(host_ids)
 
 
 def test_gpus_go_by_local_rank_and_arrays_by_nccl():
