@@ -1,11 +1,7 @@
 """The shipped memcpy.cu, built for the host under the sanitizers, against the CPU twin."""
 
 import io
-import os
-import shutil
 import struct
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,22 +21,15 @@ from tests.kernels.cases import (
     random_values,
     run,
 )
-from tests.kernels.toolkit import wheel_file
+from tests.kernels.toolkit import build_for_host, run_driver, wheel_file
 
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    if shutil.which("g++") is None:
-        pytest.skip("g++ is not installed")
     wheel_file("nvidia-cuda-crt", "crt/host_defines.h")
     wheel_file("nvidia-cuda-cccl", "nv/target")
     headers = wheel_file("nvidia-cuda-runtime", "cuda_fp16.h").parent
-    program = tmp_path_factory.mktemp("memcpy") / "driver"
-    flags = ["-std=c++17", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    includes = ["-isystem", headers, "-I", Path(cuda.__file__).parent]
-    source = Path(__file__).with_name("host_driver.cpp")
-    subprocess.run(["g++", *flags, *includes, source, "-o", program], check=True)
-    return program
+    return build_for_host("host_driver.cpp", tmp_path_factory.mktemp("memcpy"), [headers])
 
 
 def run_on_host(driver, case, kernel, skipped_bytes=None):
@@ -54,15 +43,7 @@ def run_on_host(driver, case, kernel, skipped_bytes=None):
     codes = KERNELS.index(kernel), DTYPES.index(case.flat_dtype)
     launch = struct.pack("5qd", *codes, cuda.THREADS, len(chunks), len(layouts) - 1, case.scale)
     arrays = chunks, np.array(layouts, np.int64), *present
-    finished = subprocess.run(
-        [driver],
-        input=launch + b"".join(array.tobytes() for array in arrays),
-        capture_output=True,
-        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
-        timeout=60,
-    )
-    assert finished.returncode == 0, finished.stderr.decode()
-    output = io.BytesIO(finished.stdout)
+    output = io.BytesIO(run_driver([driver], launch + b"".join(a.tobytes() for a in arrays)))
     return [
         None if buffer is None else np.frombuffer(output.read(buffer.nbytes), buffer.dtype)
         for buffer in case.buffers

@@ -1,15 +1,95 @@
-"""Finds the parts of CUDA that work without a GPU."""
+"""Compiles and runs the shipped kernels with the parts of CUDA that work without a GPU."""
 
+import os
+import re
+import shutil
+import subprocess
 from importlib import metadata
+from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+ARCHITECTURES = ("sm_80", "sm_90")
 
 
 def wheel_file(distribution, name):
     """The path of a file in an installed wheel. Skips the test if the wheel is absent."""
     try:
-        files = metadata.files(distribution)
+        installed = metadata.files(distribution)
     except metadata.PackageNotFoundError:
         pytest.skip(f"{distribution} is not installed: it comes with the dev extra")
-    return next(Path(file.locate()) for file in files if file.match(name))
+    return next(Path(file.locate()) for file in installed if file.match(name))
+
+
+def _nvrtc():
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    try:
+        nvrtc.getVersion()  # CuPy loads the library on the first call.
+    except RuntimeError as error:
+        pytest.skip(f"CuPy cannot load NVRTC: {error}")
+    return nvrtc
+
+
+def compile_for_gpu(source, names, architecture, header_folders=()):
+    """For each kernel: its PTX, the types of its parameters, and what the assembler said of it."""
+    nvrtc = _nvrtc()
+    # RawModule cannot compile without a device. These are the options that it would pass.
+    options = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
+    options += (f"-arch={architecture}", *(f"-I{folder}" for folder in header_folders))
+    options += ("--ptxas-options=--verbose",)
+    if nvrtc.getVersion() >= (12, 9):
+        # Where there is a driver, these cache their output, and a hit has no assembler's report.
+        options += ("--no-cache",)
+    program = nvrtc.createProgram(source, "kernels.cu", (), ())
+    try:
+        for name in names:
+            nvrtc.addNameExpression(program, name)
+        try:
+            nvrtc.compileProgram(program, options)
+        except nvrtc.NVRTCError:
+            pytest.fail(nvrtc.getProgramLog(program))
+        assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+        ptx, log = nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
+        symbols = {name: nvrtc.getLoweredName(program, name) for name in names}
+    finally:
+        nvrtc.destroyProgram(program)
+    assert "warning" not in log
+    assert ".func" not in ptx, "code outside the kernels would escape the checks on their PTX"
+    return {name: _kernel(symbol, ptx, log) for name, symbol in symbols.items()}
+
+
+def _kernel(symbol, ptx, log):
+    body = ptx.split(f".entry {symbol}(")[1].split(".entry ")[0]
+    return SimpleNamespace(
+        ptx=body,
+        parameters=re.findall(r"\.param \.(\w+)", body),
+        report=log.split(f"entry function '{symbol}'")[1].split("entry function")[0],
+    )
+
+
+def build_for_host(driver_name, folder, header_folders=()):
+    """Build one of the C++ drivers beside this file under the sanitizers, and return its path."""
+    if shutil.which("g++") is None:
+        pytest.skip("g++ is not installed")
+    flags = ["-std=c++17", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags += [f"-I{files('dpar.kernels')}", *(f"-isystem{path}" for path in header_folders)]
+    program = folder / "driver"
+    subprocess.run(
+        ["g++", *flags, Path(__file__).with_name(driver_name), "-o", program], check=True
+    )
+    return program
+
+
+def run_driver(command, stdin):
+    """What a driver writes to stdout. A sanitizer's report fails the test."""
+    finished = subprocess.run(
+        command,
+        input=stdin,
+        capture_output=True,
+        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        timeout=60,
+    )
+    assert finished.returncode == 0, finished.stderr.decode()
+    return finished.stdout
