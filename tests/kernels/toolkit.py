@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from importlib import metadata
+from importlib import metadata, util
 from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,8 +23,20 @@ def wheel_file(distribution, name):
     return next(Path(file.locate()) for file in installed if file.match(name))
 
 
+def cuda_header_folders():
+    """Where cuda_fp16.h is: in NVIDIA's wheels for any CUDA release, in conda, or in a toolkit."""
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+    runtime = pathfinder.find_nvidia_header_directory("cudart")
+    if runtime is None:
+        pytest.skip("CUDA's headers are not installed: they come with the dev extra")
+    return [runtime]
+
+
 def _nvrtc():
-    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    if util.find_spec("cupy") is None:
+        pytest.skip("CuPy is not installed: it comes with the dev extra")
+    from cupy_backends.cuda.libs import nvrtc
+
     try:
         nvrtc.getVersion()  # CuPy loads the library on the first call.
     except RuntimeError as error:
