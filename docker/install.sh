@@ -10,6 +10,8 @@ case "${1:-}" in
 cpu) ;;
 cuda)
     packages+=(ibverbs-providers libibverbs1) # NCCL loads these for InfiniBand and RoCE.
+    # Triton builds a C extension at run time, even for some of torch's eager operations.
+    packages+=(gcc libc6-dev python3-dev)
     extras+=,cuda13
     ;;
 *)

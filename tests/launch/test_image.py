@@ -35,6 +35,24 @@ def test_shell_scripts_pass_the_linter():
     lint("shellcheck", *tools, *others)
 
 
+def debian_packages(variant, tools):
+    """What install.sh asks apt for. It stops there, and finds no program that changes anything."""
+    for name in ("dirname", "realpath"):
+        (tools / name).symlink_to(shutil.which(name))
+    (tools / "apt-get").write_text('#!/bin/sh\n[ "$1" = update ] || { echo "$@"; exit 42; }\n')
+    (tools / "apt-get").chmod(0o755)
+    command = [shutil.which("bash"), ROOT / "docker/install.sh", variant]
+    result = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True)
+    assert result.returncode == 42, result.stderr
+    return set(result.stdout.split())
+
+
+@pytest.mark.parametrize(("variant", "has_triton"), [("cpu", False), ("cuda", True)])
+def test_only_the_cuda_image_has_what_triton_compiles_with(tmp_path, variant, has_triton):
+    needed = {"gcc", "libc6-dev", "python3-dev"}  # The compiler, stdlib.h and Python.h.
+    assert debian_packages(variant, tmp_path) & needed == (needed if has_triton else set())
+
+
 def probe(path, limit_s):
     command = [sys.executable, TOOLS / "dpar-alive", path, str(limit_s)]
     return subprocess.run(command, capture_output=True, text=True)
