@@ -15,6 +15,13 @@ ROOT = Path(__file__).parents[1]
 # For all contenders alike. Otherwise whichever one glibc happens to hand fresh pages pays for them.
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 _QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "KINETO_LOG_LEVEL": "6"}
+# Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
+OPEN_MPI_VARIABLES = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+}
 
 
 def mpiexec(ranks: int) -> list[str] | None:
