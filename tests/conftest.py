@@ -1,4 +1,6 @@
+import functools
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -7,19 +9,17 @@ from hypothesis import settings
 settings.register_profile("dpar", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("dpar")
 
-# A GPU node may lack the train command's packages. The rest of `make gpu-check` still runs there.
-_LACKS_PYDANTIC = importlib.util.find_spec("pydantic") is None
-collect_ignore = ["train", "test_predict.py"] if _LACKS_PYDANTIC else []
+
+@functools.cache
+def _may_have_gpu_tests(path):
+    return re.search(r"mark\.gpu|_on_gpu", path.read_text(encoding="utf-8"))
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The launch tests use no GPU, and import packages that a GPU node is unlikely to have."""
-    only_gpu = config.getoption("markexpr") == "gpu"
-    return True if only_gpu and collection_path.name == "launch" else None
-
-
-def pytest_report_header():
-    return "pydantic is missing: the train command is NOT tested" if _LACKS_PYDANTIC else None
+    """Files without GPU tests may import packages that a GPU node lacks."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return None if _may_have_gpu_tests(collection_path) else True
+    return None
 
 
 def pytest_addoption(parser):
@@ -34,12 +34,16 @@ def _why_no_gpu():
     return None
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
+    for item in gpu_tests:
+        if not _may_have_gpu_tests(item.path):
+            raise pytest.UsageError(f"`-m gpu` would miss {item.nodeid}: end its name in _on_gpu")
     reason = _why_no_gpu()
     if reason is None:
         return
     if config.getoption("--require-gpu"):
         raise pytest.UsageError(f"cannot run the gpu tests: {reason}")
-    for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason=reason))
+    for item in gpu_tests:
+        item.add_marker(pytest.mark.skip(reason=reason))
