@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint dev gpu-check
+.PHONY: train test lint dev gpu-sim gpu-kit gpu-check
 
 train: $(VENV)/.train
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m dpar.train configs/digits.yaml
@@ -13,6 +13,10 @@ test: dev
 	$(BIN)/python -m pytest -m lockstep
 	$(BIN)/python -m pytest -m 'not lockstep' --numprocesses 2 --dist loadfile
 
+# The train command on the simulated GPU. `make test` includes it.
+gpu-sim: dev
+	$(BIN)/python -m pytest tests/train/test_on_simulated_gpu.py
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -20,10 +24,13 @@ lint: dev
 
 dev: $(VENV)/.dev
 
-# Installs nothing: GPU nodes often have no network, and bring their own torch and CuPy.
+# These two take options in ARGS; see docs/gpu-check.md. A GPU node brings its own torch and CuPy,
+# and often has no network, so the check takes whatever else it lacks from the kit.
+gpu-kit: | $(BIN)/python
+	$(BIN)/python -m tests.gpu_check.kit $(ARGS)
+
 gpu-check:
-	$(PYTHON) -m pytest -m gpu --require-gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m tests.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
