@@ -1,0 +1,64 @@
+"""What each training step costs. The counts do not depend on timing, so tests can assert them."""
+
+import atexit
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+
+@dataclasses.dataclass
+class Counts:
+    operations: int = 0  # Kernels, copies and NCCL calls. One torch operation counts once.
+    host_synchronisations: int = 0
+    bytes_sent: int = 0  # By this rank, if NCCL uses a ring.
+    peak_memory: int = 0  # Allocated bytes, torch's and CuPy's together.
+    buckets: int = 0  # Reductions that backward starts from hooks, rather than from a layer.
+    early_buckets: int = 0  # Those after which backward still launched a layer's kernel.
+
+
+steps = []
+current = Counts()
+allocated = 0
+
+
+def place_in_backward():
+    """Replaced once torch is loaded. Gives "layer", "hook", or None outside backward."""
+
+
+def add_operation(is_reduction=False):
+    current.operations += 1
+    place = place_in_backward()
+    if place == "layer":
+        current.early_buckets += _unclassified.pop("buckets", 0)
+    elif place is None:
+        _unclassified.clear()
+    elif is_reduction:
+        current.buckets += 1
+        _unclassified["buckets"] = _unclassified.get("buckets", 0) + 1
+
+
+_unclassified = {}
+
+
+def add_memory(nbytes):
+    global allocated
+    allocated += nbytes
+    current.peak_memory = max(current.peak_memory, allocated)
+
+
+def end_step():
+    """Called as an optimizer's step returns."""
+    global current
+    steps.append(current)
+    current = Counts(peak_memory=allocated)
+    _unclassified.clear()
+
+
+@atexit.register
+def _write():
+    if steps and (folder := os.environ.get("DPAR_SIMULATED_GPU_COUNTS")):
+        rank = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", "0")
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        rows = "".join(json.dumps(dataclasses.asdict(step)) + "\n" for step in steps)
+        Path(folder, f"rank-{rank}.jsonl").write_text(rows)

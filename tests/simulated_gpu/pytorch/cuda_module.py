@@ -1,0 +1,212 @@
+"""The functions and classes of torch.cuda, over the simulated GPU."""
+
+import itertools
+import warnings
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tests.simulated_gpu import counts, device, driver, memory, streams
+from tests.simulated_gpu.pytorch import shim
+from tests.simulated_gpu.streams import locked
+
+_POOL_SIZE = 32  # torch hands out the same streams in turn.
+_CAPTURE_MODES = ("global", "thread_local", "relaxed")
+
+_state = SimpleNamespace(is_initialized=False, sync_debug_mode="default")
+_generators = defaultdict(lambda: [0, 0])  # A seed and an offset for each GPU, as Philox has.
+_streams_made = itertools.count()
+
+
+def index_of(place=None):
+    index = place if place is None or isinstance(place, int) else torch.device(place).index
+    return device.current() if index is None else index
+
+
+@contextmanager
+def selected(place):
+    outer = device.current()
+    device.make_current(index_of(place))
+    try:
+        yield
+    finally:
+        device.make_current(outer)
+
+
+def host_waits_for(stream):
+    """The wait inside `.item()` and its like."""
+    if _state.sync_debug_mode == "error":
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if _state.sync_debug_mode == "warn":
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    device.synchronize(stream.point())
+
+
+def next_seed(index):
+    _generators[index][1] += 4
+    return hash(tuple(_generators[index])) % (1 << 63)
+
+
+@cache
+def _pooled_stream(index, turn):
+    return streams.create(index).handle
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0, *, handle=None):
+        index = index_of(device)
+        if handle is None:
+            handle = _pooled_stream(index, next(_streams_made) % _POOL_SIZE)
+        return super().__new__(cls, stream_id=handle, device_index=index, device_type=1)
+
+    @property
+    def cuda_stream(self):
+        return self.stream_id
+
+    def __cuda_stream__(self):
+        return 0, self.stream_id
+
+    @property
+    def _queue(self):
+        return streams.find(self.device_index, self.stream_id)
+
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        event.wait(self)
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
+    def query(self):
+        return self.record_event().query()
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
+
+class Event:
+    def __init__(self, enable_timing=False, blocking=False):
+        self._point = None
+
+    @locked
+    def record(self, stream=None):
+        self._point = (stream or current_stream())._queue.point()
+
+    @locked
+    def wait(self, stream=None):
+        if self._point is not None:
+            (stream or current_stream())._queue.wait_for(self._point)
+
+    @locked
+    def query(self):
+        if (status := device.query(self._point)) not in (device.SUCCESS, device.NOT_READY):
+            raise RuntimeError(f"CUDA error {status}")
+        return status == device.SUCCESS
+
+    @locked
+    def synchronize(self):
+        device.synchronize(*filter(None, [self._point]))
+
+
+class CUDAGraph:
+    @locked
+    def replay(self):
+        self._capture.replay(current_stream()._queue)
+
+
+@contextmanager
+def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
+    synchronize()
+    stream = stream or Stream()
+    with torch.cuda.stream(stream):
+        with streams.lock:
+            mode = _CAPTURE_MODES.index(capture_error_mode)
+            cuda_graph._capture = device.Capture(stream._queue, mode)
+        try:
+            yield
+        finally:
+            locked(cuda_graph._capture.end)()
+
+
+def current_stream(device=None):
+    return Stream(device, handle=shim.library.get_stream(index_of(device)))
+
+
+@locked
+def synchronize(place=None):
+    device.synchronize_all(index_of(place))
+
+
+def _lazy_init():
+    if not driver.visible():
+        raise RuntimeError("No CUDA GPUs are available")
+    _state.is_initialized = True
+
+
+def _exchange_device(index):
+    outer = device.current()
+    if index >= 0:
+        _lazy_init()
+        device.make_current(index)
+    return outer if index >= 0 else -1
+
+
+def _seed(indices, seed):
+    _generators.update({index: [int(seed) % (1 << 63), 0] for index in indices})
+
+
+def _set_rng_state(new_state, device="cuda"):
+    _generators[index_of(device)] = new_state.cpu().view(torch.int64).tolist()
+
+
+def _properties(device=None):
+    return SimpleNamespace(name=driver.NAME, major=9, minor=0, total_memory=memory.CAPACITY)
+
+
+_REPLACEMENTS = {
+    **{each.__name__: each for each in (Stream, Event, CUDAGraph, graph, current_stream)},
+    **{each.__name__: each for each in (synchronize, _lazy_init, _exchange_device)},
+    "is_available": lambda: bool(driver.visible()),
+    "is_initialized": lambda: _state.is_initialized,
+    "device_count": lambda: len(driver.visible()),
+    "current_device": lambda: device.current(),
+    "set_device": lambda place: _exchange_device(index_of(place)),
+    "_maybe_exchange_device": lambda index: _exchange_device(index),
+    "default_stream": lambda device=None: Stream(device, handle=0),
+    "set_stream": lambda stream: shim.library.set_stream(stream.device_index, stream.stream_id),
+    "is_current_stream_capturing": lambda: current_stream()._queue.capture is not None,
+    "set_sync_debug_mode": lambda mode: setattr(_state, "sync_debug_mode", mode),
+    "manual_seed": lambda seed: _seed([device.current()], seed),
+    "manual_seed_all": lambda seed: _seed(range(len(driver.visible())), seed),
+    "get_rng_state": lambda device="cuda": torch.tensor(_generators[index_of(device)]).view(
+        torch.uint8
+    ),
+    "set_rng_state": _set_rng_state,
+    "get_device_properties": _properties,
+    "is_bf16_supported": lambda including_emulation=True: True,
+    "memory_allocated": locked(lambda device=None: counts.allocated),
+    "mem_get_info": lambda device=None: (memory.CAPACITY - counts.allocated, memory.CAPACITY),
+    "empty_cache": lambda: None,
+}
+
+
+def _place_in_backward():
+    if torch._C._current_graph_task_id() < 0:
+        return None
+    node = torch._C._current_autograd_node()
+    return "hook" if node is None or node.name().endswith("AccumulateGrad") else "layer"
+
+
+def install():
+    vars(torch.cuda).update(_REPLACEMENTS)
+    torch.backends.cudnn.enabled = False
+    counts.place_in_backward = _place_in_backward
+    register_optimizer_step_post_hook(locked(lambda *arguments: counts.end_step()))
