@@ -155,8 +155,8 @@ def _backward(
         layout = _memory_format(input)
         input, gradient = (each.contiguous(memory_format=layout) for each in (input, gradient))
         _, weight_gradient, bias_gradient = torch.ops.aten.native_batch_norm_backward.default(
-            gradient, input, weight, None, None, mean, inverse_std, True, batch.eps,
-            [False, True, True],
+            _for_summing(gradient), _for_summing(input), weight, None, None, mean, inverse_std,
+            True, batch.eps, [False, True, True],
         )  # fmt: skip
     else:
         weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(weight)
@@ -183,6 +183,13 @@ def _backward(
         result = _normalized(input, slope, offset, batch)
         result.addcmul_(gradient, as_tensor(_per_channel(scale, input), dtype))
     return result, weight_gradient, bias_gradient
+
+
+def _for_summing(tensor: Tensor) -> Tensor:
+    """Of CUDA's kernels for 16 bits, only the channels-last one keeps its sums in float32."""
+    if tensor.is_cpu or tensor.itemsize > 2:
+        return tensor
+    return tensor.movedim(1, -1).contiguous().flatten(0, -2)
 
 
 def _differentiable_backward(

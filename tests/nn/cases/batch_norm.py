@@ -25,7 +25,7 @@ def random_inputs(comm, shapes):
     return [torch.randn(shape, dtype=torch.float64).to(comm.device) for shape in shapes]
 
 
-def run_layers(comm, inputs, layer_dtype=torch.float64, **options):
+def run_layers(comm, inputs, layer_dtype=torch.float64, gradient_for=torch.randn_like, **options):
     """dpar's results on `inputs[rank]`, and those of torch in float64 on all the inputs' values."""
     channels = inputs[0].shape[1]
     plain = nn.BatchNorm1d(channels, **options).to(comm.device, torch.float64)
@@ -35,7 +35,7 @@ def run_layers(comm, inputs, layer_dtype=torch.float64, **options):
     layer.load_state_dict(plain.state_dict())
     lengths = [len(rows(each)) for each in inputs]
     for _ in range(2):
-        upstream = [torch.randn_like(each) for each in inputs]
+        upstream = [gradient_for(each) for each in inputs]
         x = inputs[comm.rank].clone().requires_grad_()
         output = layer(x)
         output.backward(upstream[comm.rank])
@@ -114,6 +114,21 @@ def half_input_with_more_values_than_fp16_can_count(comm, name):
         torch.testing.assert_close(
             getattr(layer, name), getattr(plain, name).float(), rtol=limit, atol=0
         )
+
+
+@topic.case(ranks=[2, 3], each=["float16", "bfloat16"])
+def a_scaled_loss_gives_sums_that_16_bits_cannot_hold(comm, name):
+    for shape in [(4, 3, 500), (4, 3, 25, 20), (4, 3, 5, 5, 20), (2000, 3)]:
+        inputs = [
+            each.to(getattr(torch, name)) for each in random_inputs(comm, [shape] * comm.size)
+        ]
+        (*_, layer), (*_, plain) = run_layers(
+            comm, inputs, torch.float32, lambda x: 256 * (1 + x + torch.rand_like(x))
+        )
+        for actual, expected in zip(layer.parameters(), plain.parameters(), strict=True):
+            assert expected.grad.min() > 4 * torch.finfo(torch.float16).max
+            limit = math.sqrt(2000) * torch.finfo(torch.float32).eps
+            torch.testing.assert_close(actual.grad, expected.grad.float(), rtol=limit, atol=0)
 
 
 OPTIONS = {"momentum": None, "affine": False, "track_running_stats": False, "eps": 0.5}
@@ -202,7 +217,7 @@ def the_host_never_waits_for_the_gpu(comm):
             output.square().sum().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(output, F.batch_norm(x, None, None, training=True))
+    torch.testing.assert_close(output, F.batch_norm(x, None, None, weight, bias, training=True))
 
 
 @topic.case(**FEW)
