@@ -53,7 +53,8 @@ def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
     side = torch.cuda.Stream(device)
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cuda:
+        # Only dense tensors have `record_stream`, so the others take the caller's stream.
+        if tensor.is_cuda or tensor.layout is not torch.strided or tensor.is_nested:
             return tensor.to(device)
         main = torch.cuda.current_stream(device)
         with torch.cuda.stream(side):
@@ -65,3 +66,6 @@ def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
         moved = map_batch(move, batch)
         torch.cuda.current_stream(device).wait_stream(side)
         yield moved
+        # The next batch may be put in the same pinned memory. The copies have nearly always ended.
+        if not side.query():
+            side.synchronize()

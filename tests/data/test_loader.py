@@ -201,6 +201,40 @@ def a_data_set_may_grow_between_epochs(comm):
     assert global_batches(comm, loader) == [[0, 1], [2]]
 
 
+@suite.case(**ONCE, each=["to_sparse", "to_sparse_csr"])
+def batches_may_be_sparse(comm, method):
+    def collate(rows):
+        return getattr(torch.stack(rows), method)()
+
+    (batch,) = dpar.create_loader(list(torch.eye(4)), comm, 4, collate_fn=collate)
+    assert (batch.device, batch.layout) == (
+        torch.device(comm.device),
+        collate([torch.eye(1)[0]]).layout,
+    )
+    assert batch.cpu().to_dense().tolist() == torch.eye(4).chunk(2)[comm.rank].tolist()
+
+
+@suite.case(only=[], ranks=[1, 2], each=["the default stream", "another", "a new one each step"])
+def a_loop_that_never_waits_reads_whole_batches_on(comm, which):
+    """Each batch is freed while the work on it is still queued."""
+    stream = torch.cuda.current_stream() if which == "the default stream" else torch.cuda.Stream()
+    batches, sums = iter(dpar.create_loader(numbers(40), comm, 4)), []
+    for _ in range(10):
+        with torch.cuda.stream(torch.cuda.Stream() if which == "a new one each step" else stream):
+            sums.append(next(batches)[0].sum())
+    torch.cuda.synchronize()
+    assert comm.allreduce(torch.stack(sums)).tolist() == list(range(6, 160, 16))
+
+
+@suite.case(only=[], ranks=[1])
+def a_collate_function_may_refill_one_pinned_buffer(comm):
+    buffer = torch.zeros(2, dtype=torch.int64).pin_memory()
+    loader = dpar.create_loader(
+        range(6), comm, 2, collate_fn=lambda s: buffer.copy_(torch.tensor(s))
+    )
+    assert torch.cat(list(loader)).tolist() == list(range(6))
+
+
 @suite.case(**ONCE)
 def misuse_is_named(comm):
     for dataset, options, text in [
