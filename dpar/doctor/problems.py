@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dpar.comm.devices import assign_gpus
+from dpar.comm.devices import assign_gpus, pose_as_hosts
 from dpar.doctor.facts import Facts
 from dpar.doctor.wording import cuda, numbered, size
 from dpar.errors import JobError
@@ -49,8 +49,9 @@ def judge_gpus(everyone: Sequence[Facts]) -> Findings:
             findings[problem].append(facts.rank)
     for host in dict.fromkeys(facts.host for facts in with_gpus):
         neighbours = [facts for facts in with_gpus if facts.host == host]
+        share = pose_as_hosts([facts.variables.get("NCCL_HOSTID", "") for facts in neighbours])
         try:
-            assign_gpus([list(facts.gpus) for facts in neighbours], share=False)
+            assign_gpus([list(facts.gpus) for facts in neighbours], share=share)
         except JobError as error:
             findings[Problem(str(error))] += [facts.rank for facts in neighbours]
     versions = [{"CuPy": facts.cupy, "NCCL": facts.nccl} for facts in with_gpus]

@@ -50,8 +50,12 @@ def job(ranks=ALL, **changes):
             replace(each, gpus={f"{each.rank}": "H100"}, cpus={each.rank}, cores={f"{each.rank}"})
             for each in job()
         ],
+        [
+            replace(each, gpus={"first": "H100"}, variables={"NCCL_HOSTID": f"{each.rank}"})
+            for each in job()
+        ],
     ],
-    ids=["gpus", "cpus", "hidden", "just enough", "infiniband", "new driver", "one each"],
+    ids=["gpus", "cpus", "hidden", "just enough", "infiniband", "new driver", "one each", "shared"],
 )
 def test_a_healthy_job_has_no_problem(everyone):
     assert judge(everyone) == {}
@@ -95,6 +99,7 @@ def test_a_problem_of_one_host_is_named_with_its_ranks_and_fix(changes, cause, f
         ({"nccl": None}, "no NCCL", "extra"),
         ({"variables": {"NCCL_COMM_BLOCKING": "0"}}, "NCCL_COMM_BLOCKING=0", "Unset"),
         ({"gpus": {"first": "H100"}}, "need a GPU each", "fewer ranks"),
+        ({"gpus": {"first": "H100"}, "variables": {"NCCL_HOSTID": "a"}}, "a GPU each", "fewer"),
     ],
 )
 def test_a_gpu_problem_is_named_with_its_fix_and_keeps_nccl_from_starting(changes, cause, fix):
