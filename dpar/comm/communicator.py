@@ -169,7 +169,10 @@ class Communicator:
             )
 
     def _flat_buffer_for(self, buffers: list[Buffer]) -> FlatBuffer:
-        key = tuple(buffer[1:] for buffer in buffers)
+        gpu = buffers[0].gpu
+        # Nothing orders two streams, so they cannot share a buffer.
+        stream = None if gpu is None else self._channel.gpu_at(gpu).current_stream()
+        key = (stream, *(buffer[1:] for buffer in buffers))
         if key not in self._flat_buffers:
             if len(self._flat_buffers) == _LAYOUTS_KEPT:
                 del self._flat_buffers[next(iter(self._flat_buffers))]

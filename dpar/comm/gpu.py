@@ -1,5 +1,6 @@
 """The few CUDA services that the communicator needs, through CuPy."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,6 +10,9 @@ import numpy as np
 
 from dpar.comm.arrays import Buffer, is_tensor
 
+_CUDA_ERROR_NOT_READY = 600
+_CAPTURE_MODE_RELAXED = 2
+
 
 class Gpu:
     def __init__(self, index: int) -> None:
@@ -16,6 +20,7 @@ class Gpu:
 
         self.index = index
         self._cupy = cupy
+        self._driver = ctypes.CDLL("libcuda.so.1")
         self._pinned: Any = None
         self._pinned_bytes = 0
         self._torch_streams: dict[int, Any] = {}
@@ -48,14 +53,37 @@ class Gpu:
     def event(self) -> Any:
         return self._cupy.cuda.Event(block=False, disable_timing=True)
 
+    def has_finished(self, event: Any) -> bool:
+        """Unlike `event.done`, this raises if the GPU has failed."""
+        runtime = self._cupy.cuda.runtime
+        status = runtime.eventQuery(event.ptr)
+        if status and status != _CUDA_ERROR_NOT_READY:
+            raise runtime.CUDARuntimeError(status)
+        return not status
+
+    @contextmanager
+    def sparing_captures(self) -> Iterator[None]:
+        """Without this, a query on any thread invalidates a CUDA graph that is being captured."""
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
     def zeros(self, elements: int, dtype: np.dtype) -> tuple[Buffer, Any]:
-        """New device memory, and the object that owns it."""
+        """New device memory for the current stream, and the object that owns it.
+
+        It comes from that stream's pool, so the owner may be dropped while the stream uses it.
+        """
         torch = sys.modules.get("torch")
-        if torch is not None and torch.cuda.is_initialized():
+        if (
+            torch
+            and torch.cuda.is_initialized()
+            and self._torch_stream().ptr == self.current_stream().ptr
+        ):
             # After backward, torch's cache may hold all the free memory, out of CuPy's reach.
             tensor = torch.zeros(elements * dtype.itemsize, dtype=torch.uint8, device=self.index)
-            # The caller may be on another stream.
-            self.current_stream().wait_event(self._torch_stream().record())
             return Buffer(tensor.data_ptr(), elements, dtype, self.index), tensor
         owner = self._cupy.zeros(elements * dtype.itemsize, np.uint8)
         return Buffer(owner.data.ptr, elements, dtype, self.index), owner

@@ -1,1 +1,1 @@
-"""memcpy_gather and memcpy_scatter: many tensors to and from one flat buffer."""
+"""CUDA kernels and their CPU twins. Most move many tensors to and from one flat buffer."""

@@ -31,6 +31,21 @@ def allreduce_combines_in_place(comm, name):
         assert torch.equal(mine.double(), oracle(rows.double(), 0))
 
 
+@suite.case(each=DTYPES[:4])
+def max_and_min_keep_nan(comm, name):
+    for op in ("max", "min"):
+        for length in (6, 40_000):
+            rows = everyones(comm, [comm.size, length], getattr(torch, name))
+            rows[:, :, -2:] = torch.tensor([torch.inf, -torch.inf])
+            for rank in range(comm.size):
+                rows[rank, -1 - rank, rank] = torch.nan
+            expected, mine = ORACLES[op](rows, 0), rows[comm.rank]
+            assert expected.isnan().sum() == comm.size
+            results = comm.reduce_scatter(mine, op)[0], comm.allreduce(mine, op)
+            wanted = expected[comm.rank], expected
+            torch.testing.assert_close(results, wanted, rtol=0, atol=0, equal_nan=True)
+
+
 @suite.case
 def every_collective_at_every_length(comm):
     for length in LENGTHS:

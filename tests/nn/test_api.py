@@ -13,6 +13,7 @@ from tests.nn.cases import (
     pitfalls,
     replicas,
     sharding,
+    streams,
     wire_dtype,
 )
 from tests.support.oracle import suite_of
@@ -20,7 +21,7 @@ from tests.support.oracle import suite_of
 suite = suite_of(
     __file__,
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
-    *(sharding, wire_dtype, overlap, double_buffering),
+    *(sharding, wire_dtype, overlap, double_buffering, streams),
 )
 
 test_case, test_case_on_gpu = suite.tests()

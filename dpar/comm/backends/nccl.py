@@ -5,9 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from dpar.comm.arrays import Buffer
+from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.gpu import Gpu
 from dpar.comm.watch.group import Group
+from dpar.kernels import nans
+from dpar.kernels.table import DTYPES as FLOATS
 
 DATATYPES = {
     "bool": "NCCL_UINT8",
@@ -34,7 +36,7 @@ class NcclBackend:
     ) -> None:
         from cupy.cuda import nccl
 
-        self._nccl, self._gpu, self._group = nccl, gpu, group
+        self._nccl, self._gpu, self._group, self._rank = nccl, gpu, group, rank
         unique_id = from_rank_0(nccl.get_unique_id() if rank == 0 else None)
         with gpu.scope(None), group.blocking():
             self._comm = nccl.NcclCommunicator(size, unique_id, rank)
@@ -51,7 +53,7 @@ class NcclBackend:
         return len(self._live) == 1
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
-        self._run(self._comm.allReduce, buffer, buffer, *self._reduction(buffer, op))
+        self._reduce(self._comm.allReduce, buffer, buffer, 0, op)
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
         self._run(self._comm.broadcast, buffer, buffer, buffer.nbytes, self._nccl.NCCL_UINT8, root)
@@ -60,7 +62,22 @@ class NcclBackend:
         self._run(self._comm.allGather, mine, everyones, mine.nbytes, self._nccl.NCCL_UINT8)
 
     def reduce_scatter(self, whole: Buffer, mine: Buffer, op: str) -> None:
-        self._run(self._comm.reduceScatter, whole, mine, *self._reduction(mine, op))
+        self._reduce(self._comm.reduceScatter, whole, mine, self._rank * mine.elements, op)
+
+    def _reduce(
+        self, call: Callable[..., None], source: Buffer, target: Buffer, start: int, op: str
+    ) -> None:
+        """`target` gets the result for the elements of `source` from `start` on."""
+        if op not in ("max", "min") or source.dtype not in FLOATS:
+            self._run(call, source, target, *self._reduction(target, op))
+            return
+        # NCCL's max and min drop NaN, so a second reduction tells where any rank had one.
+        marks, _owner = self._gpu.zeros(source.elements, BYTE)
+        marked = marks.part(start, target.elements)
+        nans.mark_nans(source.address, marks.address, source.elements, source.dtype)
+        self._run(call, source, target, *self._reduction(target, op))
+        self._run(call, marks, marked, *self._reduction(marked, "max"))
+        nans.restore_nans(target.address, marked.address, target.elements, target.dtype)
 
     def _reduction(self, buffer: Buffer, op: str) -> tuple[int, int, int]:
         if buffer.dtype.kind == "b":
@@ -79,18 +96,20 @@ class NcclBackend:
         # A communicator's first calls block while NCCL connects the ranks.
         with self._group.blocking():
             call(source.address, target.address, *rest, stream.ptr)
-        self._finished.record(stream)
-        self._queued_at = time.monotonic()
+        # A captured call only joins a graph, and an event recorded there could not be queried.
+        if not (stream.ptr and stream.is_capturing()):
+            self._finished.record(stream)
+            self._queued_at = time.monotonic()
 
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
         queued_at = self._queued_at
-        # Once it is done, make no more CUDA calls: they would break a CUDA graph's capture.
         if queued_at == self._seen_done:
             return None
         self._gpu.use_on_this_thread()
-        self._comm.check_async_error()
-        if self._finished.done:
-            self._seen_done = queued_at
-            return None
-        return queued_at
+        with self._gpu.sparing_captures():
+            self._comm.check_async_error()
+            if not self._gpu.has_finished(self._finished):
+                return queued_at
+        self._seen_done = queued_at
+        return None

@@ -6,6 +6,8 @@ is flagged, and the bucket is sent again at the end.
 
 from collections import Counter
 
+import torch
+
 from dpar.comm.channel import Channel
 from dpar.comm.lanes import Lane
 from dpar.nn.gradients.layout import DENSE, Layout, Part
@@ -22,6 +24,8 @@ class Overlap:
         self._awaited: list[int] = []
         self._arrivals: Counter[Tracked] = Counter()
         self._sent_from: dict[Tracked, tuple[int, int] | None] = {}
+        # A layer's backward runs on the CUDA stream that its forward ran on.
+        self._streams: set[torch.cuda.Stream] = set()
         self.started = 0
         # Where all ranks share memory, the cores that would communicate are those that compute.
         self.worthwhile = channel.gpu is not None or channel.streaming is None
@@ -35,6 +39,8 @@ class Overlap:
             self._sent_from[tracked] = None
             return
         self._awaited[position] -= 1
+        if self._channel.gpu is not None:
+            self._streams.add(torch.cuda.current_stream(self._channel.gpu.index))
         if self._lane.overlaps:
             while self.started < len(self._plan) and self._awaited[self.started] <= 0:
                 self._start_next(self._lane)
@@ -60,6 +66,7 @@ class Overlap:
             self.wait_for(self._plan[self.started - 1])
         self.started, self._plan, self._position = 0, [], {}
         self._sent_from.clear()
+        self._streams.clear()
 
     def plan_next(self, flags: bytes, regular: bool) -> None:
         """Collective. Ranks whose passes differ would only hold each other up, so get no plan."""
@@ -86,6 +93,9 @@ class Overlap:
         members = [self._layout.tracked[index] for index in part.indices]
         addresses = [max(0, each.address(each.gradient())) for each in members]
         self._sent_from.update(zip(members, map(_mark, members, addresses), strict=True))
+        for stream in self._streams:
+            if stream != (current := torch.cuda.current_stream(stream.device)):
+                current.wait_stream(stream)
         with self._layout.scope(part):
             lane.submit(part.flat.gather(part.bucket, addresses), owner=part.flat)
         self.started += 1
