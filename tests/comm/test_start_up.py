@@ -8,7 +8,8 @@ import pytest
 import dpar
 from dpar.comm import cores, devices
 from dpar.errors import JobError
-from tests.support import fake_cupy, launch
+from tests import simulated_gpu
+from tests.support import launch
 
 START = "import dpar; comm = dpar.create_communicator(); open('wrote', 'w')"
 
@@ -77,16 +78,11 @@ with contextlib.suppress(ChildProcessError):
     assert launch.run(None, "-c", program, env={"PMI_RANK": "0"}) == (0, "", "")
 
 
-ONE_GPU = """
-from dpar.comm import devices
-from tests.support import fake_nccl
-fake_nccl.install()
-devices.visible_gpus = lambda: ["a"]
-"""
+ONE_GPU = simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": "0"}
 
 
 def test_more_ranks_than_gpus(tmp_path):
-    result = launch.run(2, "-c", ONE_GPU + START, cwd=tmp_path)
+    result = launch.run(2, "-c", START, env=ONE_GPU, cwd=tmp_path)
     assert_trap(result, tmp_path, "2 ranks on this host need a GPU each, but only 1")
 
 
@@ -99,7 +95,7 @@ devices = comm.allgather_object(comm.device)
 comm.rank or print(comm.backend, *devices)
 """
     with mock.patch("torch.cuda.device_count", return_value=1):
-        result = launch.run(2, "-c", ONE_GPU + program, mpi=mpi, share_gpu=True)
+        result = launch.run(2, "-c", program, env=ONE_GPU, mpi=mpi, share_gpu=True)
     assert result.succeeded().stdout == "nccl cuda:0 cuda:0\n"
 
 
@@ -109,9 +105,7 @@ def test_every_rank_needs_a_host_id_of_its_own_to_share(host_ids):
 
 
 def test_gpus_go_by_local_rank_and_arrays_by_nccl():
-    program = (
-        ONE_GPU.replace('["a"]', '["a", "b", "c"]')
-        + """
+    program = """
 import cupy, dpar, json
 comm = dpar.create_communicator(exclude_gpus=[0])
 shared = dpar.create_communicator("mpi", exclude_gpus=[0, 1])
@@ -124,9 +118,9 @@ for each in (comm, shared):
 rows = comm.allgather_object(rows)
 comm.rank or print(json.dumps(rows))
 """
-    )
+    result = launch.run(2, "-c", program, env=ONE_GPU | {"CUDA_VISIBLE_DEVICES": "0,1,2"})
     means = [[0.5] * 3, [4.0]]
-    assert json.loads(launch.run(2, "-c", program).succeeded().stdout) == [
+    assert json.loads(result.succeeded().stdout) == [
         [["nccl", f"cuda:{rank + 1}", means], ["mpi", "cuda:2", means]] for rank in range(2)
     ]
 
@@ -138,9 +132,7 @@ def test_gpus_without_their_libraries_do_not_fall_to_the_cpu(monkeypatch, missin
     nccl = type(sys)("nccl")
     nccl.available = missing != "no NCCL"
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
-    monkeypatch.setitem(
-        sys.modules, "cupy", None if "CuPy" in missing else fake_cupy.modules()["cupy"]
-    )
+    monkeypatch.setitem(sys.modules, "cupy", None if "CuPy" in missing else type(sys)("cupy"))
     with pytest.raises(JobError, match=missing):
         dpar.create_communicator()
     assert dpar.create_communicator(device="cpu").device == "cpu"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import simulated_gpu
 from tests.support import launch
 
 DOCTOR = ("-m", "dpar.doctor")
@@ -19,7 +20,9 @@ def one_line(text):
 
 @pytest.fixture(scope="module")
 def planted():
-    return json.loads(launch.run(2, Path(__file__).with_name("planted.py")).succeeded().stdout)
+    env = simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": "0,1"}
+    result = launch.run(2, Path(__file__).with_name("planted.py"), env=env)
+    return json.loads(result.succeeded().stdout)
 
 
 @pytest.fixture
@@ -33,9 +36,9 @@ def test_a_healthy_gpu_job_is_described_and_tried(planted):
     codes, text = planted["healthy"]
     assert codes == [0, 0], text
     for expected in (
-        "GPUs Fake GPU (30000000), Fake GPU (31000000)",
+        "GPUs simulated GPU (01010101), simulated GPU (02020202)",
         "CUDA driver: CUDA 13.1; torch: CUDA 13.0",
-        "CuPy 14.2.0 for CUDA 13.2 NCCL 2.28.9",
+        "CuPy simulated for CUDA 13.2 NCCL 2.28.9",
         "ranks take cuda:0, cuda:1",
         "GPU kernels correct",
         "No problems found.",

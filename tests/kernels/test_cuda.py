@@ -1,4 +1,4 @@
-"""CudaKernels' own code, against the fake CuPy."""
+"""CudaKernels' own code, on the simulated GPU."""
 
 import subprocess
 import sys
@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, THREADS, CudaKernels
 from dpar.kernels.table import SegmentTable
 from tests.kernels.cases import assert_same_bits, cases, every_kernel, run
-from tests.support import fake_cupy
+from tests.simulated_gpu import counts as counted
+from tests.simulated_gpu import device, memory
+from tests.simulated_gpu.cupy import modules
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -21,54 +23,69 @@ def make_kernels(counts):
     return CudaKernels(table, FLOAT32)
 
 
-def calls(kind):
-    return [call for call in fake_cupy.calls if call.kind == kind]
+def calls(name):
+    return [launch for launch in device.latest_launches if launch.name.startswith(name)]
+
+
+def uploaded(address):
+    return memory.block_at(address).uploaded
 
 
 @pytest.fixture
-def flat(fake):
-    array = fake.zeros(2 * CHUNK_ELEMENTS, FLOAT32)
+def cupy(monkeypatch):
+    """The simulated CuPy, in place of the real one for one test."""
+    for name, module in modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    device.latest_launches.clear()
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def flat(cupy):
+    array = cupy.zeros(2 * CHUNK_ELEMENTS, FLOAT32)
     yield array.data.ptr
 
 
 @pytest.fixture
-def lists(fake):
+def lists(cupy):
     """Ten different address lists for one tensor of five elements."""
-    tensors = [fake.zeros(5, FLOAT32) for _ in range(10)]
+    tensors = [cupy.zeros(5, FLOAT32) for _ in range(10)]
     yield [[tensor.data.ptr] for tensor in tensors]
 
 
 @every_kernel
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(case=cases())
-def test_generated_tables_match_the_twin(fake, kernel, case):
-    assert_same_bits(run(case, kernel, CudaKernels, fake), run(case, kernel))
+def test_generated_tables_match_the_twin(cupy, kernel, case):
+    assert_same_bits(run(case, kernel, CudaKernels, cupy), run(case, kernel))
 
 
 @every_kernel
-def test_one_launch_with_the_c_types_of_the_signature(fake, flat, kernel):
-    kernels, tensor = make_kernels([CHUNK_ELEMENTS + 1, 0, 3]), fake.zeros(3, FLOAT32)
+def test_one_launch_with_the_c_types_of_the_signature(cupy, flat, kernel):
+    kernels, tensor = make_kernels([CHUNK_ELEMENTS + 1, 0, 3]), cupy.zeros(3, FLOAT32)
+    waits = counted.current.host_synchronisations
 
     getattr(kernels, kernel)([0, 0, tensor.data.ptr], flat, 2)
 
-    assert not calls("wait")
-    (launch,) = calls("launch")
-    assert (launch.name, launch.grid, launch.block) == (f"{kernel}<float>", (3,), (THREADS,))
-    chunks, addresses, flat_argument, scale = launch.args
-    assert chunks.get().tobytes() == kernels.table.chunks.tobytes()
-    assert (addresses.dtype, addresses.get().tolist()) == (np.uint64, [0, 0, tensor.data.ptr])
+    assert counted.current.host_synchronisations == waits
+    (launch,) = calls("memcpy")
+    grid, block, (chunks, addresses, flat_argument, scale) = launch.details
+    assert (launch.name, grid, block) == (f"{kernel}<float>", (3,), (THREADS,))
+    assert uploaded(chunks).tobytes() == kernels.table.chunks.tobytes()
+    addresses = uploaded(addresses)
+    assert (addresses.dtype, addresses.tolist()) == (np.uint64, [0, 0, tensor.data.ptr])
     assert (type(flat_argument), flat_argument) == (np.uint64, flat)
     assert (type(scale), scale) == (np.float64, 2.0)
 
 
 @pytest.mark.parametrize("counts", [[], [0, 0]])
-def test_a_table_without_chunks_launches_nothing(fake, counts):
+def test_a_table_without_chunks_launches_nothing(cupy, counts):
     kernels = make_kernels(counts)
 
     kernels.memcpy_gather([0] * len(counts), 0)
     kernels.memcpy_scatter([0] * len(counts), 0)
 
-    assert not fake_cupy.calls
+    assert not device.latest_launches
 
 
 def test_a_list_of_the_wrong_length_is_refused(flat):
@@ -113,32 +130,33 @@ def test_a_list_changed_in_place_does_not_disturb_an_earlier_launch(flat, lists)
     addresses[:] = lists[1]
     kernels.memcpy_gather(addresses, flat)
 
-    assert [launch.args[1].get().tolist() for launch in calls("launch")] == lists[:2]
+    assert [uploaded(launch.details.args[1]).tolist() for launch in calls("memcpy")] == lists[:2]
 
 
-def test_a_launch_reads_only_what_its_own_stream_uploaded(fake, flat, lists):
-    kernels, streams = make_kernels([5]), [fake.cuda.Stream(), fake.cuda.Stream()] * 3
+def test_a_launch_reads_only_what_its_own_stream_uploaded(cupy):
+    """Reading another stream's upload would be reported as a race."""
+    kernels, streams = make_kernels([5]), [cupy.cuda.Stream(), cupy.cuda.Stream()]
+    tensor, flats = cupy.zeros(5, FLOAT32), [cupy.zeros(64, FLOAT32) for _ in streams]
 
-    for stream in streams:
+    for stream, flat in [*zip(streams, flats, strict=True)] * 3:
         # A new wrapper each time, as a caller on torch's streams makes.
-        with fake.cuda.Stream.from_external(stream):
-            kernels.memcpy_gather(lists[0], flat)
+        with cupy.cuda.Stream.from_external(stream):
+            kernels.memcpy_gather([tensor.data.ptr], flat.data.ptr)
 
-    uploaded_on = {upload.array: upload.stream for upload in calls("upload")}
-    assert len(uploaded_on) == 4
-    for launch, stream in zip(calls("launch"), streams, strict=True):
-        assert launch.stream == uploaded_on[launch.args[0]] == uploaded_on[launch.args[1]] == stream
+    assert [upload.stream.handle for upload in calls("upload")] == [
+        s.ptr for s in streams for _ in "ab"
+    ]
 
 
-def test_the_default_streams_of_two_devices_share_nothing(fake, flat, lists):
+def test_the_default_streams_of_two_devices_share_nothing(cupy):
     kernels = make_kernels([5])
 
-    for device in (0, 1):
-        with fake.cuda.Device(device):
-            kernels.memcpy_gather(lists[0], flat)
+    for index in (0, 1):
+        with cupy.cuda.Device(index):
+            flat = cupy.zeros(64, FLOAT32)
+            kernels.memcpy_gather([0], flat.data.ptr)
 
-    devices = [[array.device.id for array in launch.args[:2]] for launch in calls("launch")]
-    assert devices == [[0, 0], [1, 1]]
+    assert [upload.stream.device for upload in calls("upload")] == [0, 0, 1, 1]
 
 
 def test_importing_loads_neither_cupy_nor_torch():

@@ -19,9 +19,9 @@ import dpar
 from tests.support.suite import Suite
 
 TOLERANCE = 1e-9
-OVERLAPPING = ["mpi", "two hosts", "nccl double"]
-# Streaming through shared memory, and packing into a flat buffer.
-FEW = {"ranks": [3], "only": ["shm", "nccl double"]}
+OVERLAPPING = ["mpi", "two hosts"]
+# Streaming through shared memory, and on a GPU, packing into a flat buffer.
+FEW = {"ranks": [3], "only": ["shm"]}
 EVERYWHERE = {"ranks": [1, 2, 3, 4]}
 ONCE = {"ranks": [2], "only": ["shm"]}
 
@@ -44,7 +44,7 @@ class Topic(Suite):
         if "ranks" not in options and "only" not in options:
             # Every rank count and both back ends, at half the cost of all their combinations.
             isolated.__name__ += " over mpi and nccl"
-            super().case(isolated, ranks=[3], only=["mpi", "nccl double"], gpu=False, **options)
+            super().case(isolated, ranks=[3], only=["mpi"], **options)
             isolated.__name__ = function.__name__
             options.update(ranks=[1, 2, 4], only=["shm"])
         super().case(isolated, **options)

@@ -8,6 +8,7 @@
     test_case, test_case_on_gpu = suite.tests()
 
 To run some cases by hand: mpiexec -n 4 python -m tests.support.suite FILE cpu - NAME...
+For a GPU, real or simulated, start 3 ranks and say gpu.
 """
 
 import functools
@@ -16,15 +17,40 @@ import runpy
 import sys
 import tempfile
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
 
 import dpar
+from dpar.comm.backends.nccl import NcclBackend
 from dpar.errors import MismatchError
+from tests import simulated_gpu
 from tests.support import launch
+
+
+class _Case(NamedTuple):
+    function: object
+    values: tuple
+    ranks: object
+    only: list | None
+    gpu: bool
+
+    @property
+    def needs_a_gpu(self):
+        return self.only in ([], ["nccl"])
+
+    def suits(self, setup, comm):
+        if comm.size not in self.ranks or (comm.device != "cpu" and not self.gpu):
+            return False
+        if self.only is None or comm.device == "cpu":
+            return self.only is None or setup in self.only
+        # On GPUs, a case that picks its set-ups runs alone, and on as many ranks as it takes.
+        repeats = setup == "staged" or (comm.size == 2 and 3 in self.ranks)
+        return not repeats and (self.only != ["nccl"] or setup == "nccl")
 
 
 class Suite:
@@ -33,43 +59,56 @@ class Suite:
         self.cases = {}
 
     def case(self, function=None, *, ranks=range(1, 5), only=None, gpu=True, each=(None,)):
-        """`only` lists set-ups by name. With `each`, the case gets one of its values too."""
+        """`only` lists CPU set-ups by name, or is [] or ["nccl"] for a case that needs a GPU.
+
+        With `each`, the case gets one of its values too.
+        """
         if function is None:
             return functools.partial(self.case, ranks=ranks, only=only, gpu=gpu, each=each)
         for value in each:
             if value is None:
-                self.cases[function.__name__] = (function, (), ranks, only, gpu)
+                self.cases[function.__name__] = _Case(function, (), ranks, only, gpu)
             else:
-                label = getattr(value, "__name__", value)
-                self.cases[f"{function.__name__}[{label}]"] = (function, (value,), ranks, only, gpu)
+                name = f"{function.__name__}[{getattr(value, '__name__', value)}]"
+                self.cases[name] = _Case(function, (value,), ranks, only, gpu)
         return function
 
     def tests(self):
+        """One test for CPUs and the simulated GPU, and one that runs the same on real GPUs."""
+        on_cpu = [name for name, case in self.cases.items() if not case.needs_a_gpu]
+        on_gpu = [name for name, case in self.cases.items() if case.gpu and min(case.ranks) <= 3]
+        everywhere = [("cpu", name) for name in on_cpu] + [("simulated", name) for name in on_gpu]
+
         @pytest.mark.lockstep
-        @pytest.mark.parametrize("name", [name for name, c in self.cases.items() if c[3] != []])
-        def test_case(name):
-            assert _report(self._outcomes("cpu", 4)[name])
+        @pytest.mark.parametrize(("place", "name"), everywhere)
+        def test_case(place, name):
+            assert _report(self._outcomes(place)[name])
 
         @pytest.mark.gpu
-        @pytest.mark.parametrize("name", [name for name, case in self.cases.items() if case[4]])
+        @pytest.mark.parametrize("name", on_gpu)
         def test_case_on_gpu(name):
-            if not _report(self._outcomes("gpu", 3 if launch.find_mpiexec() else None)[name]):
-                pytest.skip("needs more ranks or GPUs")
+            if not _report(self._outcomes("gpu")[name]):
+                pytest.skip("needs NCCL on more ranks")
 
         return test_case, test_case_on_gpu
 
-    def _outcomes(self, kind, ranks):
-        result, outcomes = _launch(self._path, kind, ranks)
+    def _outcomes(self, place):
+        result, outcomes = _launch(self._path, place)
         result.succeeded()
         return outcomes
 
 
 @functools.cache
-def _launch(path, kind, ranks):
+def _launch(path, place):
+    ranks, kind, options = {
+        "cpu": (4, "cpu", {}),
+        "simulated": (3, "gpu", {"env": simulated_gpu.environment()}),
+        "gpu": (3, "gpu", {"share_gpu": True}),
+    }[place]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "outcomes.json")
         try:
-            result = launch.run(ranks, "-m", __name__, path, kind, output, timeout=480)
+            result = launch.run(ranks, "-m", __name__, path, kind, output, timeout=480, **options)
         except pytest.fail.Exception as hang:
             result = launch.Result(-1, "", str(hang))
         return result, json.loads(output.read_text()) if output.exists() else None
@@ -106,29 +145,35 @@ def _cpu_setups():
     ):
         yield "two hosts", _first_ranks(3, "shm")
 
-    from tests.support import fake_nccl
 
-    with fake_nccl.tensors_on_a_fake_gpu() as attach:
-        yield "nccl double", attach(_first_ranks(3, "shm"), nccl=True)
-        yield "staged double", attach(_first_ranks(2, "mpi", device="cpu"), nccl=False)
-
-
-def _gpu_setups(world):
+def _gpu_setups():
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
-    if world.size == 1:
-        yield "nccl", dpar.create_communicator("nccl")
-        return
-    yield "nccl", _first_ranks(min(world.size, torch.cuda.device_count()), "nccl")
-    for count in (2, 3):
-        yield "staged", _first_ranks(count, "mpi", device="cuda")
+    for count in (3, 2, 1):
+        backend = launch.gpu_backend(count)
+        yield backend, _first_ranks(count, backend, device="cuda")
+    yield "staged", _first_ranks(2, "mpi", device="cuda")
 
 
-def _run_case(comm, function, values):
+def _settle_gpu(comm):
+    """Bring late errors to light, and let the next case overlap, which idle communicators stop."""
+    torch.cuda.synchronize()
+    NcclBackend._live.intersection_update([comm._channel.nccl] if comm._channel.nccl else [])
+    if simulated_gpu.is_on():
+        from tests.simulated_gpu import violations
+
+        assert not (found := violations.take()), "\n".join(found)
+
+
+def _run_case(comm, case):
     torch.manual_seed(0)
     failure = ""
     try:
-        function(comm, *values)
+        with ExitStack() as cleanup:
+            if comm.device != "cpu":
+                _settle_gpu(comm)
+                cleanup.callback(_settle_gpu, comm)
+            case.function(comm, *case.values)
     except (Exception, pytest.fail.Exception):
         failure = f"rank {comm.rank}: {traceback.format_exc()}"
     comm._channel.batch = ""
@@ -148,11 +193,10 @@ def main(path, kind, output, *wanted):
         cases = {name: case for name, case in cases.items() if name.startswith(wanted)}
     world = dpar.create_communicator("mpi", device="cpu")
     outcomes = {name: {} for name in cases}
-    for setup, comm in _cpu_setups() if kind == "cpu" else _gpu_setups(world):
-        for name, (function, values, ranks, only, on_gpu) in cases.items():
-            suits = on_gpu if kind == "gpu" else only is None or setup in only
-            if comm is not None and comm.size in ranks and suits:
-                outcomes[name][f"{setup} on {comm.size}"] = _run_case(comm, function, values)
+    for setup, comm in _cpu_setups() if kind == "cpu" else _gpu_setups():
+        for name, case in cases.items():
+            if comm is not None and case.suits(setup, comm):
+                outcomes[name][f"{setup} on {comm.size}"] = _run_case(comm, case)
         world.barrier()
     if world.rank == 0 and output == "-":
         for name, results in outcomes.items():

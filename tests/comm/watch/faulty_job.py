@@ -19,17 +19,19 @@ def stuck_in_user_code():
     time.sleep(600)
 
 
-def fail_nccl():
-    comm._channel.nccl._finished.done = False
-    comm._channel.nccl._seen_done = None
-    comm._channel.nccl._comm.async_error = "NCCL_ERROR_REMOTE_ERROR"
+def with_broken_nccl(error):
+    comm._channel.nccl._comm._break_down(error)
+    comm.allreduce(ones(4)).get()
+
+
+def crash_a_kernel():
+    """The error comes up in no call of this thread's, since the thread makes none."""
+    from tests.simulated_gpu import device, streams
+
+    stream = streams.find(device.current(), 0)
+    streams.locked(device.launch)("a faulty kernel", stream, [], [], lambda: 1 / 0)
+    comm.allreduce(ones(4))
     stuck_in_user_code()
-
-
-def hang_nccl():
-    comm._channel.nccl._finished.done = False
-    comm._channel.nccl._seen_done = None
-    stuck_in_user_code()  # As in .item(), which waits for the stream.
 
 
 FAULTS = {
@@ -43,8 +45,9 @@ FAULTS = {
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hold-gil": lambda: ctypes.PyDLL(None).sleep(600),
     "disagree": lambda: comm.allreduce(np.ones(5, np.float32)),
-    "nccl-error": fail_nccl,
-    "nccl-hang": hang_nccl,
+    "nccl-error": lambda: with_broken_nccl("NCCL_ERROR_SYSTEM_ERROR"),
+    "nccl-hang": lambda: with_broken_nccl(""),
+    "kernel-crash": crash_a_kernel,
 }
 
 if fault == "single-threaded-mpi":
@@ -56,14 +59,10 @@ if fault == "raise-before-start" and launched_as == "1":
 if fault.endswith("exit-before-start") and launched_as == "1":
     sys.exit(3 if fault.startswith("bad") else 0)
 
-comm = dpar.create_communicator(backend, timeout=timeout, device="cpu")
-ones = np.ones
-if fault.startswith("nccl"):
-    from dpar.comm.gpu import Gpu
-    from tests.support import fake_nccl
-
-    ones = fake_nccl.install().zeros
-    comm._channel.attach_gpu(Gpu(0), nccl=True)
+comm = dpar.create_communicator(
+    backend, timeout=timeout, device="cuda" if backend == "nccl" else "cpu"
+)
+ones = sys.modules["cupy"].zeros if backend == "nccl" else np.ones
 
 for step in range(10):
     if step == 3 and fault == "all-raise":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import simulated_gpu
 from tests.support import launch
 
 JOB = Path(__file__).with_name("faulty_job.py")
@@ -16,7 +17,8 @@ ALLREDUCE = r"allreduce \(sum\) of float64\[4\]"
 
 def run(fault, mpi="default", backend="shm", timeout=600):
     """With the default timeout, a job that ends at all has not waited for it."""
-    return launch.run(3, JOB, fault, backend, timeout, mpi=mpi, timeout=90)
+    env = simulated_gpu.environment() if backend == "nccl" else None
+    return launch.run(3, JOB, fault, backend, timeout, mpi=mpi, env=env, timeout=90)
 
 
 def the_message(result):
@@ -56,7 +58,6 @@ def test_a_fault_ends_the_job_with_one_message(mpi, fault, backend, pattern):
         ("hard-exit", rf"{RANK_1} was killed"),
         ("single-threaded-mpi", rf"{RANK_1} exited"),
         ("raise-before-start", rf"{RANK_1} failed before start-up"),
-        ("nccl-error", rf"{RANK_1} had a GPU or NCCL error .*NCCL_ERROR_REMOTE_ERROR"),
     ],
 )
 def test_rarer_faults_are_named_too(fault, pattern):
@@ -82,8 +83,24 @@ def test_a_rank_that_cannot_answer_is_named(fault, mpi):
     assert re.search(rf"No answer from {RANK_1}:", the_message(run(fault, mpi, "mpi", timeout=5)))
 
 
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("nccl-error", rf"{RANK_1} had a GPU or NCCL error .*NCCL_ERROR_SYSTEM_ERROR"),
+        ("kernel-crash", rf"{RANK_1} had a GPU or NCCL error .*cudaErrorLaunchFailure"),
+        ("raise", rf"{RANK_1} failed after collective \d+, {ALLREDUCE} on the GPU"),
+        ("break", rf"{RANK_1} exited .* left its loop early"),
+        ("kill", rf"{RANK_1} was killed.*last collective was {ALLREDUCE} on the GPU"),
+        ("disagree", rf"{ALLREDUCE} on the GPU\n  {RANK_1}: allreduce \(sum\) of float32\[5\]"),
+    ],
+)
+def test_faults_on_the_simulated_gpu_are_named(fault, pattern):
+    assert re.search(pattern, the_message(run(fault, backend="nccl")), re.DOTALL)
+
+
 def test_a_gpu_collective_that_never_ends_times_out():
-    assert re.match("timed out .* on the GPU", the_message(run("nccl-hang", timeout=5)))
+    message = the_message(run("nccl-hang", backend="nccl", timeout=5))
+    assert re.match("timed out .* on the GPU", message)
 
 
 def test_a_rank_that_never_starts_times_out():

@@ -1,5 +1,6 @@
 """However the samples are spread over ranks and passes, the mean is that of the whole batch."""
 
+import math
 from contextlib import nullcontext
 
 import pytest
@@ -111,7 +112,9 @@ def evaluation_counts_each_sample_once(comm, samples):
     with torch.no_grad():
         for (batch,) in dpar.create_loader(TensorDataset(values), comm, batch_size=5):
             total, count = total + batch.sum(), count + len(batch)
-    assert dpar.global_mean(total, count, comm).item() == (2**samples - 1) / samples
+    # CUDA divides by a number by multiplying with its reciprocal, which can move the last bit.
+    expected = (2**samples - 1) / samples
+    assert abs(dpar.global_mean(total, count, comm).item() - expected) <= math.ulp(expected)
 
 
 @topic.case

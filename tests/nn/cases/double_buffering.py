@@ -73,7 +73,7 @@ PROGRAMS = {
 }
 
 
-@topic.case(ranks=[1, 3], only=["shm", "nccl double"], each=PROGRAMS)
+@topic.case(ranks=[1, 3], only=["shm"], each=PROGRAMS)
 def other_loops(comm, name):
     program, values = PROGRAMS[name]
     assert_one_step_stale(comm, lambda job: program(job, *values))

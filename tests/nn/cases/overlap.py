@@ -1,6 +1,7 @@
 """Buckets leave while backward runs, and a wrong guess about the pass never shows in a result."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -32,21 +33,22 @@ def buckets_start_during_backward(comm):
         return model
 
     assert_exact_in_buckets(comm, program)
-    if comm.device == "cpu" or comm._channel.lane_for(comm._channel.gpu.index).overlaps:
+    if comm.device == "cpu" or comm.backend == "nccl":
         # The first pass makes the plan. After it, the three later layers leave before the first.
         assert started[0] == 0 and min(started[1:]) >= 6, started
 
 
-@topic.case(only=["nccl double"], gpu=False)
+@topic.case(only=["nccl"], ranks=[2, 3])
 def nccl_buckets_use_the_side_stream(comm):
-    from tests.support import fake_nccl
+    backend, streams = comm._channel.nccl, []
 
-    def calls():
-        return sum(each.side_stream_calls for each in fake_nccl._communicators)
+    def allreduce(buffer, op, call=backend.allreduce):
+        streams.append(comm._channel.gpu.current_stream().ptr)
+        call(buffer, op)
 
-    before = calls()
-    assert_exact_in_buckets(comm, batches.uneven_and_empty_batches.program)
-    assert calls() - before == 2 * 4  # Two planned passes, of four tensors each.
+    with mock.patch.object(backend, "allreduce", allreduce):
+        assert_exact_in_buckets(comm, batches.uneven_and_empty_batches.program)
+    assert len(list(filter(None, streams))) == 2 * 4  # Two planned passes, of four tensors each.
 
 
 def wandering(job, seed, between_ranks, reentrant=False):
@@ -137,7 +139,7 @@ PROGRAMS = {
 }
 
 
-@topic.case(only=["mpi", "nccl double"], ranks=[3], each=PROGRAMS)
+@topic.case(only=["mpi"], ranks=[3], each=PROGRAMS)
 def stays_exact(comm, name):
     program, values = PROGRAMS[name]
     assert_exact_in_buckets(comm, lambda job: program(job, *values))
