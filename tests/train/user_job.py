@@ -1,5 +1,6 @@
 """A user's job file, with faults that a config can plant, and plain PyTorch's run of it."""
 
+import functools
 import os
 import signal
 import time
@@ -129,6 +130,32 @@ class Net(nn.Module):
         return self.head(x.view(len(x), -1))  # Fails on an empty batch, as many models do.
 
 
+class Branches(nn.Module):
+    """On a GPU, the second branch runs on a stream of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Net(), Net(norm="none")
+
+    def forward(self, x):
+        if not x.is_cuda:
+            return self.first(x) + self.second(x)
+        main, side = torch.cuda.current_stream(), _side_stream()
+        side.wait_stream(main)
+        x.record_stream(side)
+        with torch.cuda.stream(side):
+            second = self.second(x)
+        first = self.first(x)
+        main.wait_stream(side)
+        second.record_stream(main)
+        return first + second
+
+
+@functools.cache
+def _side_stream():
+    return torch.cuda.Stream()
+
+
 def uneven_tokens(output, target):
     """Samples of class 0 count as 99 tokens, and the others as one."""
     tokens = torch.where(target == 0, 99, 1)
@@ -139,10 +166,10 @@ def not_a_sum(output, target):
     return F.cross_entropy(output, target).sqrt()
 
 
-def plain_run(epochs=2, clip=None, loss=None, batches=None, device="cpu", **options):
+def plain_run(epochs=2, clip=None, loss=None, batches=None, device="cpu", kind=Net, **options):
     """The model, and each epoch's training loss, validation loss and accuracy, with no dpar."""
     torch.manual_seed(0)
-    model = Net(**options).to(device, torch.float64)
+    model = kind(**options).to(device, torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     (x, y), (held_x, held_y) = tensors(SAMPLES, 0), tensors(2, 1)
     loss = loss or (lambda output, y: (F.cross_entropy(output, y, reduction="sum"), len(y)))

@@ -1,0 +1,59 @@
+"""Shows that `make gpu-sim` fails without any one of dpar's stream waits.
+
+    python -m tests.simulated_gpu.delete_waits
+
+Each wait is deleted in turn, in a copy of the tree. Run this after adding or moving one.
+"""
+
+import ast
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.simulated_gpu import ROOT
+
+_WAITS = ("wait_event", "wait_stream")
+_COPIED = ("benchmarks", "build/simulated-gpu", "configs", "dpar", "tests")
+_GPU_SIM = ["-m", "pytest", "--exitfirst", "tests/train/test_on_simulated_gpu.py"]
+
+
+def without_each_wait(source):
+    """The line of each wait, and the source without that call."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _WAITS:
+            lines = source.encode().splitlines(keepends=True)
+            before = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
+            after = lines[node.end_lineno - 1][node.end_col_offset :]
+            yield node.lineno, b"".join([before, b"None", after, *lines[node.end_lineno :]])
+
+
+def run_gpu_sim(tree):
+    return subprocess.run([sys.executable, *_GPU_SIM], cwd=tree, capture_output=True, text=True)
+
+
+def main(tree):
+    for name in _COPIED:
+        if (ROOT / name).exists():
+            shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tree)
+    if (untouched := run_gpu_sim(tree)).returncode:
+        sys.exit(f"The tests fail with every wait in place:\n{untouched.stdout}")
+    unnoticed = 0
+    for path in sorted(tree.glob("dpar/**/*.py")):
+        source = path.read_text()
+        for line, changed in without_each_wait(source):
+            path.write_bytes(changed)
+            result = run_gpu_sim(tree)
+            noticed = result.returncode and "a race" in result.stdout
+            unnoticed += not noticed
+            verdict = "a race is reported" if noticed else "NO RACE IS REPORTED"
+            print(f"{path.relative_to(tree)}:{line}: {verdict}", flush=True)
+        path.write_text(source)
+    sys.exit(bool(unnoticed))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

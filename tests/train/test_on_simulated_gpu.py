@@ -1,0 +1,103 @@
+"""The train command with NCCL on the simulated GPU. This file is `make gpu-sim`.
+
+A race fails the launch. `python -m tests.simulated_gpu.delete_waits` shows that these runs need
+every stream wait in dpar.
+"""
+
+import json
+
+import pytest
+import torch
+
+from tests import simulated_gpu
+from tests.support import launch
+from tests.train import user_job
+from tests.train.runs import assert_weights, rows, weights
+
+pytestmark = pytest.mark.lockstep
+
+BRANCHES = f"model={{name: '{user_job.__file__}:Branches'}}"
+# Overrides, and how far a weight may be from the CPU run's: a few roundings of the format.
+VARIANTS = {
+    "fp32": ([], 1e-6),
+    "mixed16": (["precision=mixed16"], 2e-3),
+    "shard": (["shard=true"], 1e-6),
+    "wire_dtype": (["wire_dtype=fp16"], 5e-4),
+    "two streams": ([BRANCHES], 1e-6),
+}
+RANDOM = ["model.dropout=0.3", "precision=mixed16", "shard=true", "optimizer={name: AdamW}"]
+GPU, CPU = ["device=cuda", "backend=nccl"], ["device=cpu"]
+
+
+@pytest.fixture(scope="module", params=[(2, "prompt"), (2, "hostile"), (3, "hostile")], ids=str)
+def runs(request, tmp_path_factory):
+    """The folder with the output of every run, from one launch."""
+    (ranks, mode), folder = request.param, tmp_path_factory.mktemp("runs")
+    config = folder / "job.yaml"
+    config.write_text(user_job.CONFIG)
+
+    def command(name, *overrides, stop_at_call=None):
+        return {
+            "arguments": [str(config), "dtype=float32", f"output={folder / name}", *overrides],
+            "variables": {"SIGNAL_AT_CALL": f"{ranks - 1}:{stop_at_call}"},
+            "code": 75 if stop_at_call else 0,
+        }
+
+    plan = [
+        *(command(f"gpu {name}", *GPU, *each[0]) for name, each in VARIANTS.items()),
+        *(command(f"cpu {name}", *CPU, *each[0]) for name, each in VARIANTS.items()),
+        command("unbroken", *GPU, *RANDOM),
+        command("resumed", *GPU, *RANDOM, stop_at_call=3),
+        command("resumed", *GPU, *RANDOM),
+        command("moved to the cpu", *GPU, stop_at_call=3),
+        command("moved to the cpu", *CPU),
+        command("moved to the gpu", *CPU, stop_at_call=3),
+        command("moved to the gpu", *GPU),
+    ]
+    (folder / "plan.json").write_text(json.dumps(plan))
+    variables = simulated_gpu.environment(hostile=mode == "hostile", counts=folder / "counts")
+    result = launch.run(ranks, "-m", "tests.train.commands", folder / "plan.json", env=variables)
+    assert result.succeeded().stdout.count("nccl back end") == sum(
+        GPU[0] in each["arguments"] for each in plan
+    )
+    return folder
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_weights_are_a_cpu_runs(runs, name):
+    assert_weights(runs / f"gpu {name}", weights(runs / f"cpu {name}"), VARIANTS[name][1])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("gpu fp32", user_job.Net),
+        ("gpu two streams", user_job.Branches),
+        ("moved to the cpu", user_job.Net),
+        ("moved to the gpu", user_job.Net),
+    ],
+)
+def test_the_weights_are_plain_pytorchs(runs, name, kind):
+    assert_weights(runs / name, user_job.plain_run(kind=kind)[0].float(), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["mixed16", "wire_dtype"])
+def test_16_bits_are_really_used(runs, name):
+    rounded, exact = (weights(runs / f"gpu {each}")["head.weight"] for each in (name, "fp32"))
+    assert not torch.allclose(rounded, exact, rtol=0, atol=1e-6)
+
+
+def test_a_stop_and_a_resume_change_no_bit(runs):
+    assert_weights(runs / "resumed", weights(runs / "unbroken"), tolerance=0)
+    assert rows(runs / "resumed") == rows(runs / "unbroken")
+
+
+def test_the_digits_reach_their_usual_accuracy(tmp_path):
+    command = ["-m", "dpar.train", "configs/digits.yaml", "device=cuda", f"output={tmp_path}/run"]
+    variables = simulated_gpu.environment(counts=tmp_path)
+    result = launch.run(2, *command, env=variables).succeeded()
+
+    assert "nccl back end" in result.stdout
+    assert rows(tmp_path / "run")[-1]["val_accuracy"] > 0.98
+    steps = [json.loads(line) for line in (tmp_path / "rank-0.jsonl").read_text().splitlines()]
+    assert len(steps) == rows(tmp_path / "run")[-1]["step"]
