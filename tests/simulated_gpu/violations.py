@@ -30,7 +30,7 @@ def callers(depth=4):
     frame, places = sys._getframe(1), []
     while frame is not None and len(places) < depth:
         file = frame.f_code.co_filename
-        own = file.startswith(_OWN_FOLDER) and not frame.f_globals["__name__"].count("cases")
+        own = file.startswith(_OWN_FOLDER) and not file.endswith("_cases.py")
         if not (own or "/torch/" in file):
             places.append((file, frame.f_lineno))
         frame = frame.f_back

@@ -17,7 +17,7 @@ from dpar.checkpoint import stop_signals
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.train.__main__ import main
 
-_BUCKET_BYTES = 400  # So that a small model has several buckets, as a large one does.
+_BUCKET_BYTES = 40  # So that a small model has several buckets, as a large one does.
 
 
 def run(arguments, variables, code):

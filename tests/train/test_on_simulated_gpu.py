@@ -20,13 +20,17 @@ BRANCHES = f"model={{name: '{user_job.__file__}:Branches'}}"
 # Overrides, and how far a weight may be from the CPU run's: a few roundings of the format.
 VARIANTS = {
     "fp32": ([], 1e-6),
-    "mixed16": (["precision=mixed16"], 2e-3),
+    "mixed16": (["precision=mixed16"], 1e-3),
     "shard": (["shard=true"], 1e-6),
-    "wire_dtype": (["wire_dtype=fp16"], 5e-4),
+    "wire_dtype": (["wire_dtype=fp16"], 2e-4),
     "two streams": ([BRANCHES], 1e-6),
 }
 RANDOM = ["model.dropout=0.3", "precision=mixed16", "shard=true", "optimizer={name: AdamW}"]
 GPU, CPU = ["device=cuda", "backend=nccl"], ["device=cpu"]
+
+
+def counts(folder):
+    return [json.loads(line) for line in (folder / "rank-0.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module", params=[(2, "prompt"), (2, "hostile"), (3, "hostile")], ids=str)
@@ -92,6 +96,11 @@ def test_a_stop_and_a_resume_change_no_bit(runs):
     assert rows(runs / "resumed") == rows(runs / "unbroken")
 
 
+def test_buckets_start_before_backward_ends(runs):
+    second_step = counts(runs / "counts")[1]
+    assert second_step["buckets"] > second_step["early_buckets"] > 0
+
+
 def test_the_digits_reach_their_usual_accuracy(tmp_path):
     command = ["-m", "dpar.train", "configs/digits.yaml", "device=cuda", f"output={tmp_path}/run"]
     variables = simulated_gpu.environment(counts=tmp_path)
@@ -99,5 +108,10 @@ def test_the_digits_reach_their_usual_accuracy(tmp_path):
 
     assert "nccl back end" in result.stdout
     assert rows(tmp_path / "run")[-1]["val_accuracy"] > 0.98
-    steps = [json.loads(line) for line in (tmp_path / "rank-0.jsonl").read_text().splitlines()]
+    steps = counts(tmp_path)
     assert len(steps) == rows(tmp_path / "run")[-1]["step"]
+    # Two ranks send each gradient once. Batch norm and the metrics add a little.
+    gradient_bytes = sum(each.nbytes for each in weights(tmp_path / "run").values())
+    assert 0.99 * gradient_bytes < steps[10]["bytes_sent"] < 1.05 * gradient_bytes
+    assert steps[10]["host_synchronisations"] <= 5
+    assert steps[10] == steps[-10], "a step's cost changes as the run goes on"

@@ -47,6 +47,13 @@ def _mapped(function, value):
     return value
 
 
+def _map_outputs(function, outputs):
+    """A closure that called itself would keep its tensors until the next garbage collection."""
+    if type(outputs) in (list, tuple):
+        return type(outputs)(_map_outputs(function, each) for each in outputs)
+    return function(outputs)
+
+
 def _parts(sparse):
     if sparse.layout is torch.sparse_coo:
         return sparse._indices(), sparse._values()
@@ -180,12 +187,10 @@ class Operation:
                 targets.append(host)
                 writes.append(span)
                 return tensor
-            if isinstance(output, list | tuple):
-                return type(output)(map(make, output))
             targets.append(None)
             return None if output is None else call.written[output]
 
-        results = make(outputs)
+        results = _map_outputs(make, outputs)
 
         def work():
             with plain_torch():
@@ -249,8 +254,10 @@ class Operation:
             streams.run_until(stream.point())
 
         def place(result):
-            if result.layout is not torch.strided:
-                return _with_parts(result, place)
+            is_dense = result.layout is torch.strided
+            return place_dense(result) if is_dense else _with_parts(result, place_dense)
+
+        def place_dense(result):
             tensor = torch.empty_like(result, device=call.device)
             host, *span = backing(tensor)
             device.record_accesses(self.name, stream, [], [span])

@@ -192,7 +192,10 @@ def _backward_elemt(grad_out, input, mean, invstd, weight, sum_dy, sum_dy_xmu, c
     _expect(input.dtype, grad_output=grad_out)
     _expect(_accumulator(input), mean=mean, invstd=invstd, sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu)
     _expect(torch.int32, count=count)
-    _check_affine(input, weight)
+    if _is_channels_last(input) and _is_channels_last(grad_out):
+        _check_affine(input, weight)
+    else:
+        _expect(mean.dtype, weight=weight)
     vectors = mean, invstd, sum_dy, sum_dy_xmu
     _check(all(each.shape == input.shape[1:2] for each in vectors), "one value for each channel")
     mean, invstd, sum_dy, sum_dy_xmu = (_channels(each, input) for each in vectors)
@@ -213,5 +216,6 @@ def _batch_norm_backward(
         return None, weight_gradient, bias_gradient
     sums = sums if train else map(torch.zeros_like, sums)
     count = torch.tensor([input.numel() // input.shape[1]], dtype=torch.int32)
+    weight = None if weight is None else weight.to(mean.dtype)
     gradient = _backward_elemt(grad_out, input, mean, invstd, weight, *sums, count)
     return gradient, weight_gradient, bias_gradient

@@ -1,0 +1,38 @@
+"""Every rule of the simulated GPU fails a program that breaks it."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests import simulated_gpu
+from tests.support import launch
+
+
+def run(ranks, *arguments, hostile=True):
+    return launch.run(ranks, *arguments, env=simulated_gpu.environment(hostile=hostile))
+
+
+@pytest.mark.parametrize("hostile", [False, True], ids=["prompt", "hostile"])
+@pytest.mark.parametrize(("ranks", "cases"), [(None, "device_cases.py"), (2, "nccl_cases.py")])
+def test_cases(ranks, cases, hostile):
+    path = Path(__file__).with_name(cases)
+    run(ranks, "-m", "pytest", "-p", "no:cacheprovider", path, hostile=hostile).succeeded()
+
+
+def test_a_host_read_of_device_memory_is_a_segmentation_fault():
+    program = "import ctypes, cupy; x = cupy.zeros(4); ctypes.string_at(x.data.ptr, 4)"
+    no_core_file = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
+    assert run(None, "-c", no_core_file + program).code == -signal.SIGSEGV
+
+
+def test_a_program_that_swallows_a_violation_still_fails():
+    program = """
+import contextlib, cupy
+x = cupy.zeros(4)
+with cupy.cuda.Stream(non_blocking=True), contextlib.suppress(Exception):
+    x.get()
+print("went on")
+"""
+    result = run(None, "-c", program)
+    assert (result.code, result.stdout) == (70, "went on\n") and "a race" in result.stderr
