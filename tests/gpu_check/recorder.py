@@ -1,9 +1,18 @@
 """A pytest plugin that writes each event at once, so that a killed run keeps what it found."""
 
 import json
+import math
 import os
+import time
 
 FILE = "DPAR_TEST_EVENTS"
+DEADLINE = "DPAR_TEST_DEADLINE"
+OUT_OF_TIME = "out of time"
+
+
+def seconds_left():
+    """A launch of many cases stops by itself, while their outcomes can still be recorded."""
+    return max(0, float(os.environ.get(DEADLINE, math.inf)) - time.time())
 
 
 def _record(event, test, text=""):

@@ -106,6 +106,7 @@ def gpu_tests(check, seconds, selection):
     options = ["-m", "gpu", "--tb=short", "--continue-on-collection-errors"]
     options += ["-p", recorder.__name__, "-p", "no:cacheprovider"]
     variables = {recorder.FILE: str(events), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    variables[recorder.DEADLINE] = str(time.time() + 0.95 * seconds)
     ended = check.run([*PYTHON, "pytest", *options, *selection], seconds, variables)
 
     outcomes = _outcomes(events)
@@ -114,6 +115,8 @@ def gpu_tests(check, seconds, selection):
     summary = f"{summary or 'No test ran'}."
     if ended.code is None or (ended.code and not counts["failed"]) or counts["unfinished"]:
         result = _unsuccessful(ended, seconds, summary)
+    elif counts[recorder.OUT_OF_TIME]:
+        result = Result(CUT_SHORT, summary)
     else:
         result = Result(FAILED if counts["failed"] else PASSED, summary)
     result.details += _describe(outcomes)
@@ -143,6 +146,8 @@ def _outcomes(events):
         event, test, text = json.loads(line)
         if event == "skipped" and text.startswith("could not import"):
             event = "failed"  # No test may be left out for a missing package.
+        elif event == "skipped" and text.startswith(recorder.OUT_OF_TIME):
+            event = recorder.OUT_OF_TIME
         outcomes[test] = event, text
     return outcomes
 
@@ -159,6 +164,8 @@ def _describe(outcomes):
             blocks += [f"Failed: {', '.join(tests[:5])}{more}", tail(text)]
         elif event == "skipped":
             blocks.append("\n- ".join([f"Skipped ({text}):", *tests]))
+        elif event == recorder.OUT_OF_TIME:
+            blocks.append(f"{len(tests)} tests ran {text}.")
         elif event == "unfinished":
             blocks.append(f"Running when the stage ended: {tests[0]}")
     return blocks

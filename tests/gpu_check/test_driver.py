@@ -176,6 +176,47 @@ def test_a_test_run_that_dies_keeps_its_outcomes(check, tmp_path):
     assert "Running when the stage ended: `test_sample.py::test_crashes`" in text
 
 
+SAMPLE_SUITE = """
+import os, time, pytest
+from tests.support import suite as suites
+
+suite = suites.Suite(__file__)
+
+@suite.case(ranks=[1], only=["shm"])
+def passes(comm): pass
+@suite.case(ranks=[1], only=["shm"])
+def fails(comm): raise ValueError("its own cause")
+@suite.case(ranks=[1], only=["shm"])
+def ends_the_launch(comm): os._exit(9)
+@suite.case(ranks=[1], only=["shm"])
+def comes_later(comm): pass
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", suite.cases)
+def test(name): suites._launch(__file__, "cpu").check(name)
+"""
+
+
+def run_sample_suite(check, folder):
+    (folder / "test_sample.py").write_text(SAMPLE_SUITE)
+    (folder / "pytest.ini").touch()
+    return check(Stage("tests", 1, lambda *given: stages.gpu_tests(*given, [folder])))
+
+
+def test_a_launch_that_dies_keeps_its_earlier_cases(check, tmp_path):
+    bad, text = run_sample_suite(check, tmp_path)
+    assert bad == ["tests"] and "4 failed" in text and "its own cause" in text
+    for ending in ("had passed with: shm on 1", "ended during this case", "was not reached"):
+        assert text.count(ending) == 1, text
+
+
+def test_cases_that_get_no_time_cut_the_stage_short(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "time", mock.Mock(time=lambda: 0))
+    bad, text = run_sample_suite(check, tmp_path)
+    assert bad == ["tests"] and "CUT SHORT" in text
+    assert "4 tests ran out of time; the case was not reached" in text
+
+
 def test_a_failed_benchmark_keeps_its_error_and_the_other_tables(check, monkeypatch):
     rows = [{"contender": f"number {n}", "ms": n / 3} for n in range(100)]
 

@@ -18,7 +18,6 @@ import sys
 import tempfile
 import traceback
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -29,7 +28,11 @@ import dpar
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.errors import MismatchError
 from tests import simulated_gpu
+from tests.gpu_check import recorder
 from tests.support import launch
+
+_TIMEOUT_S = 480
+_UNFINISHED = "The launch ended during this case."
 
 
 class _Case(NamedTuple):
@@ -82,20 +85,40 @@ class Suite:
         @pytest.mark.lockstep
         @pytest.mark.parametrize(("place", "name"), everywhere)
         def test_case(place, name):
-            assert _report(self._outcomes(place)[name])
+            assert _launch(self._path, place).check(name)
 
         @pytest.mark.gpu
         @pytest.mark.parametrize("name", on_gpu)
         def test_case_on_gpu(name):
-            if not _report(self._outcomes("gpu")[name]):
+            if not _launch(self._path, "gpu").check(name):
                 pytest.skip("needs NCCL on more ranks")
 
         return test_case, test_case_on_gpu
 
-    def _outcomes(self, place):
-        result, outcomes = _launch(self._path, place)
-        result.succeeded()
-        return outcomes
+
+class _Launch(NamedTuple):
+    """What the cases gave. A crash or a hang keeps the outcomes of those before it."""
+
+    result: launch.Result
+    outcomes: dict  # For each case and set-up, the failure's text, which is empty after a pass.
+    is_out_of_time: bool
+
+    def check(self, name):
+        """Fail unless the case passed everywhere. Return the number of its set-ups."""
+        outcomes = self.outcomes.get(name, {})
+        failures = [f"{setup}:\n{text}" for setup, text in outcomes.items() if text]
+        if _UNFINISHED in outcomes.values():
+            failures = [*self.result[1:], *failures]
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+        progress = f"had passed with: {', '.join(outcomes)}" if outcomes else "was not reached"
+        if self.is_out_of_time:
+            pytest.skip(f"{recorder.OUT_OF_TIME}; the case {progress}")
+        if self.result.code:
+            code, *output = self.result
+            ending = f"The launch ended with {code}. This case {progress}."
+            pytest.fail("\n".join([*output, ending]), pytrace=False)
+        return len(outcomes)
 
 
 @functools.cache
@@ -105,20 +128,17 @@ def _launch(path, place):
         "simulated": (3, "gpu", {"env": simulated_gpu.environment()}),
         "gpu": (3, "gpu", {"share_gpu": True}),
     }[place]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "outcomes.json")
+    seconds = min(_TIMEOUT_S, recorder.seconds_left())
+    outcomes, is_out_of_time = {}, False
+    with tempfile.NamedTemporaryFile("r") as log:
+        arguments = ["-m", __name__, path, kind, log.name]
         try:
-            result = launch.run(ranks, "-m", __name__, path, kind, output, timeout=480, **options)
+            result = launch.run(ranks, *arguments, timeout=seconds, **options)
         except pytest.fail.Exception as hang:
-            result = launch.Result(-1, "", str(hang))
-        return result, json.loads(output.read_text()) if output.exists() else None
-
-
-def _report(outcomes):
-    failures = [f"{setup}:\n{text}" for setup, text in outcomes.items() if text]
-    if failures:
-        pytest.fail("\n".join(failures), pytrace=False)
-    return len(outcomes)
+            result, is_out_of_time = launch.Result(-1, "", str(hang)), seconds < _TIMEOUT_S
+        for name, setup, failure in map(json.loads, log):
+            outcomes.setdefault(name, {})[setup] = failure
+    return _Launch(result, outcomes, is_out_of_time)
 
 
 def _first_ranks(count, backend, **options):
@@ -192,18 +212,25 @@ def main(path, kind, output, *wanted):
     if wanted:
         cases = {name: case for name, case in cases.items() if name.startswith(wanted)}
     world = dpar.create_communicator("mpi", device="cpu")
-    outcomes = {name: {} for name in cases}
     for setup, comm in _cpu_setups() if kind == "cpu" else _gpu_setups():
         for name, case in cases.items():
-            if comm is not None and case.suits(setup, comm):
-                outcomes[name][f"{setup} on {comm.size}"] = _run_case(comm, case)
+            if comm is None or not case.suits(setup, comm):
+                continue
+            place = f"{setup} on {comm.size}"
+            if world.rank == 0:
+                _note(output, name, place, _UNFINISHED)
+            failure = _run_case(comm, case)
+            if world.rank == 0:
+                _note(output, name, place, failure)
         world.barrier()
-    if world.rank == 0 and output == "-":
-        for name, results in outcomes.items():
-            failed = {setup: text for setup, text in results.items() if text}
-            print(name, f"FAILED {list(failed)}\n{next(iter(failed.values()))}" if failed else "ok")
-    elif world.rank == 0:
-        Path(output).write_text(json.dumps(outcomes))
+
+
+def _note(output, name, place, failure):
+    if output != "-":
+        with open(output, "a") as log:
+            print(json.dumps([name, place, failure]), file=log)
+    elif failure != _UNFINISHED:
+        print(f"{name}, {place}:", f"FAILED\n{failure}" if failure else "ok", flush=True)
 
 
 if __name__ == "__main__":
