@@ -65,7 +65,10 @@ def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
     for batch in batches:
         moved = map_batch(move, batch)
         torch.cuda.current_stream(device).wait_stream(side)
-        yield moved
-        # The next batch may be put in the same pinned memory. The copies have nearly always ended.
-        if not side.query():
-            side.synchronize()
+        try:
+            yield moved
+        finally:
+            # The next batch, of this pass or another, may be put in the same pinned memory.
+            # This waits for the copies alone, which do not queue behind the computation.
+            if not side.query():
+                side.synchronize()

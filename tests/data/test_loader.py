@@ -232,7 +232,9 @@ def a_collate_function_may_refill_one_pinned_buffer(comm):
     loader = dpar.create_loader(
         range(6), comm, 2, collate_fn=lambda s: buffer.copy_(torch.tensor(s))
     )
-    assert torch.cat(list(loader)).tolist() == list(range(6))
+    batches = [*loader, next(iter(loader))]
+    buffer.zero_()
+    assert torch.cat(batches).tolist() == [*range(6), 0, 1]
 
 
 @suite.case(**ONCE)
