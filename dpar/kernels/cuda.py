@@ -79,19 +79,27 @@ class _Uploads:
     """
 
     def __init__(self, table: SegmentTable) -> None:
-        import cupy
-
-        self.chunks = cupy.asarray(table.chunks.view(np.uint8))
+        self.chunks = _upload(table.chunks.view(np.uint8))
         self._lists: dict[tuple[int, ...], Any] = {}  # Least recently used first.
 
     def addresses(self, addresses: Sequence[int]) -> Any:
         key = tuple(addresses)
         uploaded = self._lists.pop(key, None)
         if uploaded is None:
-            import cupy
-
             if len(self._lists) == _ADDRESS_LISTS_KEPT:
                 del self._lists[next(iter(self._lists))]
-            uploaded = cupy.asarray(np.array(key, np.uint64))
+            uploaded = _upload(np.array(key, np.uint64))
         self._lists[key] = uploaded
         return uploaded
+
+
+def _upload(values: np.ndarray) -> Any:
+    import cupy
+
+    stream = cupy.cuda.get_current_stream()
+    if stream.ptr and stream.is_capturing():
+        raise RuntimeError(
+            "dpar cannot pack gradients while a CUDA graph is being captured, because it must "
+            "upload their addresses. Keep backward(), step() and mean_gradients() out of the graph."
+        )
+    return cupy.asarray(values)
