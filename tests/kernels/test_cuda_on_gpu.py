@@ -6,6 +6,7 @@ from hypothesis import given
 
 from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, CudaKernels
 from dpar.kernels.table import DTYPES, SegmentTable
+from tests import simulated_gpu
 from tests.kernels.cases import (
     assert_same_bits,
     cases,
@@ -35,6 +36,8 @@ def make_kernels(counts, dtype, flat_dtype):
 
 def stall(stream):
     """Keep a stream busy for about half a second, and return the event that ends the stall."""
+    if simulated_gpu.is_on():
+        pytest.skip("the simulated GPU has no clock")
     with torch.cuda.stream(stream):
         torch.cuda._sleep(10**9)
     return stream.record_event()

@@ -23,6 +23,7 @@ def modules():
         *(CUDARuntimeError, eventQuery, memcpyAsync),
         getDevice=lambda: device.current(),
         getDeviceCount=lambda: len(driver.visible()),
+        runtimeGetVersion=lambda: 13020,
         memcpyHostToDevice=_HOST_TO_DEVICE,
         memcpyDeviceToHost=_DEVICE_TO_HOST,
         memcpyDeviceToDevice=_DEVICE_TO_DEVICE,
@@ -205,7 +206,7 @@ class ndarray:
             end - memory.TO_BACKING for end in np.lib.array_utils.byte_bounds(values)
         )
         self.data = SimpleNamespace(ptr=values.ctypes.data - memory.TO_BACKING)
-        self.device = Device(allocation.block.home[0].device)
+        self.device = Device(allocation.block.home.stream.device)
         for name in ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"):
             setattr(self, name, getattr(values, name))
 
@@ -252,6 +253,8 @@ def zeros(shape, dtype=float):
 def asarray(a, dtype=None):
     if isinstance(a, ndarray) and dtype is None:
         return a
+    if get_current_stream().is_capturing():
+        raise RuntimeError("CuPy uploads nothing while the stream is capturing")
     staged = np.array(a, dtype, order="C")
     if staged.dtype.names or staged.dtype.hasobject:
         raise ValueError(f"Unsupported dtype {staged.dtype}")

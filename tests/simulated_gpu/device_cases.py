@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import cupy
 import numpy as np
@@ -103,20 +103,28 @@ def test_torch_and_cupy_share_their_streams():
         assert not array.get().any()
 
 
+@pytest.mark.parametrize("next_length", [4096, 100])
 @pytest.mark.parametrize("recorded", [False, True])
-def test_memory_is_reused_early_without_record_stream(recorded):
-    x, side = settled(1000 + 500 * recorded), torch.cuda.Stream()
-    length = len(x)
+def test_memory_is_reused_early_without_record_stream(recorded, next_length):
+    x, side = settled(4096), torch.cuda.Stream()
     with torch.cuda.stream(side):
         x.sum()
     if recorded:
         x.record_stream(side)
     del x
-    if recorded:
-        torch.zeros(length, device="cuda")
-    else:
-        with reported("freed and reused"):
-            torch.zeros(length, device="cuda")
+    with nullcontext() if recorded else reported("freed and reused"):
+        torch.zeros(next_length, device="cuda")
+
+
+def test_a_query_orders_only_once_it_says_yes():
+    x, side = settled(4), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x.zero_()
+    if streams.shared.hostile:
+        assert not side.query()
+        with reported("a race"):
+            x.sum()
+    assert side.query() and x.sum().item() == 0
 
 
 def test_only_dense_tensors_have_record_stream():

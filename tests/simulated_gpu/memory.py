@@ -55,6 +55,15 @@ class Access(NamedTuple):
         return f"{'write' if self.writes else 'read'} on {self.stream} by {self.launch}"
 
 
+class _Home(NamedTuple):
+    """Which allocations may take a freed block."""
+
+    stream: object
+    library: str
+    capture: object
+    size: int
+
+
 class Block:
     """An allocation. It keeps its history when it is reused, which shows a reuse that is early."""
 
@@ -65,6 +74,9 @@ class Block:
         self.history = []
         self.recorded_streams = set()
         self.uploaded = None
+
+    def is_busy_elsewhere(self):
+        return not all(self.home.stream.comes_after(a.stream, a.position) for a in self.history)
 
     def touch(self, start, end, writes, stream, launch):
         new = Access(start, end, writes, stream, stream.queued + 1, launch, self.tenant)
@@ -86,6 +98,7 @@ _blocks, _starts = [], []
 _host_memory = Block(0, 1 << 63)
 _free = defaultdict(list)
 _held_back = []
+_freed_while_busy = []
 
 
 def allocate(nbytes, stream, library):
@@ -93,13 +106,29 @@ def allocate(nbytes, stream, library):
     for entry in [entry for entry in _held_back if all(p.is_known_to_host for p in entry[1])]:
         _held_back.remove(entry)
         _free[entry[0].home].append(entry[0])
-    size = -(-nbytes // _GRANULE) * _GRANULE
-    home = (stream, library, size, stream.capture)
-    block = _free[home].pop() if _free[home] else _new_block(size, home)
+    size = _rounded(nbytes)
+    home = _Home(stream, library, stream.capture, size)
+    block = _take_busy_block(home) or (_free[home].pop() if _free[home] else _new_block(size, home))
     block.used, block.uploaded = nbytes, None
     block.tenant += 1
     counts.add_memory(size)
     return block
+
+
+def _rounded(nbytes):
+    return -(-nbytes // _GRANULE) * _GRANULE
+
+
+def _take_busy_block(home):
+    """Real allocators split blocks, so the worst choice is any large one that is still in use."""
+    for block in list(_freed_while_busy):
+        if not block.is_busy_elsewhere():
+            _freed_while_busy.remove(block)
+            _free[block.home].append(block)
+        elif block.size >= home.size and block.home == home._replace(size=block.size):
+            _freed_while_busy.remove(block)
+            return block
+    return None
 
 
 def _new_block(size, home):
@@ -114,10 +143,12 @@ def _new_block(size, home):
 
 def free(address):
     block = block_at(address)
+    counts.add_memory(-_rounded(block.used))
     block.used = 0
-    counts.add_memory(-block.size)
-    if others := block.recorded_streams - {block.home[0]}:
+    if others := block.recorded_streams - {block.home.stream}:
         _held_back.append((block, [stream.point() for stream in others]))
+    elif block.is_busy_elsewhere():
+        _freed_while_busy.append(block)
     else:
         _free[block.home].append(block)
     block.recorded_streams = set()
@@ -139,8 +170,8 @@ def touch(start, end, writes, stream, launch):
     if end > block.start + block.used:
         place = "past the end of an allocation" if block.used else "memory that was freed"
         violations.report(f"an illegal access, to {place}, by {launch}")
-    if block.home[0].device != stream.device and not launch.is_copy:
+    if block.home.stream.device != stream.device and not launch.is_copy:
         violations.report(
-            f"memory of GPU {block.home[0].device} is used on GPU {stream.device} by {launch}"
+            f"memory of GPU {block.home.stream.device} is used on GPU {stream.device} by {launch}"
         )
     block.touch(start, end, writes, stream, launch)

@@ -4,6 +4,7 @@ A call is queued like a kernel. When it runs, it sends its input to every other 
 it has all of theirs. Hearing from a rank that is waiting makes a hostile stream run that far.
 """
 
+import atexit
 import os
 import secrets
 import threading
@@ -28,6 +29,7 @@ _DTYPES = [*map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 # Like NCCL's max and min, fmax and fmin drop NaN.
 _OPERATIONS = [np.add, np.multiply, np.fmax, np.fmin]
 
+_EXIT_WAIT_S = 10
 _inside_nccl = threading.Lock()
 _latest_on_gpu = {}
 
@@ -88,6 +90,7 @@ class NcclCommunicator:
         self._latest = None
         self._error = None
         streams.start_background_thread()
+        atexit.register(self._finish)
         for peer in self._links:
             threading.Thread(target=self._receive, args=[peer], daemon=True).start()
 
@@ -121,6 +124,17 @@ class NcclCommunicator:
     def _break_down(self, error="NCCL_ERROR_REMOTE_ERROR"):
         """For tests. From now on no call ends. With an empty `error`, nothing says why."""
         self._error = error
+
+    @streams.locked
+    def _finish(self):
+        """Calls that nothing waited for must match the other ranks' too."""
+        last, deadline = self._latest, time.monotonic() + _EXIT_WAIT_S
+        while last and self._error is None and not streams.shared.crash:
+            if last.stream.want(last.position):
+                return
+            if time.monotonic() > deadline:
+                violations.report("another rank never joined this process's last NCCL call")
+            streams.lock.wait(0.05)
 
     def _issue(self, call, source, target, in_place_offset, stream, combine):
         """`source` and `target` are addresses and counts. In place, source = target + offset."""

@@ -29,6 +29,7 @@ before_each_call = []
 after_each_host_wait = []
 _streams = {}
 _handles = itertools.count(0x1000, 0x10)
+_asked_by_this_thread = threading.local()
 _news = queue.SimpleQueue()
 
 
@@ -162,10 +163,15 @@ def host_waits_for(*points):
 
 
 def has_finished(point):
-    """A query. A program that polls must get its answer in the end, so this runs the work too."""
+    """A query. Hostile streams say no at first. A program that polls gets a yes in the end."""
+    if shared.hostile and not point.is_known_to_host:
+        asked = vars(_asked_by_this_thread)
+        if asked.get(point.stream, 0) < point.position:
+            asked[point.stream] = point.position
+            return False
     finished = point.stream.want(point.position)
-    # What a background thread sees does not order the launches of the others.
-    if finished and threading.current_thread() is threading.main_thread():
+    # What the watchdog happens to see orders nothing for the program.
+    if finished and threading.current_thread().name != "dpar-watchdog":
         _tell_host(point)
     return finished
 

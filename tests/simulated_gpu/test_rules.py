@@ -36,3 +36,16 @@ print("went on")
 """
     result = run(None, "-c", program)
     assert (result.code, result.stdout) == (70, "went on\n") and "a race" in result.stderr
+
+
+def test_nccl_calls_that_nothing_waits_for_must_match_too():
+    program = """
+import cupy
+from mpi4py.MPI import COMM_WORLD as world
+nccl = cupy.cuda.nccl
+cupy.cuda.Device(world.rank).use()
+comm, x = nccl.NcclCommunicator(2, world.bcast(nccl.get_unique_id()), world.rank), cupy.zeros(8)
+comm.allReduce(x.data.ptr, x.data.ptr, 4 + world.rank, nccl.NCCL_FLOAT64, nccl.NCCL_SUM, 0)
+"""
+    result = run(2, "-c", program)
+    assert result.code and "NCCL calls differ" in result.stderr

@@ -207,6 +207,10 @@ def _place_in_backward():
 
 def install():
     vars(torch.cuda).update(_REPLACEMENTS)
+    # A CUDA build of torch would reach for real kernels here.
     torch.backends.cudnn.enabled = False
+    for kind in ("cudnn", "flash", "mem_efficient"):
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    torch._C._jit_override_can_fuse_on_gpu(False)
     counts.place_in_backward = _place_in_backward
     register_optimizer_step_post_hook(locked(lambda *arguments: counts.end_step()))
