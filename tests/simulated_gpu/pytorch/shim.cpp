@@ -121,6 +121,9 @@ struct Hooks final : at::CUDAHooksInterface {
   bool isAvailable() const override { return gpu_count > 0; }
   bool hasCUDA() const override { return gpu_count > 0; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  // A CUDA build asks before attention. Only some releases have the second function.
+  long versionCuDNN() const override { return 0; }
+  long versionRuntimeCuDNN() const { return 0; }
   int getNumGPUs() const override { return gpu_count; }
   c10::DeviceIndex deviceCount() const override { return gpu_count; }
   c10::DeviceIndex current_device() const override { return ::current_device; }
