@@ -27,6 +27,11 @@ def kernel_names(flat_dtype: np.dtype) -> tuple[str, str]:
     return f"memcpy_gather<{c_type}>", f"memcpy_scatter<{c_type}>"
 
 
+def is_capturing(stream: Any) -> bool:
+    """The default stream never is, and asking it can be an error while another stream captures."""
+    return bool(stream.ptr and stream.is_capturing())
+
+
 class CudaKernels:
     """Runs one table on device memory, on CuPy's current device and stream.
 
@@ -96,8 +101,7 @@ class _Uploads:
 def _upload(values: np.ndarray) -> Any:
     import cupy
 
-    stream = cupy.cuda.get_current_stream()
-    if stream.ptr and stream.is_capturing():
+    if is_capturing(cupy.cuda.get_current_stream()):
         raise RuntimeError(
             "dpar cannot pack gradients while a CUDA graph is being captured, because it must "
             "upload their addresses. Keep backward(), step() and mean_gradients() out of the graph."

@@ -4,6 +4,8 @@ import os
 import re
 from dataclasses import dataclass, field
 
+from tests import simulated_gpu
+
 PASSED, FAILED, CUT_SHORT, REFUSED = "passed", "FAILED", "CUT SHORT", "fell back"
 RUNNING, NOT_RUN = "not finished", "not run"
 
@@ -39,7 +41,7 @@ class Report:
 
     def _markdown(self):
         blocks = ["# dpar GPU check"]
-        if os.environ.get("DPAR_SIMULATED_GPU"):
+        if simulated_gpu.is_on():
             blocks.append("**The GPU is simulated. No timing in this report means anything.**")
         bad = self.not_passed
         verdict = f"Not passed: {', '.join(bad)}." if bad else "No stage failed."

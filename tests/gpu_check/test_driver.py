@@ -140,7 +140,7 @@ def test_the_main_job_falls_back_only_if_nccl_refuses(
     bad, text = check(STAGES["sharing"], STAGES["main-3"])
     assert bad == not_passed and f"accuracy {accuracy}" in text
     assert ("NCCL refused to share a GPU" in text) == (backend == "mpi")
-    assert [launch.gpu_backend(ranks, 2) for ranks in (None, 2, 3)] == ["nccl", "nccl", backend]
+    assert [sharing.gpu_backend(ranks, 2) for ranks in (None, 2, 3)] == ["nccl", "nccl", backend]
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(1, ["dpar-rank-0", "dpar-rank-1"]), (2, [])])

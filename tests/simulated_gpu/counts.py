@@ -20,6 +20,7 @@ class Counts:
 steps = []
 current = Counts()
 allocated = 0
+_buckets_since_a_layer = 0
 
 
 def place_in_backward():
@@ -27,18 +28,16 @@ def place_in_backward():
 
 
 def add_operation(is_reduction=False):
+    global _buckets_since_a_layer
     current.operations += 1
     place = place_in_backward()
     if place == "layer":
-        current.early_buckets += _unclassified.pop("buckets", 0)
-    elif place is None:
-        _unclassified.clear()
+        current.early_buckets += _buckets_since_a_layer
+    if place != "hook":
+        _buckets_since_a_layer = 0
     elif is_reduction:
         current.buckets += 1
-        _unclassified["buckets"] = _unclassified.get("buckets", 0) + 1
-
-
-_unclassified = {}
+        _buckets_since_a_layer += 1
 
 
 def add_memory(nbytes):
@@ -49,10 +48,10 @@ def add_memory(nbytes):
 
 def end_step():
     """Called as an optimizer's step returns."""
-    global current
+    global current, _buckets_since_a_layer
     steps.append(current)
     current = Counts(peak_memory=allocated)
-    _unclassified.clear()
+    _buckets_since_a_layer = 0
 
 
 @atexit.register

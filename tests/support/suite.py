@@ -25,6 +25,7 @@ import pytest
 import torch
 
 import dpar
+from benchmarks import sharing
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.errors import MismatchError
 from tests import simulated_gpu
@@ -170,7 +171,7 @@ def _gpu_setups():
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
     for count in (3, 2, 1):
-        backend = launch.gpu_backend(count)
+        backend = sharing.gpu_backend(count)
         yield backend, _first_ranks(count, backend, device="cuda")
     yield "staged", _first_ranks(2, "mpi", device="cuda")
 

@@ -9,6 +9,7 @@ from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.gpu import Gpu
 from dpar.comm.watch.group import Group
 from dpar.kernels import nans
+from dpar.kernels.cuda import is_capturing
 from dpar.kernels.table import DTYPES as FLOATS
 
 DATATYPES = {
@@ -97,7 +98,7 @@ class NcclBackend:
         with self._group.blocking():
             call(source.address, target.address, *rest, stream.ptr)
         # A captured call only joins a graph, and an event recorded there could not be queried.
-        if not (stream.ptr and stream.is_capturing()):
+        if not is_capturing(stream):
             self._finished.record(stream)
             self._queued_at = time.monotonic()
 
