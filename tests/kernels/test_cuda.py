@@ -143,9 +143,9 @@ def test_a_launch_reads_only_what_its_own_stream_uploaded(cupy):
         with cupy.cuda.Stream.from_external(stream):
             kernels.memcpy_gather([tensor.data.ptr], flat.data.ptr)
 
-    assert [upload.stream.handle for upload in calls("upload")] == [
-        s.ptr for s in streams for _ in "ab"
-    ]
+    first, second = (stream.ptr for stream in streams)
+    assert [upload.stream.handle for upload in calls("upload")] == [first, first, second, second]
+    assert [launch.stream.handle for launch in calls("memcpy")] == [first, second] * 3
 
 
 def test_the_default_streams_of_two_devices_share_nothing(cupy):

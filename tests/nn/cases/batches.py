@@ -114,7 +114,8 @@ def evaluation_counts_each_sample_once(comm, samples):
             total, count = total + batch.sum(), count + len(batch)
     # CUDA divides by a number by multiplying with its reciprocal, which can move the last bit.
     expected = (2**samples - 1) / samples
-    assert abs(dpar.global_mean(total, count, comm).item() - expected) <= math.ulp(expected)
+    limit = 0 if comm.device == "cpu" else math.ulp(expected)
+    assert abs(dpar.global_mean(total, count, comm).item() - expected) <= limit
 
 
 @topic.case
