@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from dpar.comm.communicator import Communicator
-from dpar.data.readers import read_inputs
-from dpar.data.readers.npy import map_npy
-from dpar.data.readers.source import require_finite
 from dpar.errors import InputError, JobError
+from dpar.readers import read_inputs
+from dpar.readers.npy import map_npy
+from dpar.readers.source import require_finite
 from dpar.train import command, components, objectives, output
 from dpar.train.config import Config, load_config
 from dpar.train.measures import widen

@@ -1,1 +1,1 @@
-"""The loader, and one reader for each file format."""
+"""The loader: the same global batches at any number of ranks."""

@@ -26,7 +26,7 @@ from dpar.train.schedules import SCHEDULES
 
 def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, Any | None]:
     """(train, validation or None): map-style data sets, or streams of this rank's batches."""
-    from dpar.data.readers import READERS
+    from dpar.readers import READERS
 
     component = config.data
     offered = {"rank": rank, "size": size, "batch_size": config.batch_size}

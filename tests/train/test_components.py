@@ -10,8 +10,8 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from dpar.data.readers import READERS
 from dpar.errors import InputError
+from dpar.readers import READERS
 from dpar.train.components import (
     build_data,
     build_model,

@@ -136,7 +136,7 @@ def _annotated_paths(key: str, name: str) -> set[str]:
         return annotated_paths(name)
     if key != "data":
         return set()
-    from dpar.data.readers import READERS  # imports torch, so only when it is needed
+    from dpar.readers import READERS  # imports torch, so only when it is needed
 
     if (reader := READERS.get(name.lower())) is None:
         return set()
