@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.timing import Row, interleave, summarise
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 
 SIZES = [1 << power for power in range(10, 29, 2)]
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dpar
 from benchmarks.workloads import Workload
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 
 FLOOR = "no communication"
 ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}

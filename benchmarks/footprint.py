@@ -10,7 +10,7 @@ import dpar
 from benchmarks.contenders import Dpar, Plain
 from benchmarks.timing import Row
 from benchmarks.workloads import TinyTensors, Workload, mlp
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 
 _WORKLOADS = {
     "5M parameters": Workload(lambda: mlp(1024, 5), (8, 1024)),
@@ -40,11 +40,11 @@ def _footprint(comm: Communicator, workload: Workload, rounds: int) -> Row:
 
     step = Dpar(workload, comm)
     held, transient = _traced_bytes(step)
-    group, times = comm._channel.group, []
+    times = []
     for _ in range(rounds):
-        before = group.communication_s
+        before = comm.communication_s
         step()
-        times.append(group.communication_s - before)
+        times.append(comm.communication_s - before)
     return {
         "gradient_mib": sum(each.nbytes for each in step.model.parameters()) / 2**20,
         # The rank that arrives last does not wait.

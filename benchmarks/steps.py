@@ -13,7 +13,9 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks.contenders import ADAMW, FLOOR, Ddp, Dpar, Plain, PlainMpi, ddp_settings
 from benchmarks.timing import Row, interleave, summarise
 from benchmarks.workloads import WORKLOADS, Workload
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
+from dpar.communicator import group_of
+from dpar.exchange.exchange import Exchange
 
 Makers = Mapping[str, Callable[..., Plain]]
 
@@ -57,7 +59,7 @@ class _Drained(Dpar):
     """Keeps its last transfer off the next contender's turn."""
 
     def drain(self) -> None:
-        self.comm._channel.lane_for(None).drain()
+        group_of(self.comm).shared(Exchange).drain()
 
 
 def compare(

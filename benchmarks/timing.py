@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 
 Row = dict[str, Any]
 

@@ -17,7 +17,7 @@ import dpar
 from benchmarks.contenders import ADAMW
 from benchmarks.timing import Row, summarise
 from benchmarks.workloads import WORKLOADS
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 from dpar.train.config import load_config
 from dpar.train.loop import train
 from dpar.train.models import MODELS

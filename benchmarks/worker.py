@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import dpar
 from benchmarks.timing import start_torch_distributed
+from dpar.comm import group
 
 # Imported when asked for, so that a GPU node needs none of the train command's packages.
 _SECTIONS = {
@@ -23,8 +24,8 @@ _SECTIONS = {
 
 def main(section: str, device: str, rounds: str, output: str, *only: str) -> None:
     warnings.simplefilter("ignore")
+    group.ONE_RANK_IS_PLAIN = False
     comm = dpar.create_communicator(device=device)
-    comm._channel.takes_shortcuts = False
     start_torch_distributed(comm)
     rows = list(resolve_name(_SECTIONS[section])(comm, int(rounds), list(only)))
     if comm.rank == 0:

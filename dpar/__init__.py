@@ -1,41 +1,58 @@
-"""Exact, fault-tolerant data-parallel training. Only the names in `__all__` are public."""
+"""Exact, fault-tolerant data-parallel training. Only `__all__` and `dpar.host` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dpar.comm.watch import start_up as _start_up
+from dpar.errors import InputError, JobError, MismatchError
+from dpar.faults import start_up as _start_up
+from dpar.faults.stop_signals import catch_stop_signals
 
 if TYPE_CHECKING:
     from dpar.checkpoint.checkpointer import Checkpointer
-    from dpar.comm.create import create_communicator
-    from dpar.data.loader import create_loader
-    from dpar.nn.batch_norm import MultiNodeBatchNormalization
+    from dpar.communicator import Communicator, create_communicator
+    from dpar.data.loader import Loader, create_loader
+    from dpar.nn.batch_norm import MultiNodeBatchNormalization, excluded_from_batchnorm
     from dpar.nn.convert import convert_batchnorm
     from dpar.nn.mean import global_mean
     from dpar.nn.optimizer import create_multi_node_optimizer
+    from dpar.nn.replicas import copy_from_rank_0
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Checkpointer",
+    "Communicator",
+    "InputError",
+    "JobError",
+    "Loader",
+    "MismatchError",
     "MultiNodeBatchNormalization",
+    "catch_stop_signals",
     "convert_batchnorm",
+    "copy_from_rank_0",
     "create_communicator",
     "create_loader",
     "create_multi_node_optimizer",
+    "excluded_from_batchnorm",
     "global_mean",
 ]
 
 # Imported on first use, so that a NumPy or CuPy program never loads torch.
 _MODULES = {
     "Checkpointer": "dpar.checkpoint.checkpointer",
+    "Communicator": "dpar.communicator",
+    "Loader": "dpar.data.loader",
     "MultiNodeBatchNormalization": "dpar.nn.batch_norm",
     "convert_batchnorm": "dpar.nn.convert",
-    "create_communicator": "dpar.comm.create",
+    "copy_from_rank_0": "dpar.nn.replicas",
+    "create_communicator": "dpar.communicator",
     "create_loader": "dpar.data.loader",
     "create_multi_node_optimizer": "dpar.nn.optimizer",
+    "excluded_from_batchnorm": "dpar.nn.batch_norm",
     "global_mean": "dpar.nn.mean",
 }
 
-_start_up.guard_exits()
+_start_up.report_failure_before_mpi()
 
 
 def __getattr__(name: str) -> Any:

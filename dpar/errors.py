@@ -1,29 +1,28 @@
 """The errors whose message is meant to be read without a traceback."""
 
-from typing import TypeVar
 
-Error = TypeVar("Error", "InputError", "JobError")
-
-
-class InputError(ValueError):
-    """A config, a data file or a checkpoint is unusable. Commands exit with code 2."""
-
-    on_every_rank = False
+class _Explained(Exception):
+    def __init__(self, *args: object, on_every_rank: bool = False) -> None:
+        super().__init__(*args)
+        self.on_every_rank = on_every_rank
 
 
-class JobError(RuntimeError):
-    """The job cannot start or go on. Commands exit with code 1."""
+class InputError(_Explained, ValueError):
+    """A config, a data file or a checkpoint is unusable. Left uncaught, the job exits with 2.
 
-    on_every_rank = False
+    Pass `on_every_rank=True` if all ranks raise it at once. It is then shown without a rank's name.
+    """
+
+
+class JobError(_Explained, RuntimeError):
+    """The job cannot start or go on. Left uncaught, the job exits with 1.
+
+    It takes `on_every_rank` as InputError does.
+    """
 
 
 class MismatchError(JobError):
     """The ranks did different things. Every rank raises it, before any data is mixed."""
 
-    on_every_rank = True
-
-
-def on_every_rank(error: Error) -> Error:
-    """Mark an error that all ranks raise at once, so that it is shown without a rank's name."""
-    error.on_every_rank = True
-    return error
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args, on_every_rank=True)

@@ -18,8 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpar.comm.communicator import Communicator
-from dpar.errors import InputError, JobError
+from dpar import Communicator, InputError, JobError
 from dpar.readers import read_inputs
 from dpar.readers.npy import map_npy
 from dpar.readers.source import require_finite
@@ -64,6 +63,8 @@ class ReadyInputs:
 
 
 class Predictor:
+    """Runs the model of the finished `run` on the samples at `path`, and words its rows."""
+
     def __init__(self, config: Config, run: Path, path: Path, device: str) -> None:
         self._path, self._device, self._seed = path, device, config.seed
         self._data = data = _read_description(run / output.DATA)
@@ -221,12 +222,15 @@ def _read_config(run: Path, device: str | None) -> Config:
 
 
 def predict(comm: Communicator, arguments: argparse.Namespace) -> int:
-    channel, run, path, size = comm._channel, arguments.run, arguments.input, arguments.batch_size
-    config = channel.together("reading the run", lambda: _read_config(run, arguments.device))
-    file = channel.on_rank_0("opening the output", lambda: PredictionFile(arguments.output, path))
+    """Write the predictions that the command line asks for, and return 0. Collective."""
+    run, path, size = arguments.run, arguments.input, arguments.batch_size
+    config = comm.together("reading the run", lambda: _read_config(run, arguments.device))
+    file = comm.on_rank_0("opening the output", lambda: PredictionFile(arguments.output, path))
     device = command.connect(config).device
-    predictor = channel.together("loading", lambda: Predictor(config, run, path, device))
-    channel.begin(f"predicting {predictor.samples} samples by {size}")
+    predictor = comm.together("loading", lambda: Predictor(config, run, path, device))
+    comm.require_same(
+        "the input", [f"{predictor.samples} samples by {size}"], "Give every rank the same one."
+    )
 
     def write(rows: list[Row], start: int) -> None:
         if file is not None:
@@ -235,15 +239,16 @@ def predict(comm: Communicator, arguments: argparse.Namespace) -> int:
     # Ranks take whole batches in turn, because a sample's last digits can depend on its batch.
     for start in range(0, predictor.samples, size * comm.size):
         mine = range(start + comm.rank * size, predictor.samples)[:size]
-        parts = comm.allgather_object(channel.together("predicting", partial(predictor.rows, mine)))
-        channel.together("writing", partial(write, [row for part in parts for row in part], start))
-    channel.together("writing", file.finish if file else lambda: None)
+        parts = comm.allgather_object(comm.together("predicting", partial(predictor.rows, mine)))
+        comm.together("writing", partial(write, [row for part in parts for row in part], start))
+    comm.together("writing", file.finish if file else lambda: None)
     if comm.rank == 0:
         print(f"Wrote {predictor.samples:,} predictions to {arguments.output}")
     return 0
 
 
 def main() -> None:
+    """Read the command line, predict, and exit with the result's code."""
     parser = argparse.ArgumentParser(
         "mpiexec -n N python -m dpar.predict",
         description="Write a trained model's predictions as CSV, in the order of the inputs.",

@@ -1,10 +1,11 @@
 """mpiexec -n N python -m dpar.verify config.yaml: do N ranks give one process's result?"""
 
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 from dpar.train import command
 
 
 def main() -> None:
+    """Read the command line, verify, and exit with the result's code."""
     parser = command.config_parser(
         "dpar.verify",
         "Run a config's first steps on all ranks and again in one process, and compare the "

@@ -22,7 +22,7 @@ from tests.support import launch
 
 COMMANDS = """
 import json, runpy, sys
-from dpar.comm import launcher
+import dpar
 codes = []
 for name, *arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
@@ -30,7 +30,7 @@ for name, *arguments in json.loads(sys.argv[1]):
         runpy.run_module(name, run_name="__main__")
     except SystemExit as stop:
         codes.append(stop.code)
-if launcher.start_mpi().rank == 0:
+if dpar.create_communicator(device="cpu").rank == 0:
     print(json.dumps(codes))
 """
 USER_CODE = """

@@ -10,14 +10,15 @@ from typing import Any, Literal
 
 import torch
 
-from dpar.checkpoint import random_state, stop_signals
+from dpar.checkpoint import random_state
 from dpar.checkpoint.encoding import Encoder, decode
 from dpar.checkpoint.format import Contents
 from dpar.checkpoint.store import Store
-from dpar.comm.communicator import Communicator
-from dpar.comm.watch.report import say
+from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
+from dpar.faults import stop_signals
 from dpar.nn.replicas import load_optimizer_state
+from dpar.util.text import say
 
 
 class Checkpointer:
@@ -39,8 +40,8 @@ class Checkpointer:
             raise ValueError(f"keep must be 1 or more, not {keep!r}")
         if best not in ("min", "max"):
             raise ValueError(f'best must be "min" or "max", not {best!r}')
-        self._comm, self._channel = comm, comm._channel
-        self._store = self._channel.on_rank_0(
+        self._comm, self._group = comm, group_of(comm)
+        self._store = self._comm.on_rank_0(
             "opening checkpoints", lambda: Store(Path(directory).absolute(), keep, best)
         )
         self._holds_another_run = bool(self._store and self._store.checkpoints())
@@ -53,6 +54,7 @@ class Checkpointer:
         """Copy the objects' state and the random state now, and write them in the background.
 
         An object is anything with `state_dict()` and `load_state_dict()`, or a dict of values.
+        `step` is what `restore` will return, and `metric` ranks the checkpoint for `best`.
         """
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise ValueError(f"step must be an integer from 0 up, not {step!r}")
@@ -60,7 +62,7 @@ class Checkpointer:
             raise ValueError("`best` is an option of restore(); save that object by another name")
         if self._closed:
             raise ValueError("this Checkpointer is closed")
-        self._channel.on_rank_0(f"saving step {step}", self._ready_to_write)
+        self._comm.on_rank_0(f"saving step {step}", self._ready_to_write)
         # On every rank, because a sharded optimizer gathers its state.
         states = {name: _state_of(name, each) for name, each in objects.items() if each is not None}
         generators = random_state.gather(self._comm)
@@ -78,25 +80,57 @@ class Checkpointer:
         )
         self._writer.start()
 
-    def restore(self, *, best: bool = False, **objects: Any) -> int | None:
+    def restore(
+        self,
+        check: Callable[[dict[str, Any]], object] | None = None,
+        /,
+        *,
+        best: bool = False,
+        **objects: Any,
+    ) -> int | None:
         """Load the newest whole checkpoint, or the best, into the objects and return its step.
 
         With no such checkpoint, change nothing and return None. Dicts are updated in place.
+        `check` sees all the saved states by name before any is loaded, and may raise InputError.
         """
-        return self._restore(objects, best, lambda states: None)
+        contents = self._load(best)
+        if contents is None:
+            return None
+        states = {
+            name: decode(state, contents.tensors)
+            for name, state in contents.state["objects"].items()
+        }
+
+        def load() -> None:
+            if check is not None:
+                check(states)
+            _load_states({name: each for name, each in objects.items() if each is not None}, states)
+
+        self._comm.together(f"restoring step {contents.step}", load)
+        random_state.restore(self._comm, decode(contents.state["random"], contents.tensors))
+        self._holds_another_run = False
+        self._comm.set_step(contents.step + 1)
+        return contents.step
+
+    @staticmethod
+    def require_savable(**objects: Any) -> None:
+        """Raise now the TypeError that `save` would raise for these objects. It writes nothing."""
+        for name, each in objects.items():
+            if each is not None:
+                Encoder().encode(_state_of(name, each), name)
 
     def stop_requested(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. The first call starts catching them."""
         if not self._listening:
-            stop_signals.listen()
+            stop_signals.catch_stop_signals()
             self._listening = True
         if self._failure is not None:
             self._finish_writing()
-        return any(self._channel.begin("looking for a stop signal", stop_signals.received()))
+        return any(self._group.check("looking for a stop signal", stop_signals.received()))
 
     def wait(self) -> None:
         """Return once the last checkpoint is safe on the disk, or raise why it is not."""
-        self._channel.on_rank_0("waiting for a checkpoint", self._finish_writing)
+        self._comm.on_rank_0("waiting for a checkpoint", self._finish_writing)
 
     def close(self) -> None:
         """Wait, then let other jobs use the directory."""
@@ -114,38 +148,16 @@ class Checkpointer:
         else:  # The other ranks may not be here.
             self._release()
 
-    def _restore(
-        self, objects: dict[str, Any], best: bool, inspect: Callable[[dict[str, Any]], None]
-    ) -> int | None:
-        """`inspect` may refuse the saved states before any is loaded."""
-        contents = self._load(best)
-        if contents is None:
-            return None
-        states = {
-            name: decode(state, contents.tensors)
-            for name, state in contents.state["objects"].items()
-        }
-
-        def load() -> None:
-            inspect(states)
-            _load_states({name: each for name, each in objects.items() if each is not None}, states)
-
-        self._channel.together(f"restoring step {contents.step}", load)
-        random_state.restore(self._comm, decode(contents.state["random"], contents.tensors))
-        self._holds_another_run = False
-        self._channel.journal.step = contents.step + 1
-        return contents.step
-
     def _load(self, best: bool) -> Contents | None:
         def read() -> Contents | None:
             self._finish_writing()
             return self._store.load(best=best) if self._store else None
 
-        contents, outline = self._channel.on_rank_0("reading a checkpoint", read), None
+        contents, outline = self._comm.on_rank_0("reading a checkpoint", read), None
         if contents is not None:
             forms = {name: (each.shape, each.dtype) for name, each in contents.tensors.items()}
             outline = contents._replace(tensors={}), forms
-        if (outline := self._channel.broadcast_object(outline)) is None:
+        if (outline := self._comm.broadcast_object(outline)) is None:
             return None
         if contents is None:
             contents, forms = outline

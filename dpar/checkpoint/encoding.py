@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpar.nn.torch_private import sparse_entries
+from dpar.util.torch_private import sparse_entries
 
 
 class Encoder:
@@ -71,6 +71,8 @@ class Encoder:
 
 
 def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The value that `Encoder.encode` was given, from its result and the encoder's `tensors`."""
+
     def inner(item: Any) -> Any:
         return decode(item, tensors)
 

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from dpar.errors import InputError
+from dpar.util.files import save_tensors, sync
 
 VERSION = 1
 _MANIFEST, _STATE, _TENSORS = _FILES = ("manifest.json", "state.json", "tensors.safetensors")
@@ -18,10 +18,12 @@ _CHECKSUMS = "SHA256SUMS"
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint is incomplete or corrupt. An older one may still be whole."""
 
 
 class Contents(NamedTuple):
+    """A checkpoint in memory."""
+
     step: int
     metric: float | None
     state: Any  # Encoded: JSON values that name the tensors.
@@ -40,17 +42,8 @@ def write(folder: Path, contents: Contents) -> None:
         sync(folder / name)
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes a private file, whatever the umask.
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    path.chmod(mode)
-
-
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """The format version, step and metric, or DamagedError."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -67,6 +60,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read(folder: Path) -> Contents:
+    """The checkpoint in `folder` if it matches its checksums, or else DamagedError."""
     manifest = read_manifest(folder)
     try:
         recorded = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
@@ -81,14 +75,6 @@ def read(folder: Path) -> Contents:
     except (SafetensorError, ValueError) as error:
         raise DamagedError(str(error)) from None
     return Contents(manifest["step"], manifest["metric"], state, tensors)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum_line(path: Path) -> str:

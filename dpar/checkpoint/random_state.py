@@ -1,15 +1,14 @@
-"""The global random generators of each rank."""
+"""Saves and restores the global random generators of each rank."""
 
-import hashlib
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dpar.comm.communicator import Communicator
+from dpar.communicator import Communicator, group_of
+from dpar.util.seeding import derive_seed
 
 
 class _Generator(NamedTuple):
@@ -58,28 +57,17 @@ def _generators(device: str) -> dict[str, _Generator]:
     return generators
 
 
-def seed_all(device: str, *keys: object) -> None:
-    for name, generator in _generators(device).items():
-        generator.seed(_derive(name, *keys))
-
-
-@contextmanager
-def kept(device: str) -> Iterator[None]:
-    states = [(generator, generator.get()) for generator in _generators(device).values()]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set(state)
-
-
 def gather(comm: Communicator) -> list[dict[str, np.ndarray]]:
+    """The state of each rank's generators, by name. Collective."""
     mine = {name: generator.get() for name, generator in _generators(comm.device).items()}
-    return comm._channel.allgather_object(mine, "saving random state")
+    return group_of(comm).allgather_object(mine, "saving random state")
 
 
 def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:
-    """On another number of ranks, streams that the program keeps equal or apart stay so."""
+    """Load what `gather` gave. Collective.
+
+    On another number of ranks, generators that the program keeps equal or apart stay so.
+    """
     current = gather(comm)
     for name, generator in _generators(comm.device).items():
         if name not in saved[0]:
@@ -90,8 +78,4 @@ def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:
         elif comm.rank < len(saved):
             generator.set(saved[comm.rank][name])
         else:
-            generator.seed(_derive(saved[0][name].tobytes(), comm.rank))
-
-
-def _derive(*keys: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=4).digest())
+            generator.seed(derive_seed(saved[0][name].tobytes(), comm.rank))

@@ -10,14 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpar.checkpoint import format
-from dpar.comm.watch.report import say
 from dpar.errors import InputError, JobError
+from dpar.util.files import sync
+from dpar.util.text import say
 
 # A serial number orders them, because one step can be saved twice.
 _NAME = re.compile(r"(\d+)-step-\d+(\.damaged|\.partial)?")
 
 
 class Store:
+    """Keeps the last `keep` checkpoints, and the one whose metric is `best`: "min" or "max"."""
+
     def __init__(self, directory: Path, keep: int, best: str) -> None:
         self.directory, self._keep = directory, keep
         self._sign = 1 if best == "min" else -1
@@ -52,7 +55,7 @@ class Store:
         try:
             format.write(partial, contents)
             partial.rename(final)
-            format.sync(self.directory)
+            sync(self.directory)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise JobError(

@@ -1,1 +1,1 @@
-"""The communicator, its back ends, and the machinery that keeps a job from hanging."""
+"""Back ends, devices, and the check that all ranks make the same call."""

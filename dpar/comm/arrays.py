@@ -39,6 +39,7 @@ class Buffer(NamedTuple):
 
 
 def is_tensor(array: Any) -> bool:
+    """Whether `array` is torch's."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 
@@ -56,6 +57,7 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 
 def gpu_of(tensor: Any) -> int | None:
+    """The index of a torch tensor's GPU, or None on the CPU."""
     if tensor.is_cpu:
         return None
     if not tensor.is_cuda:
@@ -95,6 +97,7 @@ def contiguous(array: Any, *, writable: bool = False) -> Any:
 
 
 def copy_back(array: Any, working_copy: Any) -> None:
+    """Give `array` the values of what `contiguous` returned for it."""
     if working_copy is array:
         return
     if is_tensor(array):
@@ -104,6 +107,7 @@ def copy_back(array: Any, working_copy: Any) -> None:
 
 
 def empty_like(array: Any, shape: tuple[int, ...]) -> Any:
+    """A new array of `shape`, with the library, dtype and device of `array`."""
     if isinstance(array, np.ndarray):
         return np.empty(shape, array.dtype)
     if is_tensor(array):

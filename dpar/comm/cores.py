@@ -21,6 +21,7 @@ def my_cores() -> set[str]:
 def thread_share(
     mine: Collection[str], everyones: Sequence[Collection[str]], quota: float | None
 ) -> int:
+    """The threads for a rank with the cores `mine`, given every local rank's and the CPU limit."""
     users = Counter(core for cores in everyones for core in cores)
     share = sum(1 / users[core] for core in mine)
     if quota is not None:
@@ -38,6 +39,7 @@ def container_quota() -> float | None:
 
 
 def limit_threads(threads: int) -> None:
+    """Hold torch, BLAS and OpenMP to that many threads, unless the user has chosen."""
     if "OMP_NUM_THREADS" in os.environ:
         return
     os.environ["OMP_NUM_THREADS"] = str(threads)  # For libraries that are not loaded yet.

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
 from dpar.errors import JobError
 
@@ -39,6 +39,7 @@ def visible_gpus() -> list[str]:
 
 
 def check_gpu_libraries(*, nccl: bool) -> None:
+    """Raise JobError unless CuPy, torch if loaded, and with `nccl` NCCL, can use the GPUs."""
     fix = f"Install dpar's cuda12 or cuda13 extra, whichever matches torch. {_CPU_FIX}"
     try:
         importlib.import_module("cupy")
@@ -56,16 +57,24 @@ def check_gpu_libraries(*, nccl: bool) -> None:
 
 
 def assign_gpus(
-    usable: Sequence[Sequence[str]], *, share: bool, claim: Callable[[str], bool] = lambda _: True
+    usable: Sequence[Sequence[str]],
+    *,
+    share: bool = False,
+    nccl_host_ids: Sequence[str] = (),
+    lock: bool = False,
 ) -> list[str]:
-    """A GPU for each of a host's ranks, from those it can use.
+    """A GPU for each of a host's ranks, from those that it can use, or JobError if there is none.
 
-    Schedulers show each rank either all the job's GPUs or only its own, so GPUs go by UUID.
+    Schedulers show each rank either all the job's GPUs or only its own, so GPUs go by UUID. Ranks
+    may take the same one with `share`, or if each has its own NCCL_HOSTID, so that NCCL takes them
+    for hosts. With `lock`, GPUs that another job has locked are passed over, and the rest locked.
     """
+    share = share or len(set(filter(None, nccl_host_ids))) == len(usable)
     load: dict[str, int] = {}
     chosen = {}
     for rank in sorted(range(len(usable)), key=lambda rank: len(usable[rank])):
-        gpu = next((gpu for gpu in usable[rank] if gpu not in load and claim(gpu)), None)
+        free = (gpu for gpu in usable[rank] if gpu not in load and (not lock or lock_gpu(gpu)))
+        gpu = next(free, None)
         if gpu is None and share:
             gpu = min(
                 (gpu for gpu in usable[rank] if gpu in load), key=load.__getitem__, default=None
@@ -81,19 +90,6 @@ def assign_gpus(
         load[gpu] = load.get(gpu, 0) + 1
         chosen[rank] = gpu
     return [chosen[rank] for rank in range(len(usable))]
-
-
-def nccl_host_id() -> str:
-    return os.environ.get("NCCL_HOSTID", "")
-
-
-def pose_as_hosts(host_ids: Sequence[str]) -> bool:
-    """Whether NCCL takes each of these ranks for a host of its own, and so lets them share GPUs."""
-    return all(host_ids) and len(set(host_ids)) == len(host_ids)
-
-
-def without(gpus: Sequence[str], excluded: Collection[int]) -> list[str]:
-    return [gpu for index, gpu in enumerate(gpus) if index not in excluded]
 
 
 def lock_gpu(gpu: str) -> bool:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dpar.comm.arrays import Buffer, is_tensor
+from dpar.comm.arrays import Buffer
 
 _CUDA_ERROR_NOT_READY = 600
 _CAPTURE_MODE_RELAXED = 2
 
 
 class Gpu:
+    """The CUDA device of this `index`: its streams, events, memory and copies."""
+
     def __init__(self, index: int) -> None:
         import cupy
 
@@ -35,11 +37,11 @@ class Gpu:
             torch.cuda.set_device(self.index)
 
     @contextmanager
-    def scope(self, array: Any) -> Iterator[None]:
-        """Make CuPy use this GPU, and the stream on which `array`'s library is working."""
+    def scope(self, *, torch_stream: bool) -> Iterator[None]:
+        """Make CuPy use this GPU and, with `torch_stream`, the stream that torch is working on."""
         with (
             self._cupy.cuda.Device(self.index),
-            self._torch_stream() if is_tensor(array) else nullcontext(),
+            self._torch_stream() if torch_stream else nullcontext(),
         ):
             yield
 

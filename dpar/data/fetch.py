@@ -1,4 +1,4 @@
-"""Turns a rank's share of a global batch into tensors, here or in a worker process."""
+"""Turns a rank's part of a global batch into tensors, here or in a worker process."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,47 +8,48 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from dpar.data.empty_batch import empty_batch
-from dpar.data.seeding import random_state_kept, seed_everything
 from dpar.errors import InputError
+from dpar.util.seeding import random_state_kept, seed_for_data
 
 
-class Share(NamedTuple):
+class Request(NamedTuple):
+    """The samples of one batch."""
+
     epoch: int
     indices: np.ndarray
-    # If this rank has no sample, `indices` holds another rank's, to show what a batch looks like.
-    borrowed: bool
+    # The batch is to hold no sample, and `indices` only shows what one looks like.
+    is_empty: bool
 
 
 class Fetcher(Dataset[Any]):
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, stand_ins: bool
-    ) -> None:
-        self._dataset, self._collate, self._seed = dataset, collate, seed
-        self._stand_ins = stand_ins
+    """Reads and collates whole batches of `dataset`, seeding each sample from `seed`."""
 
-    def __getitem__(self, share: Share) -> Any:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
+        self._dataset, self._collate, self._seed = dataset, collate, seed
+
+    def __getitem__(self, request: Request) -> Any:
         try:
-            return self._fetch(share)
+            return self._fetch(request)
         except InputError as error:
             return error  # Raised in a worker, it would come back wrapped in a traceback.
 
-    def _fetch(self, share: Share) -> Any:
-        empty = share.borrowed and not self._stand_ins
+    def _fetch(self, request: Request) -> Any:
         if self._collate is None:
-            batch = _take_at_once(self._dataset, share.indices[: 0 if empty else None])
+            batch = _take_at_once(self._dataset, request.indices[: 0 if request.is_empty else None])
             if batch is not None:
                 return batch
         collate = self._collate or default_collate
         with random_state_kept():
-            if empty:  # Read afresh each time, since a collate function may change its samples.
-                one, two, three = (self._read(share) for _ in range(3))
+            if request.is_empty:
+                # Read afresh each time, since a collate function may change its samples.
+                one, two, three = (self._read(request) for _ in range(3))
                 return empty_batch(collate(one), collate(two + three))
-            return collate(self._read(share))
+            return collate(self._read(request))
 
-    def _read(self, share: Share) -> list[Any]:
+    def _read(self, request: Request) -> list[Any]:
         samples = []
-        for index in share.indices.tolist():
-            seed_everything(self._seed, share.epoch, index)
+        for index in request.indices.tolist():
+            seed_for_data(self._seed, request.epoch, index)
             samples.append(self._dataset[index])
         return samples
 

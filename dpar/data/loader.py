@@ -1,18 +1,19 @@
 """create_loader: the same global batches at any number of ranks."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Subset
 
-from dpar.comm.communicator import Communicator
-from dpar.data.fetch import Fetcher, Share
-from dpar.data.transfer import on_device
+from dpar.communicator import Communicator, group_of
+from dpar.data.fetch import Fetcher, Request
 from dpar.data.workers import WorkerSetup, stop_signals_held
 from dpar.errors import InputError
+from dpar.nn.gradients.label import StepLabel
+from dpar.util.batches import is_map_style, on_device
 
 
 def create_loader(
@@ -26,21 +27,37 @@ def create_loader(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     num_workers: int = 0,
     multiprocessing_context: Any = None,
+    persistent_workers: bool = False,
 ) -> "Loader":
-    """Iterate over this rank's part of each global batch of `batch_size` samples, on its device.
+    """Iterate over this rank's part of each global batch, on its device.
 
-    Each pass is a new epoch with a new shuffle. Every rank gets the same number of batches, some
-    perhaps empty. While a sample is read, the global generators of torch, NumPy and Python are
-    seeded by `seed`, the epoch and the sample's index, and they are put back afterwards.
+    Every rank gets the same number of batches, some perhaps empty. While a sample is read, the
+    global generators of torch, NumPy and Python are seeded by `seed`, the epoch and the sample's
+    index, and they are put back afterwards.
+
+    Args:
+        dataset: A map-style data set, the same on every rank.
+        comm: The ranks.
+        batch_size: The samples in a batch, over all the ranks together.
+        shuffle: Give each epoch a new order, made from `seed`.
+        drop_last, collate_fn, num_workers, multiprocessing_context, persistent_workers: As in
+            torch's DataLoader.
     """
-    return Loader(
-        dataset,
-        comm,
-        Order(dataset, batch_size, shuffle, seed, drop_last),
-        collate_fn=collate_fn,
+    order = Order(dataset, batch_size, shuffle, seed, drop_last)
+    sampler = _RankSampler(order, group_of(comm).rank, comm.size)
+    batches: DataLoader[Any] = DataLoader(
+        Fetcher(dataset, collate_fn, order.seed),
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
         num_workers=num_workers,
-        multiprocessing_context=multiprocessing_context,
+        multiprocessing_context=multiprocessing_context if num_workers else None,
+        persistent_workers=persistent_workers and num_workers > 0,
+        worker_init_fn=WorkerSetup() if num_workers else None,
+        pin_memory=comm.device != "cpu",
+        generator=torch.Generator(),  # Or DataLoader would draw from the user's.
     )
+    return Loader(dataset, comm, sampler, batches)
 
 
 class Order:
@@ -77,32 +94,27 @@ class Order:
             yield indices[batch * self.batch_size : (batch + 1) * self.batch_size]
 
 
-def is_map_style(dataset: Any) -> bool:
-    return (
-        isinstance(dataset, Sized)
-        and hasattr(dataset, "__getitem__")
-        and not isinstance(dataset, IterableDataset)
-    )
+class _RankSampler:
+    """Asks for this rank's consecutive run of each micro-batch of each global batch."""
 
+    def __init__(self, order: Order, rank: int, size: int) -> None:
+        self.order, self._rank, self._size = order, rank, size
+        self.begin_pass(0, 0, 1, borrow=False)
 
-class _Shares:
-    """The sampler: this rank's consecutive run of each part of each global batch."""
+    def begin_pass(self, epoch: int, first_batch: int, micro_batches: int, *, borrow: bool) -> None:
+        self._epoch, self._first_batch, self._borrow = epoch, first_batch, borrow
+        self._largest = -(-self.order.batch_size // micro_batches)
 
-    def __init__(self, order: Order, rank: int, size: int, parts: int) -> None:
-        self._order, self._rank, self._size, self._parts = order, rank, size, parts
-        self.epoch = self.first_batch = 0
-
-    def __iter__(self) -> Iterator[Share]:
-        epoch = self.epoch
-        for batch in self._order.batches(epoch, self.first_batch):
-            for part in self.parts_of(batch):
+    def __iter__(self) -> Iterator[Request]:
+        epoch, borrow = self._epoch, self._borrow
+        for batch in self.order.batches(epoch, self._first_batch):
+            for part in self.micro_batches_of(batch):
                 mine = self.run_of(part)
-                yield Share(epoch, mine if len(mine) else part[:1], not len(mine))
+                yield Request(epoch, mine if len(mine) else part[:1], not (len(mine) or borrow))
 
-    def parts_of(self, batch: np.ndarray) -> list[np.ndarray]:
-        """A short batch gets as few parts as keep each within the usual size."""
-        usual = -(-self._order.batch_size // self._parts)
-        return [batch] if len(batch) <= usual else np.array_split(batch, -(-len(batch) // usual))
+    def micro_batches_of(self, batch: np.ndarray) -> list[np.ndarray]:
+        parts = -(-len(batch) // self._largest)
+        return [batch] if parts == 1 else np.array_split(batch, parts)
 
     def run_of(self, part: np.ndarray) -> np.ndarray:
         least, extra = divmod(len(part), self._size)
@@ -111,83 +123,66 @@ class _Shares:
 
 
 class Loader:
-    """`epoch` is the epoch that is running, or that the next pass will run. It counts from 0."""
+    """Each pass over it is an epoch of this rank's batches. Make one with `create_loader`.
+
+    Attributes:
+        dataset, batch_size: As given.
+        epoch: The epoch that is running, or that the next pass will run, from 0.
+    """
 
     def __init__(
-        self,
-        dataset: Any,
-        comm: Communicator,
-        order: Order,
-        *,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        num_workers: int = 0,
-        multiprocessing_context: Any = None,
-        micro_batches: int = 1,
-        stand_ins: bool = False,
-        persistent_workers: bool = False,
+        self, dataset: Any, comm: Communicator, sampler: _RankSampler, batches: "DataLoader[Any]"
     ) -> None:
-        self.dataset, self.batch_size, self.epoch = dataset, order.batch_size, 0
-        self._comm, self._order = comm, order
+        self.dataset, self.batch_size, self.epoch = dataset, sampler.order.batch_size, 0
+        self._comm, self._order = comm, sampler.order
+        self._sampler, self._batches = sampler, batches
         self._batches_done = 0
         self._begun = False
-        self._shares = _Shares(order, comm.rank, comm.size, micro_batches)
-        self._loader: DataLoader[Any] = DataLoader(
-            Fetcher(dataset, collate_fn, order.seed, stand_ins),
-            batch_size=None,
-            sampler=self._shares,
-            collate_fn=_unchanged,
-            num_workers=num_workers,
-            multiprocessing_context=multiprocessing_context if num_workers else None,
-            persistent_workers=persistent_workers and num_workers > 0,
-            worker_init_fn=WorkerSetup() if num_workers else None,
-            pin_memory=comm.device != "cpu",
-            generator=torch.Generator(),  # Or DataLoader would draw from the user's.
-        )
 
     def __len__(self) -> int:
         self._order.samples = len(self.dataset)  # It may have grown.
         return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for ((batch, _),) in self._steps())
+        return (batch for ((batch, _),) in self._pass(1, borrow=False))
 
-    def _steps(self) -> Iterator[list[tuple[Any, int]]]:
-        """Each global batch as its parts, each with the number of samples that this rank owns."""
+    def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
+        """An epoch for gradient accumulation: each global batch as a list of (batch, samples).
+
+        A global batch is cut into as few equal parts as keep each within `batch_size /
+        micro_batches`, rounded up, and each part is shared among the ranks. `samples` counts this
+        rank's. Where that is 0, `batch` holds a borrowed sample, since many models fail on none.
+        """
+        if not (isinstance(micro_batches, int | np.integer) and micro_batches > 0):
+            raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
+        return self._pass(micro_batches, borrow=True)
+
+    def _pass(self, micro_batches: int, *, borrow: bool) -> Iterator[list[tuple[Any, int]]]:
         if self._begun:  # The last pass was left early.
             self.epoch, self._batches_done = self.epoch + 1, 0
         self._begun = True
-        order, shares, epoch = self._order, self._shares, self.epoch
+        order, sampler, epoch, first = self._order, self._sampler, self.epoch, self._batches_done
         order.samples = len(self.dataset)
-        shares.epoch, shares.first_batch = epoch, self._batches_done
+        sampler.begin_pass(epoch, first, micro_batches, borrow=borrow)
         with stop_signals_held():
-            fetched = on_device(map(_raise_errors, iter(self._loader)), self._comm.device)
+            fetched = on_device(map(_raise_errors, iter(self._batches)), self._comm.device)
         settings = f"{order.samples} samples{_selection(self.dataset)} by {order.batch_size}"
-        channel, label = self._comm._channel, ""
         if order.shuffle:
             settings += f", seed {order.seed}, epoch {epoch}"
-        for number, batch in enumerate(
-            order.batches(epoch, self._batches_done), self._batches_done
-        ):
-            parts = [(next(fetched), len(shares.run_of(part))) for part in shares.parts_of(batch)]
-            self._batches_done = number + 1
+        label, description = group_of(self._comm).shared(StepLabel), ""
+        for number, batch in enumerate(order.batches(epoch, first), first + 1):
+            parts = sampler.micro_batches_of(batch)
+            step = [(next(fetched), len(sampler.run_of(part))) for part in parts]
+            self._batches_done = number
             if torch.is_grad_enabled():
-                channel.batch = label = f" (batch {number + 1} of {settings})"
-            yield parts
-        if channel.batch == label:
-            channel.batch = ""
+                description = f"batch {number} of {settings}"
+                label.note_batch(description)
+            yield step
+        label.forget_batch(description)
         self.epoch, self._batches_done, self._begun = epoch + 1, 0, False
 
-    def _smallest_part(self) -> int:
-        order = self._order
-        last = 0 if order.drop_last else order.samples % order.batch_size
-        sizes = filter(None, (min(order.samples, order.batch_size), last))
-        return min(len(self._shares.parts_of(np.arange(size))[-1]) for size in sizes)
-
-    def _first_sample(self) -> Any:
-        batch = _raise_errors(self._loader.dataset[Share(0, np.arange(1), borrowed=False)])
-        return next(on_device(iter([batch]), self._comm.device))
-
     def state_dict(self) -> dict[str, Any]:
+        """The position, and the settings that decide the order."""
         return {"epoch": self.epoch, "batches_done": self._batches_done, **vars(self._order)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -37,6 +37,8 @@ def _exit_flag() -> ctypes.c_bool:
 
 
 class WorkerSetup:
+    """The `worker_init_fn`: ignores stop signals, and ends the worker when its rank ends."""
+
     def __init__(self) -> None:
         self._rank_is_exiting = _exit_flag()
 

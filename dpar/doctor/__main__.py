@@ -8,6 +8,7 @@ from dpar.train.command import parse_arguments
 
 
 def main() -> None:
+    """Examine the job's surroundings, and exit with 1 if there is a problem."""
     parser = argparse.ArgumentParser(
         "mpiexec -n N python -m dpar.doctor",
         description="Check the hosts, MPI and the GPUs, and give the fix for each problem. "

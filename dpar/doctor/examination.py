@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
-from dpar.comm import launcher
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
-from dpar.comm.create import create_communicator
-from dpar.comm.watch.report import say
+from dpar import Communicator, JobError, create_communicator
 from dpar.doctor import facts, problems, report, trials
 from dpar.doctor.problems import Findings, Problem
-from dpar.errors import JobError
+from dpar.host import check_kernels, detect_launch
+from dpar.util.text import say
+
+Value = TypeVar("Value")
 
 TIMEOUT_S = 120
 
@@ -28,24 +28,25 @@ _FIXES = {
 
 def examine() -> int:
     """Collective. Returns the exit code."""
-    launch, mine = launcher.detect(), facts.gather()
+    launch, mine = detect_launch(), facts.gather()
     first_on_host = launch is None or launch.local_rank == 0
     if launch is not None and first_on_host:
         print(f"Starting MPI on {mine.host}. If nothing follows, it cannot connect.", flush=True)
-    facts.add_mpi(mine)
-    if mine.mpi_error:
+    try:
+        world = create_communicator("mpi", device="cpu", timeout=TIMEOUT_S)
+        facts.add_mpi(mine)
+    except JobError as error:
         if not first_on_host:
             return 0  # Some launchers kill the speaker as soon as any process fails.
-        world = Communicator(Channel(None, TIMEOUT_S, shared_memory=False))
-    else:
-        world = create_communicator("mpi", device="cpu", timeout=TIMEOUT_S)
+        world, mine.mpi_error = None, str(error)
 
-    examination, everyone = _Examination(world), world.allgather_object(mine)
+    examination = _Examination(world)
+    everyone = examination.from_every_rank(mine)
     examination.say(report.describe_ranks(everyone))
     examination.note(problems.judge(everyone))
     examination.say("")
-    examination.attempt("CPU kernels", partial(trials.try_kernels, world), _CPU_KERNELS_FIX)
-    if not mine.mpi_error:
+    examination.attempt("CPU kernels", partial(_try_kernels, "cpu"), _CPU_KERNELS_FIX)
+    if world is not None:
         examination.attempt("mpi allreduce", partial(trials.try_allreduce, world), _FIXES["mpi"])
         examination.attempt("shm allreduce", _try_shm, _FIXES["shm"])
     if any(each.gpus for each in everyone):
@@ -59,12 +60,17 @@ def examine() -> int:
 
 
 class _Examination:
-    def __init__(self, world: Communicator) -> None:
+    def __init__(self, world: Communicator | None) -> None:
+        """Without `world`, MPI is broken and this process reports on itself."""
         self._world = world
+        self._rank, self._size = (0, 1) if world is None else (world.rank, world.size)
         self.problems = 0
 
+    def from_every_rank(self, value: Value) -> list[Value]:
+        return [value] if self._world is None else self._world.allgather_object(value)
+
     def say(self, text: str) -> None:
-        if self._world.rank == 0:
+        if self._rank == 0:
             print(text, flush=True)
 
     def note(self, findings: Findings) -> None:
@@ -80,11 +86,11 @@ class _Examination:
             in_step = isinstance(error, JobError | trials.WrongResultError)
             cause = f"{name} failed: {error if in_step else facts.describe_error(error)}"
             problem = Problem(cause, "" if isinstance(error, JobError) else fix)
-            if not in_step and self._world.size > 1:
+            if not in_step and self._size > 1:
                 # The others may be waiting for this rank, and then the job ends in a timeout.
-                say(f"rank {self._world.rank}: {cause}")
+                say(f"rank {self._rank}: {cause}")
         findings: Findings = {}
-        for rank, found in enumerate(self._world.allgather_object(problem)):
+        for rank, found in enumerate(self.from_every_rank(problem)):
             if found is not None:
                 findings.setdefault(found, []).append(rank)
         self.say(report.row(name, "FAILED" if findings else result))
@@ -100,9 +106,17 @@ class _Examination:
             return "ranks take " + ", ".join(comm.allgather_object(comm.device))
 
         if self.attempt("NCCL start-up", connect, _FIXES["nccl"]) and self.attempt(
-            "GPU kernels", lambda: trials.try_kernels(comm), _GPU_KERNELS_FIX
+            "GPU kernels", lambda: _try_kernels(comm.device), _GPU_KERNELS_FIX
         ):
             self.attempt("nccl allreduce", lambda: trials.try_allreduce(comm), _FIXES["nccl"])
+
+
+def _try_kernels(device: str) -> str:
+    try:
+        check_kernels(device)
+    except JobError as error:
+        raise trials.WrongResultError(str(error)) from None
+    return "correct"
 
 
 def _try_shm() -> str:

@@ -8,14 +8,14 @@ import re
 import resource
 import shutil
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from dpar.comm import cores, devices, launcher
-from dpar.errors import JobError
+from dpar import JobError, host
 
 _PACKAGES = re.compile(r"dpar|numpy|torch|mpi4py|mpich|openmpi|cupy(-cuda\w+)?|nvidia-.*-cu\d+")
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_COMM_BLOCKING", "NCCL_HOSTID", "OMP_NUM_THREADS")
@@ -64,8 +64,8 @@ class Facts:
 
 
 def gather() -> Facts:
-    """All but the facts about MPI, which `add_mpi` finds by starting it."""
-    launch = launcher.detect()
+    """All but the facts about MPI, which `add_mpi` adds once it runs."""
+    launch = host.detect_launch()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     facts = Facts(
         host=socket.gethostname(),
@@ -74,9 +74,9 @@ def gather() -> Facts:
         variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
         launcher=launch.launcher if launch else None,
         cpus=frozenset(os.sched_getaffinity(0)),
-        cores=frozenset(cores.my_cores()),
+        cores=frozenset(host.my_cores()),
         host_cpus=os.cpu_count() or 1,
-        cpu_quota=cores.container_quota(),
+        cpu_quota=host.container_quota(),
         memlock_bytes=None if memlock == resource.RLIM_INFINITY else memlock,
         infiniband=any(Path("/dev").glob("infiniband/uverbs*")),
         gpu_device_files=any(Path("/dev").glob("nvidia[0-9]*")),
@@ -90,20 +90,15 @@ def gather() -> Facts:
 
 
 def add_mpi(facts: Facts) -> None:
-    try:
-        world = launcher.start_mpi()
-    except JobError as error:
-        facts.mpi_error = str(error)
-        return
-    if world is not None:
-        from mpi4py import MPI
-
-        facts.rank = world.rank
-        facts.mpi = " ".join(re.split(r"[,\n\0]", MPI.Get_library_version())[0].split())
-        facts.thread_multiple = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    """Describe the MPI library, if a communicator has loaded one."""
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        facts.rank = mpi.COMM_WORLD.rank
+        facts.mpi = " ".join(re.split(r"[,\n\0]", mpi.Get_library_version())[0].split())
+        facts.thread_multiple = mpi.Query_thread() == mpi.THREAD_MULTIPLE
 
 
 def describe_error(error: BaseException) -> str:
+    """The error on one line of bounded length."""
     # CuPy's messages are several paragraphs between rules, with the cause at the end.
     text = " ".join(word for word in str(error).split() if word.strip("=-"))
     text = text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
@@ -121,7 +116,7 @@ def _packages() -> dict[str, str]:
 
 def _add_driver(facts: Facts) -> None:
     try:
-        identities = devices.visible_gpus()
+        identities = host.visible_gpus()
     except Exception as error:
         facts.driver_error, identities = describe_error(error), []
     try:

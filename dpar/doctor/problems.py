@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dpar.comm.devices import assign_gpus, pose_as_hosts
+from dpar import JobError
 from dpar.doctor.facts import Facts
 from dpar.doctor.wording import cuda, numbered, size
-from dpar.errors import JobError
+from dpar.host import assign_gpus
 
 # Room for the MPI library, NCCL and the batches of loader workers; dpar itself needs 2 MiB a rank.
 SHM_BYTES_PER_RANK = 64 << 20
@@ -17,6 +17,8 @@ _EXTRA = "Install dpar's cuda12 or cuda13 extra in a new environment."
 
 
 class Problem(NamedTuple):
+    """Something that is wrong, and what to do about it."""
+
     cause: str
     fix: str = ""  # Empty if `cause` is one of dpar's own errors, which end with their fix.
 
@@ -49,9 +51,9 @@ def judge_gpus(everyone: Sequence[Facts]) -> Findings:
             findings[problem].append(facts.rank)
     for host in dict.fromkeys(facts.host for facts in with_gpus):
         neighbours = [facts for facts in with_gpus if facts.host == host]
-        share = pose_as_hosts([facts.variables.get("NCCL_HOSTID", "") for facts in neighbours])
+        host_ids = [facts.variables.get("NCCL_HOSTID", "") for facts in neighbours]
         try:
-            assign_gpus([list(facts.gpus) for facts in neighbours], share=share)
+            assign_gpus([list(facts.gpus) for facts in neighbours], nccl_host_ids=host_ids)
         except JobError as error:
             findings[Problem(str(error))] += [facts.rank for facts in neighbours]
     versions = [{"CuPy": facts.cupy, "NCCL": facts.nccl} for facts in with_gpus]

@@ -23,6 +23,7 @@ def describe_ranks(everyone: Sequence[Facts]) -> str:
 
 
 def describe_problems(findings: Findings) -> str:
+    """A paragraph for each problem, with its ranks and its fix."""
     return "".join(
         f"\nProblem on {numbered('rank', ranks)}: {cause}\n" + (f"  Fix: {fix}\n" if fix else "")
         for (cause, fix), ranks in findings.items()
@@ -30,6 +31,7 @@ def describe_problems(findings: Findings) -> str:
 
 
 def row(topic: str, text: str) -> str:
+    """One line of the report's two columns."""
     return f"{topic:<16}{text}"
 
 

@@ -1,4 +1,4 @@
-"""Runs the kernels and a back end against answers that NumPy works out alone."""
+"""Runs a back end against answers that NumPy works out alone."""
 
 import importlib
 import statistics
@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dpar.comm.arrays import buffer_of
-from dpar.comm.communicator import Communicator
-from dpar.comm.flat import make_kernels
+from dpar import Communicator
 from dpar.doctor.wording import size
-from dpar.kernels.table import DTYPES
 
 # Longer than a chunk and a shared-memory slot, and a multiple of neither.
 _COUNTS = (1, 1000, 300_001)
@@ -20,29 +17,7 @@ _REPEATS = 7
 
 
 class WrongResultError(Exception):
-    pass
-
-
-def try_kernels(comm: Communicator) -> str:
-    """Pack and unpack every dtype through every dtype. Not collective."""
-    # Small whole numbers, whose halves every dtype holds exactly.
-    arrays = [_values(seed, count).astype(dtype) for seed, (count, dtype) in enumerate(_tensors())]
-    sources = [_to_device(comm, array.view(np.uint8)) for array in arrays]
-    counts, dtypes = [len(array) for array in arrays], [array.dtype for array in arrays]
-    for flat_dtype in DTYPES:
-        kernels = make_kernels(comm._channel, counts, dtypes, flat_dtype, comm.device != "cpu")
-        expected = np.zeros(kernels.table.flat_elements, flat_dtype)
-        flat = _to_device(comm, expected.view(np.uint8))
-        for offset, array in zip(kernels.table.offsets, arrays, strict=True):
-            expected[offset : offset + len(array)] = array.astype(np.float32) / 2
-        kernels.memcpy_gather(_addresses(sources), buffer_of(flat).address, 0.5)
-        _require(f"memcpy_gather to {flat_dtype}", _to_host(flat).view(flat_dtype), expected)
-
-        targets = [_to_device(comm, np.zeros(array.nbytes, np.uint8)) for array in arrays]
-        kernels.memcpy_scatter(_addresses(targets), buffer_of(flat).address, 2.0)
-        for target, array in zip(targets, arrays, strict=True):
-            _require(f"memcpy_scatter from {flat_dtype}", _to_host(target).view(array.dtype), array)
-    return "correct"
+    """A collective ended, but with a wrong value."""
 
 
 def try_allreduce(comm: Communicator) -> str:
@@ -77,16 +52,8 @@ def _time_s(comm: Communicator, nbytes: int) -> float:
     return max(comm.allgather_object(statistics.median(times)))
 
 
-def _tensors() -> list[tuple[int, np.dtype]]:
-    return [(count, dtype) for dtype in DTYPES for count in _COUNTS]
-
-
 def _values(seed: int, count: int) -> np.ndarray:
     return np.random.RandomState(seed).randint(1, 100, count).astype(np.float32)
-
-
-def _addresses(arrays: list[Any]) -> list[int]:
-    return [buffer_of(array).address for array in arrays]
 
 
 def _to_device(comm: Communicator, array: np.ndarray) -> Any:

@@ -14,8 +14,10 @@ def numbered(noun: str, numbers: Collection[int]) -> str:
 
 
 def size(nbytes: int) -> str:
+    """As in "64 MiB" and "1.5 GiB"."""
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
 
 
 def cuda(version: tuple[int, int] | None) -> str:
+    """As in "CUDA 13.0"."""
     return "no CUDA" if version is None else f"CUDA {version[0]}.{version[1]}"

@@ -22,6 +22,7 @@ def cast(source: np.ndarray, target: np.ndarray) -> None:
 
 
 def as_float32(source: np.ndarray) -> np.ndarray:
+    """A new float32 copy."""
     wide = np.empty(source.shape, np.float32)
     cast(source, wide)
     return wide

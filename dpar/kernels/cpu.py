@@ -27,6 +27,8 @@ _MEMORY = np.asarray(
 )
 _BYTES = _MEMORY.data
 
+# Small enough that a window is still in the cache when the next stage reads it.
+WINDOW_BYTES = 512 << 10
 # With chunks shorter than this on average, a NumPy call for each costs more than a second pass.
 _SHORT_CHUNK_ELEMENTS = 8192
 

@@ -1,32 +1,27 @@
 """MultiNodeBatchNormalization."""
 
 import copy
-import weakref
 from collections.abc import Iterator
-from itertools import count
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpar.comm import launcher
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
+from dpar.comm.group import Group
+from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.nn.batch_norm_function import global_batch_norm
-from dpar.nn.torch_private import BatchNorm
-
-_serial_numbers: weakref.WeakKeyDictionary[Communicator, Iterator[int]] = (
-    weakref.WeakKeyDictionary()
-)
+from dpar.faults import launcher
+from dpar.nn.batch_norm_function import Layers, global_batch_norm
+from dpar.util.torch_private import BatchNorm
 
 
 class MultiNodeBatchNormalization(BatchNorm):
     """torch's BatchNorm, for input of any rank, with the statistics of the global batch.
 
     In training mode every rank must run the layer, if only on an empty batch. In evaluation mode
-    it communicates nothing.
+    it communicates nothing. `comm` holds the ranks, and the other arguments are torch's.
     """
 
     __jit_ignored_attributes__ = ("_comm",)
@@ -43,14 +38,13 @@ class MultiNodeBatchNormalization(BatchNorm):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(comm, Communicator):
-            raise TypeError("the second argument must be what dpar.create_communicator() returned")
+        number = group_of(comm).shared(Layers).next_number()
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
         )
         self._comm: Communicator | None = comm
         # Tells layers of one size apart until a model gives this one a name.
-        self._name = f"#{next(_serial_numbers.setdefault(comm, count(1)))}"
+        self._name = f"#{number}"
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -64,8 +58,8 @@ class MultiNodeBatchNormalization(BatchNorm):
 
     @torch.jit.unused
     def _forward_in_python(self, input: Tensor) -> Tensor:
-        channel = self._training_channel()
-        if channel is None:
+        group = self._training_group()
+        if group is None:
             return BatchNorm.forward(self, input)
         self._check_input_dim(input)
         momentum: float | Tensor = self.momentum or 0.0
@@ -76,10 +70,10 @@ class MultiNodeBatchNormalization(BatchNorm):
                 momentum = self.num_batches_tracked.double().reciprocal()
         running = (self.running_mean, self.running_var) if tracking else (None, None)
         return global_batch_norm(
-            channel, self._name, input, *running, self.weight, self.bias, momentum, self.eps
+            group, self._name, input, *running, self.weight, self.bias, momentum, self.eps
         )
 
-    def _training_channel(self) -> Channel | None:
+    def _training_group(self) -> Group | None:
         """The ranks to share statistics with, or None where torch's own layer is right."""
         if not self.training:
             return None
@@ -90,7 +84,8 @@ class MultiNodeBatchNormalization(BatchNorm):
                     "communicator. Call dpar.convert_batchnorm(model, comm) before training."
                 )
             return None
-        return None if self._comm._channel.takes_shortcuts else self._comm._channel
+        group = group_of(self._comm)
+        return None if group.is_plain else group
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim < 2:
@@ -101,12 +96,27 @@ class MultiNodeBatchNormalization(BatchNorm):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MultiNodeBatchNormalization":
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._comm = self._comm
+        twin.__setstate__({**copy.deepcopy(self.__getstate__(), memo), "_comm": self._comm})
         return twin
 
 
+@contextmanager
+def excluded_from_batchnorm(comm: Communicator, excluded: bool = True) -> Iterator[None]:
+    """In this block, this rank's samples add nothing to the statistics of batch norm over `comm`.
+
+    It is for a rank that has no sample of its own, and runs a borrowed one to keep in step. Give
+    that sample's loss a weight and a count of 0 too. With `excluded=False` the block does nothing.
+    """
+    layers = group_of(comm).shared(Layers)
+    layers.exclusions += bool(excluded)
+    try:
+        yield
+    finally:
+        layers.exclusions -= bool(excluded)
+
+
 def name_layers(model: torch.nn.Module) -> None:
+    """Have messages call each synchronised layer by its name in `model`."""
     for name, module in model.named_modules():
         if isinstance(module, MultiNodeBatchNormalization):
-            module._name = repr(name or type(module).__name__)
+            module._name = repr(name or type(module).__name__)  # noqa: SLF001

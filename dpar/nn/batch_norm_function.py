@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpar.comm.channel import Channel
+from dpar.comm.group import Group
 from dpar.errors import InputError
 from dpar.nn.collectives import SumOverRanks, stack_over_ranks, sum_over_ranks
 from dpar.nn.vectors import Vector, as_tensor, as_vector, full
@@ -15,10 +15,22 @@ from dpar.nn.vectors import Vector, as_tensor, as_vector, full
 _LONG_RUN = 64
 
 
+class Layers:
+    """What the batch-norm layers of one group have in common. Get it with `group.shared`."""
+
+    def __init__(self, group: Group) -> None:
+        self._made = 0
+        self.exclusions = 0  # The `excluded_from_batchnorm` blocks that this rank is in.
+
+    def next_number(self) -> int:
+        self._made += 1
+        return self._made
+
+
 class _Batch(NamedTuple):
     """The global batch, as one layer sees it."""
 
-    channel: Channel
+    group: Group
     label: str
     values: int
     eps: float
@@ -30,7 +42,7 @@ class _Batch(NamedTuple):
 
 @torch.compiler.disable
 def global_batch_norm(
-    channel: Channel,
+    group: Group,
     name: str,
     input: Tensor,
     running_mean: Tensor | None,
@@ -47,10 +59,10 @@ def global_batch_norm(
             raise ValueError(f"batch norm {name} has {tensor.numel()} channels, not {channels}")
     dtype = torch.promote_types(input.dtype, torch.float32)
     label = f"batch norm {name} ({channels} channels)"
-    local_count = 0 if channel.standing_in else input.numel() // channels
+    local_count = 0 if group.shared(Layers).exclusions else input.numel() // channels
     mine = _local_moments(input, dtype, local_count)
     # Counts come from shapes, so they also travel on the host and the GPU is never waited for.
-    counts, moments = stack_over_ranks(channel, label, mine, local_count)
+    counts, moments = stack_over_ranks(group, label, mine, local_count)
     count = sum(counts)
     if count == 1:
         raise InputError(
@@ -68,7 +80,7 @@ def global_batch_norm(
         input,
         input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype),
         None if bias is None else bias.to(dtype),
-        _Batch(channel, label, max(count, 1), eps, local_count > 0, *statistics),
+        _Batch(group, label, max(count, 1), eps, local_count > 0, *statistics),
     )
 
 
@@ -164,7 +176,7 @@ def _backward(
         return None, weight_gradient, bias_gradient
 
     mine = as_vector(torch.stack((weight_gradient, bias_gradient)))
-    _, sums = sum_over_ranks(batch.channel, f"{batch.label} backward, {dtype}", mine)
+    _, sums = sum_over_ranks(batch.group, f"{batch.label} backward, {dtype}", mine)
     if not batch.counts_here:
         return torch.zeros_like(input), weight_gradient, bias_gradient
 
@@ -200,7 +212,7 @@ def _differentiable_backward(
 
     def batch_mean(values: Tensor) -> Tensor:
         local = values.sum(others, keepdim=True) * batch.counts_here
-        return SumOverRanks.apply(local, batch.channel, f"{batch.label} moment") / batch.values
+        return SumOverRanks.apply(local, batch.group, f"{batch.label} moment") / batch.values
 
     values, gradient = input.to(weight.dtype), gradient.to(weight.dtype)
     centred = values - batch_mean(values)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
+from dpar.comm.group import Group
+from dpar.communicator import Communicator
 from dpar.nn.batch_norm import MultiNodeBatchNormalization, name_layers
 from dpar.nn.batch_norm_function import global_batch_norm
-from dpar.nn.torch_private import BatchNorm
+from dpar.util.torch_private import BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,8 +21,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def convert_batchnorm(model: Model, comm: Communicator) -> Model:
     """Make every batch-norm layer a MultiNodeBatchNormalization, in place, and return `model`.
 
-    Each layer stays the same object and an instance of its old class, so its parameters, hooks,
-    mode and overridden methods all carry on.
+    The layers share statistics over `comm`. Each stays the same object and an instance of its old
+    class, so its parameters, hooks, mode and overridden methods all carry on.
     """
     layers = {}
     for name, module in model.named_modules():
@@ -44,10 +44,10 @@ def convert_batchnorm(model: Model, comm: Communicator) -> Model:
 def _synchronised_class(original: Any) -> type[BatchNorm]:
     def redirected_forward(self: MultiNodeBatchNormalization, *args: Any, **kwargs: Any) -> Any:
         # A subclass may reach F.batch_norm through super() or call it directly.
-        channel = self._training_channel()
-        if channel is None:
+        group = self._training_group()
+        if group is None:
             return original.forward(self, *args, **kwargs)
-        with _Redirect(channel, self._name):
+        with _Redirect(group, self._name):
             return original.forward(self, *args, **kwargs)
 
     def reduce(self: MultiNodeBatchNormalization, protocol: int) -> tuple[Any, ...]:
@@ -60,7 +60,9 @@ def _synchronised_class(original: Any) -> type[BatchNorm]:
         "__module__": __name__,
     }
     bases = (original, MultiNodeBatchNormalization)
-    return type(f"MultiNode{original.__name__}", bases[original is BatchNorm :], members)
+    return type(
+        f"MultiNode{original.__name__}", bases[1:] if original is BatchNorm else bases, members
+    )
 
 
 def _new_layer(original: Any) -> BatchNorm:
@@ -69,9 +71,11 @@ def _new_layer(original: Any) -> BatchNorm:
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, channel: Channel, name: str) -> None:
+    """Turns training-mode calls of `F.batch_norm` into `global_batch_norm`."""
+
+    def __init__(self, group: Group, name: str) -> None:
         super().__init__()
-        self._channel, self._name = channel, name
+        self._group, self._name = group, name
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -92,4 +96,4 @@ class _Redirect(TorchFunctionMode):
         tensors = (input, running_mean, running_var, weight, bias)
         if not training:
             return F.batch_norm(*tensors, False, momentum, eps)
-        return global_batch_norm(self._channel, self._name, *tensors, momentum, eps)
+        return global_batch_norm(self._group, self._name, *tensors, momentum, eps)

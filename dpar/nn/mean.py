@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
+from dpar.comm.group import Group
+from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.vectors import Vector, as_vector
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_NEEDS_GRADIENT = len(_DTYPES)
+# Whether a total needs a gradient, and its dtype. The result is of the last kind that any rank has.
+_KINDS = [(needs_gradient, dtype) for needs_gradient in (False, True) for dtype in _DTYPES]
 
 
 @torch.compiler.disable
@@ -22,10 +23,15 @@ def global_mean(
 ) -> torch.Tensor:
     """The sum of `total` over the ranks, divided by the sum of `count` (or by 1 if that is 0).
 
-    After backward, a wrapped optimizer's gradients are those of this mean. A rank with nothing to
-    add may pass 0 for both.
+    Collective, and differentiable: after backward, a wrapped optimizer's gradients are those of
+    this mean.
+
+    Args:
+        total: This rank's sum, usually of its samples' losses. A rank with none may pass 0.
+        count: The number of samples or tokens in that sum.
+        comm: The ranks.
     """
-    channel = comm._channel
+    group = group_of(comm)
     if not isinstance(total, torch.Tensor):
         total = torch.tensor(total, dtype=torch.float64, device=comm.device)
     if total.is_complex():
@@ -38,26 +44,24 @@ def global_mean(
         count = count.reshape(())
     elif not count >= 0:
         raise ValueError(f"count must be 0 or more, not {count}")
-    if channel.takes_shortcuts:
+    if group.is_plain:
         return total / (count + (count == 0))
 
     # A rank with no samples may hold a constant of any dtype, yet must join backward.
-    kind = _DTYPES.index(total.dtype)
-    if total.requires_grad and torch.is_grad_enabled():
-        kind += _NEEDS_GRADIENT
+    kind = _KINDS.index((total.requires_grad and torch.is_grad_enabled(), total.dtype))
     mine = _total_and_count(total, count, comm)
-    kinds, sums = sum_over_ranks(channel, f"global_mean of shape {list(total.shape)}", mine, kind)
-    needs_gradient, code = divmod(max(kinds), _NEEDS_GRADIENT)
+    kinds, sums = sum_over_ranks(group, f"global_mean of shape {list(total.shape)}", mine, kind)
+    needs_gradient, dtype = _KINDS[max(kinds)]
     if needs_gradient and not total.requires_grad:
         total = total.detach().requires_grad_()
-    return _GlobalMean.apply(total, sums, _DTYPES[code], comm.device, channel)
+    return _GlobalMean.apply(total, sums, dtype, comm.device, group)
 
 
 def _total_and_count(
     total: torch.Tensor, count: torch.Tensor | float, comm: Communicator
 ) -> Vector:
     may_be_empty = isinstance(count, torch.Tensor) or count == 0
-    if comm._channel.gpu is None and not total.ndim and not may_be_empty:
+    if comm.device == "cpu" and not total.ndim and not may_be_empty:
         return np.array([total.item(), count], np.float64)
     mine = torch.empty(total.numel() + 1, dtype=torch.float64, device=comm.device)
     totals, counts = mine[:-1].view(total.shape), mine[-1]
@@ -76,10 +80,10 @@ class _GlobalMean(torch.autograd.Function):
         sums: Vector,
         dtype: torch.dtype,
         device: str,
-        channel: Channel,
+        group: Group,
     ) -> torch.Tensor:
         counts = sums[-1]
-        ctx.channel, ctx.divisor = channel, counts + (counts == 0)
+        ctx.group, ctx.divisor = group, counts + (counts == 0)
         ctx.dtype, ctx.device, ctx.rank_device = total.dtype, total.device, device
         with np.errstate(all="ignore"):
             mean = sums[:-1].reshape(total.shape) / ctx.divisor
@@ -88,7 +92,7 @@ class _GlobalMean(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        channel = ctx.channel
+        group = ctx.group
         if torch.is_grad_enabled() and not gradient.requires_grad:
             raise JobError(
                 "dpar does not support create_graph=True on a loss from global_mean, whose "
@@ -96,8 +100,7 @@ class _GlobalMean(torch.autograd.Function):
                 "penalty, differentiate this rank's own sum instead."
             )
         # This rank must join the gradient exchange even if it reaches no parameter.
-        if isinstance(channel.pipeline, Reducer):
-            channel.pipeline.expect_gradients()
+        group.shared(Reducer).expect_gradients()
         wide = gradient.to(ctx.rank_device, torch.float64)
-        summed = SumOverRanks.apply(wide, channel, "global_mean backward")
+        summed = SumOverRanks.apply(wide, group, "global_mean backward")
         return (summed / ctx.divisor).to(ctx.device, ctx.dtype), None, None, None, None

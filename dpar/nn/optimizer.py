@@ -13,16 +13,20 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from dpar.comm.arrays import numpy_dtype
-from dpar.comm.communicator import Communicator
+from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
-from dpar.nn.torch_private import take_over_loss_scaling
 from dpar.nn.wrapper import Wrapper
+from dpar.util.torch_private import take_over_loss_scaling
 
 if TYPE_CHECKING:
 
     class MultiNodeOptimizer(Optimizer):
+        """For type checkers: a wrapped optimizer keeps its class, and gains these methods."""
+
         def no_sync(self) -> AbstractContextManager[None]: ...
+
+        def prepare_gradients(self) -> None: ...
 
 
 _WIRE_DTYPES = {
@@ -44,11 +48,18 @@ def create_multi_node_optimizer(
 ) -> "MultiNodeOptimizer":
     """Make `optimizer` data-parallel, in place, and return it. Collective.
 
-    Every rank starts from rank 0's parameters and optimizer state, and `model` adds buffers and
-    frozen parameters to that. Gradients are then the mean over the ranks when `backward()`
-    returns, except inside `optimizer.no_sync()`.
+    Every rank starts from rank 0's parameters and optimizer state. Gradients are then the mean over
+    the ranks when `backward()` returns, except inside `optimizer.no_sync()`. The optimizer stays
+    the same object, so schedulers, scalers and hooks need not know of dpar.
 
-    The optimizer stays the same object, so schedulers, scalers and hooks need not know of dpar.
+    Args:
+        optimizer: Any torch optimizer, built in the same way on every rank.
+        comm: The ranks.
+        model: Its buffers and other parameters are copied from rank 0 too, and messages name them.
+        wire_dtype: "fp16" or "bf16" sends gradients in 16 bits.
+        shard: Each rank keeps the state of, and updates, its share of the parameters. "tensors"
+            does so for a class that dpar does not know, and vouches that it treats each alone.
+        double_buffering: `step()` applies the previous step's gradient, while this one's travels.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -60,28 +71,27 @@ def create_multi_node_optimizer(
         raise ValueError("LBFGS needs current gradients; turn double_buffering off")
     wire = _parse_wire_dtype(wire_dtype)
 
-    if comm._channel.takes_shortcuts and not double_buffering:
-        vars(optimizer)["no_sync"] = nullcontext
+    if group_of(comm).is_plain and not double_buffering:
+        vars(optimizer).update(no_sync=nullcontext, prepare_gradients=_do_nothing)
         return cast("MultiNodeOptimizer", optimizer)
 
     sharded = comm.size > 1 and _can_shard(optimizer, shard, warn=comm.rank == 0)
     wrapper = Wrapper(optimizer, comm, model, wire, sharded, double_buffering)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
-    vars(optimizer).update(no_sync=wrapper.no_sync, _dpar=wrapper)
-    vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer)
+    vars(optimizer).update(no_sync=wrapper.no_sync, prepare_gradients=wrapper.prepare_gradients)
+    vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
     if double_buffering:
         # Makes GradScaler call step() even on an overflow, so that it is refused on every rank.
         take_over_loss_scaling(optimizer)
     return cast("MultiNodeOptimizer", optimizer)
 
 
-def prepare_gradients(optimizer: Optimizer) -> None:
-    if wrapper := vars(optimizer).get("_dpar"):
-        wrapper.prepare_gradients()
+def _do_nothing() -> None:
+    """One rank's gradients are always ready."""
 
 
-def _copy_unwrapped(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+def _copy_unwrapped(optimizer: Optimizer, sharded: bool, memo: dict[int, Any]) -> Optimizer:
     """A copy may be kept or read, but stepping it would let the ranks train apart."""
 
     def require_wrapping(twin: Optimizer, *_: Any) -> None:
@@ -91,7 +101,7 @@ def _copy_unwrapped(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
                 "create_multi_node_optimizer, or roll back with state_dict() instead."
             )
 
-    if vars(optimizer)["_dpar"].holds_a_share:
+    if sharded:
         raise TypeError("a sharded optimizer cannot be copied; copy its state_dict() instead")
     twin = memo[id(optimizer)] = object.__new__(type(optimizer))
     twin.__setstate__(copy.deepcopy(optimizer.__getstate__(), memo))

@@ -1,33 +1,26 @@
 """Makes the ranks' copies of a model equal, or says how they differ."""
 
-import zlib
 from collections.abc import Mapping
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
-from dpar.errors import InputError, on_every_rank
+from dpar.communicator import Communicator
+from dpar.errors import InputError
 
 _INSTANCE_NORMS = (torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)
 
 
-def require_same(channel: Channel, subject: str, items: list[str], fix: str) -> None:
-    """Raise on all ranks, showing the first item that differs, unless all have the same list."""
-    if len(set(channel.begin(f"comparing {subject}", zlib.crc32(repr(items).encode())))) > 1:
-        columns = zip_longest(*channel.allgather_object(items), fillvalue="nothing more")
-        raise channel.mismatch(subject, next(list(c) for c in columns if len(set(c)) > 1), fix)
+def copy_from_rank_0(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
+    """Overwrite named tensors with rank 0's, in place, whatever their layout. Collective.
 
-
-def copy_from_rank_0(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
+    If the ranks' names, shapes or dtypes differ, this raises MismatchError and changes nothing.
+    """
     for name, tensor in tensors.items():
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is lazy; run the model once before wrapping its optimizer")
-    require_same(
-        comm._channel,
+    comm.require_same(
         "the model",
         [f"{name} is {tensor.dtype}{list(tensor.shape)}" for name, tensor in tensors.items()],
         "Build the same model on every rank.",
@@ -67,22 +60,11 @@ def require_supported_layers(model: torch.nn.Module) -> None:
             options = ["track_running_stats"]
         for option in options:
             if getattr(module, option):
-                error = InputError(
+                raise InputError(
                     f"{name!r} ({type(module).__name__}) sets {option}, which cannot give one "
-                    "process's result on several ranks. Turn it off."
+                    "process's result on several ranks. Turn it off.",
+                    on_every_rank=True,
                 )
-                raise on_every_rank(error)
-
-
-def require_identical(comm: Communicator, tensors: Mapping[str, Tensor], fix: str) -> None:
-    """Raise on all ranks, naming the first tensor whose bits differ between them."""
-    items = [f"{name} has checksum {_checksum(tensor):08x}" for name, tensor in tensors.items()]
-    require_same(comm._channel, "the weights, which have drifted apart", items, fix)
-
-
-def _checksum(tensor: Tensor) -> int:
-    dense = tensor.detach().to_dense().cpu().contiguous()
-    return zlib.crc32(dense.view(-1).view(torch.uint8).numpy().data)
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:

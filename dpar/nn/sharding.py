@@ -1,4 +1,4 @@
-"""shard=True: each rank runs the user's optimizer on its share, then the shares are gathered."""
+"""shard=True: each rank runs the user's optimizer on its shard, then the shards are gathered."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, optim
 
 from dpar.comm.arrays import Buffer, buffer_of
-from dpar.comm.channel import Channel
-from dpar.comm.shares import Shares
+from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.nn.collectives import Span
-from dpar.nn.torch_private import map_tensors
+from dpar.exchange.shards import ShardGather
+from dpar.nn.collectives import Communicating
+from dpar.util.torch_private import map_tensors
 
 # Exact classes only: a subclass may add anything, such as a norm over all parameters.
 ELEMENT_WISE = (
@@ -33,38 +33,44 @@ TENSOR_WISE = (optim.Adafactor, optim.Muon, optim.SparseAdam)
 
 
 class Piece(NamedTuple):
+    """The rows of a parameter that one rank updates."""
+
     rank: int
     rows: slice | None  # None for the whole tensor.
 
 
 class Sharding:
-    """`optimizer.state` holds only this rank's pieces, under the parameters they belong to."""
+    """Deals the parameters of `optimizer` out among `ranks`, in pieces of about equal total size.
 
-    def __init__(self, optimizer: optim.Optimizer, channel: Channel) -> None:
-        self._optimizer, self._channel = optimizer, channel
+    `optimizer.state` then holds only this rank's pieces, under the parameters they belong to.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, ranks: Group) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
         self._split = type(optimizer) in ELEMENT_WISE
-        self._load = [0] * channel.size
+        self._load = [0] * ranks.size
         self._pieces: dict[Tensor, list[Piece]] = {}
         self._mine: dict[Tensor, slice | None] = {}
-        self._shares: list[tuple[int | None, Shares]] = []
-        self._shares_key: list[object] = []
+        self._gathers: list[ShardGather] = []
+        self._gathers_key: list[object] = []
+        ranks.on_close(self._gathers.clear)
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
         """Deal out new parameters. Those that are not dense in memory stay with every rank."""
         dense = [each for each in parameters if _is_dense(each)]
-        trainable = self._channel.broadcast_object([each.requires_grad for each in dense])
+        trainable = self._ranks.broadcast_object([each.requires_grad for each in dense])
         for kind in (True, False):  # Frozen ones have no state, so must not fill a rank's share.
             self._deal([each for each, flag in zip(dense, trainable, strict=True) if flag == kind])
         self._mine = {
             parameter: piece.rows
             for parameter, pieces in self._pieces.items()
             for piece in pieces
-            if piece.rank == self._channel.rank
+            if piece.rank == self._ranks.rank
         }
         self.drop_foreign_state(dense)
 
     def _deal(self, parameters: list[Tensor]) -> None:
-        size, load = self._channel.size, self._load
+        size, load = self._ranks.size, self._load
         share = -(-(sum(load) + sum(each.numel() for each in parameters)) // size)
         for parameter in sorted(parameters, key=Tensor.numel, reverse=True):
             pieces = self._pieces[parameter] = []
@@ -94,7 +100,7 @@ class Sharding:
 
     def whole_state(self, mine: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """Join every rank's `state_dict()["state"]`, on the CPU. Collective."""
-        ranks = self._channel.allgather_object(
+        ranks = self._ranks.allgather_object(
             map_tensors(Tensor.cpu, mine), "state_dict() of a sharded optimizer"
         )
         parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
@@ -112,7 +118,7 @@ class Sharding:
         return whole
 
     @contextmanager
-    def own_share_only(self) -> Iterator[None]:
+    def own_shard_only(self) -> Iterator[None]:
         """Show the optimizer only this rank's pieces, and gather the updated ones afterwards."""
         groups, states = self._optimizer.param_groups, self._optimizer.state
         complete = [group["params"] for group in groups]
@@ -132,7 +138,7 @@ class Sharding:
             for parameter, view in views.items():
                 if state := states.pop(view, None):
                     states[parameter] = state
-        with Span(self._channel, "parameter gather"):
+        with Communicating(self._ranks, "parameter gather"):
             self._gather(updated)
 
     def _piece_of(self, parameter: Tensor, views: dict[Tensor, Tensor]) -> Tensor:
@@ -148,14 +154,13 @@ class Sharding:
 
     def _gather(self, updated: list[Tensor]) -> None:
         key: list[object] = [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in updated]
-        if key != self._shares_key:
-            self._shares, self._shares_key = self._plan_shares(updated), key
-        self._channel.begin(f"gathering {len(updated)} updated parameters")
-        for gpu, shares in self._shares:
-            with self._channel.scope(gpu, updated[0]):
-                shares.allgather()
+        if key != self._gathers_key:
+            self._gathers[:], self._gathers_key = self._plan_gathers(updated), key
+        self._ranks.check(f"gathering {len(updated)} updated parameters")
+        for gather in self._gathers:
+            gather.run()
 
-    def _plan_shares(self, updated: list[Tensor]) -> list[tuple[int | None, Shares]]:
+    def _plan_gathers(self, updated: list[Tensor]) -> list[ShardGather]:
         kinds: dict[Any, list[list[Buffer]]] = defaultdict(lambda: [[] for _ in self._load])
         for parameter in updated:
             for rank, rows in self._pieces[parameter]:
@@ -167,7 +172,7 @@ class Sharding:
                     )
                 buffer = buffer_of(piece).as_real()
                 kinds[buffer.gpu, buffer.dtype][rank].append(buffer)
-        return [(gpu, Shares(self._channel, shares)) for (gpu, _), shares in kinds.items()]
+        return [ShardGather(self._ranks, shards) for shards in kinds.values()]
 
 
 def _is_dense(tensor: Tensor) -> bool:

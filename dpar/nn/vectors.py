@@ -21,6 +21,7 @@ def as_vector(tensor: Tensor) -> Vector:
 
 
 def as_tensor(vector: Vector, dtype: torch.dtype) -> Tensor:
+    """A tensor of `dtype`, which shares the vector's memory if it can."""
     if isinstance(vector, Tensor):
         return vector.to(dtype)
     return torch.from_numpy(vector.astype(arrays.numpy_dtype(dtype), copy=False))

@@ -1,7 +1,7 @@
 """The state behind a wrapped optimizer, and the methods that replace the optimizer's own."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,28 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpar.comm.communicator import Communicator
+from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.batch_norm import name_layers
-from dpar.nn.collectives import Span
-from dpar.nn.gradients.double_buffer import DoubleBuffer
+from dpar.nn.gradients.label import StepLabel
 from dpar.nn.gradients.reducer import Reducer
-from dpar.nn.gradients.tracked import Tracked
+from dpar.nn.gradients.stale import StaleReducer
+from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
 from dpar.nn.mean import global_mean
-from dpar.nn.replicas import (
-    copy_from_rank_0,
-    load_optimizer_state,
-    require_same,
-    require_supported_layers,
-)
+from dpar.nn.replicas import copy_from_rank_0, load_optimizer_state, require_supported_layers
 from dpar.nn.sharding import Sharding
-from dpar.nn.torch_private import map_tensors, step_within
+from dpar.util.torch_private import map_tensors, step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
 
 
 class Wrapper:
-    """Each public method takes the optimizer's own method first, and then its arguments."""
+    """Made by `create_multi_node_optimizer`, from its arguments.
+
+    A method that replaces one of the optimizer's takes that method first, and then its arguments.
+    """
 
     def __init__(
         self,
@@ -42,44 +40,38 @@ class Wrapper:
         double_buffering: bool,
     ) -> None:
         self._optimizer, self._comm, self._model = optimizer, comm, model
-        self._channel, self._wire_dtype = comm._channel, wire_dtype
-        self._reducer = Reducer.of(self._channel)
-        self._serial = self._reducer.optimizers = self._reducer.optimizers + 1
-        self._exchanges_at_last_step = self._reducer.exchanges
-        self._stale = DoubleBuffer(self._channel) if double_buffering else None
-        self._swapped = False
+        self._group, self._is_stale = group_of(comm), double_buffering
+        self._reducer: Reducer | StaleReducer
+        self._reducer = StaleReducer(self._group) if self._is_stale else self._group.shared(Reducer)
+        self._record = TrackedOptimizer(wire_dtype)
         self._sharding: Sharding | None = None
         self._tracked: dict[Tensor, Tracked] = {}
-        self._members: list[Tracked] = []
         self._member_ids: list[int] = []
-        self._bystanders: list[Tracked] = []
 
         if model is not None:
             require_supported_layers(model)
             name_layers(model)
             others = {**dict(model.named_parameters()), **dict(model.named_buffers())}
             optimized = set(self._parameters())
-            copy_from_rank_0(comm, {name: t for name, t in others.items() if t not in optimized})
+            copy_from_rank_0({name: t for name, t in others.items() if t not in optimized}, comm)
         self._adopt_new_parameters()
-        if model is not None and not double_buffering:
+        if model is not None and isinstance(self._reducer, Reducer):
             # Clipping over model.parameters() reads gradients that no optimizer applies.
-            named = model.named_parameters()
-            self._bystanders = [
-                self._reducer.track(p, n) for n, p in named if p not in self._tracked
+            self._record.bystanders = [
+                self._reducer.track(parameter, name, None)
+                for name, parameter in model.named_parameters()
+                if parameter not in self._tracked
             ]
         self._share_state(f"shard={shard}, double_buffering={double_buffering}")
         if shard:
-            self._sharding = Sharding(optimizer, self._channel)
+            self._sharding = Sharding(optimizer, self._group)
             self._sharding.adopt(self._parameters())
-
-    @property
-    def holds_a_share(self) -> bool:
-        return self._sharding is not None
+        self._reducer.begin_step(self._record)
 
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adopt_new_parameters()
-        if self._stale is not None and hasattr(self._optimizer, "found_inf"):
+        if self._is_stale and hasattr(self._optimizer, "found_inf"):
             raise JobError(
                 "GradScaler cannot work with double_buffering, which shows it only this rank's "
                 "gradients. Use bf16, which needs no scaling, or turn double_buffering off."
@@ -88,7 +80,7 @@ class Wrapper:
         if closure is None:
             self.prepare_gradients()
             result = self._update(step, *args, **kwargs)
-        elif self._sharding is None and self._stale is None:
+        elif self._sharding is None and not self._is_stale:
             if "closure" in kwargs:
                 kwargs["closure"] = lambda: self._evaluate(closure)
             else:
@@ -99,33 +91,25 @@ class Wrapper:
                 result = self._evaluate(closure)
             kwargs.pop("closure", None)
             self._update(step, **kwargs)
-        self._forget_gradients()
-        self._exchanges_at_last_step = self._reducer.exchanges
-        self._reducer.note_step(self._optimizer)
-        self._channel.journal.step = max(self._channel.journal.step, 1) + 1
+        self._reducer.forget(self._record)
+        self._reducer.begin_step(self._record)
+        self._group.shared(StepLabel).note_step(self._optimizer)
+        self._comm.set_step(max(self._group.journal.step, 1) + 1)
         return result
 
     def prepare_gradients(self) -> None:
-        """Put in `.grad` what the next step will apply. The trainer calls this before it clips."""
-        if self._stale is None:
-            exchanged = self._reducer.exchanges != self._exchanges_at_last_step
-            self._reducer.settle(self._members, exchanged)
-        elif not self._swapped:
-            with Span(self._channel, "gradient exchange"):
-                self._stale.swap()
-            self._swapped = True
+        """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""
+        self._reducer.prepare(self._record)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        if self._stale is not None:
-            return nullcontext()
-        unowned = [each for each in self._bystanders if not each.optimizer]
-        return self._reducer.paused(self._members + unowned)
+        """A block in which backward accumulates gradients without averaging them."""
+        return self._reducer.no_sync(self._record)
 
     @torch.compiler.disable
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         zero_grad(*args, **kwargs)
         self._adopt_new_parameters()
-        self._forget_gradients()
+        self._reducer.forget(self._record)
 
     def add_param_group(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         add(*args, **kwargs)
@@ -135,11 +119,11 @@ class Wrapper:
         result = state_dict()
         if self._sharding is not None:
             result["state"] = self._sharding.whole_state(result["state"])
-        if self._stale is not None:
-            arrived = self._stale.arrived()
+        if isinstance(self._reducer, StaleReducer):
+            arrived = self._reducer.arrived()
             result[_IN_FLIGHT] = {
                 index: arrived[each].clone()
-                for index, each in enumerate(self._members)
+                for index, each in enumerate(self._record.members)
                 if each in arrived
             }
         return result
@@ -148,24 +132,18 @@ class Wrapper:
         load(state_dict)
         if self._sharding is not None:
             self._sharding.drop_foreign_state(self._parameters())
-        if self._stale is not None:
-            saved = state_dict.get(_IN_FLIGHT, {})
-            self._stale.restore({self._members[index]: saved[index].clone() for index in saved})
+        if isinstance(self._reducer, StaleReducer):
+            saved, members = state_dict.get(_IN_FLIGHT, {}), self._record.members
+            self._reducer.restore({members[index]: saved[index].clone() for index in saved})
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._sharding is None:
             return step(*args, **kwargs)
-        return step_within(self._sharding.own_share_only, self._optimizer, step, args, kwargs)
-
-    def _forget_gradients(self) -> None:
-        """Whatever is in `.grad` at the next step may have been written there by hand."""
-        self._swapped = False
-        for each in self._members:
-            each.local, each.global_gradient, each.seal = False, None, None
+        return step_within(self._sharding.own_shard_only, self._optimizer, step, args, kwargs)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """LBFGS branches on the loss, so every rank must see the same one."""
-        self._exchanges_at_last_step = self._reducer.exchanges
+        self._reducer.begin_step(self._record)
         loss = closure()
         self.prepare_gradients()
         if loss is None:
@@ -194,28 +172,21 @@ class Wrapper:
         }
         if len(set(new.values())) < len(new):
             new = {p: f"{name} ({index})" for index, (p, name) in enumerate(new.items())}
-        copy_from_rank_0(self._comm, {name: parameter for parameter, name in new.items()})
+        copy_from_rank_0({name: parameter for parameter, name in new.items()}, self._comm)
         for parameter, name in new.items():
-            tracked = self._tracked[parameter] = (self._stale or self._reducer).track(
-                parameter, name
-            )
-            tracked.optimizer, tracked.wire_dtype, tracked.form = (
-                self._serial,
-                self._wire_dtype,
-                None,
-            )
+            self._tracked[parameter] = self._reducer.track(parameter, name, self._record)
         if self._sharding is not None:
             self._sharding.adopt(list(new))
-        self._members, self._member_ids = [self._tracked[each] for each in parameters], ids
+        self._record.members, self._member_ids = [self._tracked[each] for each in parameters], ids
 
     def _share_state(self, options: str) -> None:
         """A program may have loaded a saved state on rank 0 alone."""
-        optimizer, channel = self._optimizer, self._channel
-        if any(channel.begin("wrapping an optimizer", len(optimizer.state))):
-            state = channel.broadcast_object(
-                map_tensors(Tensor.cpu, optimizer.state_dict()) if channel.rank == 0 else None
+        optimizer, comm = self._optimizer, self._comm
+        if any(self._group.check("wrapping an optimizer", len(optimizer.state))):
+            state: Any = comm.broadcast_object(
+                map_tensors(Tensor.cpu, optimizer.state_dict()) if comm.rank == 0 else None
             )
-            if channel.rank != 0:
+            if comm.rank != 0:
                 load_optimizer_state(optimizer, state)
         settings = [
             f"{key} is {value} in group {index}"
@@ -223,8 +194,7 @@ class Wrapper:
             for key, value in sorted(group.items())
             if isinstance(value, int | float | str | tuple)
         ]
-        require_same(
-            channel,
+        comm.require_same(
             "the optimizer",
             [f"{type(optimizer).__name__} with {options}", *settings],
             "Give every rank the same settings.",

@@ -1,11 +1,11 @@
 """mpiexec -n N python -m dpar.train config.yaml [dotted.key=value ...]"""
 
-from dpar.checkpoint import stop_signals
-from dpar.comm.communicator import Communicator
+from dpar import Communicator, catch_stop_signals
 from dpar.train import command
 
 
 def main() -> None:
+    """Read the command line, train or check, and exit with the result's code."""
     parser = command.config_parser(
         "dpar.train", "Train the model that a config describes. Running it again resumes."
     )
@@ -19,8 +19,7 @@ def main() -> None:
     arguments = command.parse_arguments(parser)
     if not arguments.check:
         # Before torch loads, so that a signal during start-up stops the job in good order too.
-        stop_signals.listen()
-        stop_signals.listen_for_ctrl_c()
+        catch_stop_signals(ctrl_c=True)
 
     def run(comm: Communicator) -> int:
         from dpar.train.check import check

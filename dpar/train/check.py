@@ -2,18 +2,18 @@
 
 import torch
 
-from dpar.comm.communicator import Communicator
-from dpar.data.loader import Loader
-from dpar.data.stream import StreamLoader
+from dpar import Communicator, Loader
 from dpar.train.config import Config
 from dpar.train.job import Job
 from dpar.train.loop import check_best_metric
 from dpar.train.report.console import summary
+from dpar.train.streams import StreamLoader
 
 
 def check(config: Config, comm: Communicator) -> int:
+    """Print a summary and return 0, or raise what training would raise. Collective."""
     job = Job(config, comm)
-    comm._channel.together("checking the config", lambda: check_best_metric(job))
+    comm.together("checking the config", lambda: check_best_metric(job))
     job.model.eval()
     for loader in (job.train_loader, job.validation_loader):
         if loader is not None:
@@ -27,7 +27,7 @@ def check(config: Config, comm: Communicator) -> int:
 def _read_through(job: Job, loader: Loader | StreamLoader) -> None:
     """The model runs on the first batch, and on each that holds a label outside those seen."""
     seen: tuple[float, float] | None = None
-    for parts in loader._steps():
+    for parts in loader.steps(job.config.micro_batches):
         for batch, samples in parts:
             if not samples:
                 continue

@@ -10,17 +10,16 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dpar.comm import launcher
-from dpar.comm.communicator import Communicator
-from dpar.comm.create import create_communicator
-from dpar.comm.watch.report import say
-from dpar.errors import InputError, JobError
+from dpar import Communicator, InputError, JobError, create_communicator
+from dpar.host import detect_launch
+from dpar.util.text import say
 
 if TYPE_CHECKING:
     from dpar.train.config import Config
 
 
 def config_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """A parser for `python -m command`, with the config file and its overrides."""
     parser = argparse.ArgumentParser(f"mpiexec -n N python -m {command}", description=description)
     parser.add_argument("config", type=Path, help="a YAML file")
     parser.add_argument(
@@ -31,7 +30,7 @@ def config_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Help and usage errors come once a host, rather than once a rank."""
-    launch = launcher.detect()
+    launch = detect_launch()
     if launch is None or launch.local_rank == 0:
         return parser.parse_intermixed_args()
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
@@ -44,35 +43,33 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 def run_command(main: Callable[[Communicator], int]) -> NoReturn:
     """Run `main` with a plain communicator, on which the ranks can agree about their input."""
-    comm = create_communicator("mpi", device="cpu")
-    if comm.rank != 0:
-        warnings.simplefilter("ignore")  # Rank 0 has the same ones.
-    try:
-        code = main(comm)
-    except (InputError, JobError) as error:
-        if comm.size > 1 and not error.on_every_rank:
-            raise  # The others may be anywhere, so the job has to be aborted.
-        if comm.rank == 0:
-            say(str(error))
-        code = 2 if isinstance(error, InputError) else 1
-    sys.exit(code)
+    # Leaving this block by sys.exit, as a user's model or data may, ends the job with that code.
+    with create_communicator("mpi", device="cpu") as comm:
+        if comm.rank != 0:
+            warnings.simplefilter("ignore")  # Rank 0 has the same ones.
+        try:
+            code = main(comm)
+        except (InputError, JobError) as error:
+            if comm.size > 1 and not error.on_every_rank:
+                raise  # The others may be anywhere, so the job has to be aborted.
+            if comm.rank == 0:
+                say(str(error))
+            code = 2 if isinstance(error, InputError) else 1
+        sys.exit(code)
 
 
 def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> "Config":
-    from dpar.nn.replicas import require_same
+    """Read the config on every rank, and require that all read the same. Collective."""
     from dpar.train.config import load_config
 
-    config = comm._channel.together("reading the config", lambda: load_config(path, overrides))
-    require_same(
-        comm._channel,
-        "the config",
-        list(_settings(config.resolved())),
-        "Give every rank the same file and arguments.",
-    )
+    config = comm.together("reading the config", lambda: load_config(path, overrides))
+    fix = "Give every rank the same file and arguments."
+    comm.require_same("the config", _settings(config.resolved()), fix)
     return config
 
 
 def connect(config: "Config") -> Communicator:
+    """The communicator that `config` asks for. Collective."""
     return create_communicator(
         config.backend,
         timeout=config.timeout_s,

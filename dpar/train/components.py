@@ -13,7 +13,6 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from dpar.data.loader import is_map_style
 from dpar.errors import InputError
 from dpar.train.config import Config
 from dpar.train.config.arguments import call
@@ -22,6 +21,7 @@ from dpar.train.config.signatures import parameters_of
 from dpar.train.models import MODELS
 from dpar.train.objectives import Objective
 from dpar.train.schedules import SCHEDULES
+from dpar.util.batches import is_map_style
 
 
 def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, Any | None]:

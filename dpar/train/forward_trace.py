@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpar.data.transfer import tensors_in
-from dpar.nn.batch_norm import MultiNodeBatchNormalization
-from dpar.nn.torch_private import BatchNorm
+from dpar import MultiNodeBatchNormalization
+from dpar.util.batches import tensors_in
+from dpar.util.torch_private import BatchNorm
 
 
 class _Call(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dpar.data.loader import is_map_style
-from dpar.data.seeding import random_state_kept
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.components import attribute_of, sizes_for_model
 from dpar.train.config import unsafe_changes
 from dpar.train.job import Job
+from dpar.util.batches import is_map_style
+from dpar.util.seeding import random_state_kept
 
 _LABELS_COMPARED = 128
 
@@ -33,6 +33,7 @@ def of(job: Job) -> dict[str, Any]:
 
 
 def require_same_run(job: Job, current: dict[str, Any], states: dict[str, Any]) -> None:
+    """Raise InputError unless a checkpoint's `states` are of the run that `current` describes."""
     config = job.config
     if "run" not in states:
         raise InputError(f"{config.output} was not written by dpar.train; choose another output")

@@ -9,26 +9,26 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import dpar
-from dpar.checkpoint.random_state import seed_all
-from dpar.comm.communicator import Communicator
-from dpar.data.loader import Loader, Order, is_map_style
-from dpar.data.seeding import random_state_kept
-from dpar.data.stream import SAME_STREAM, StreamLoader
-from dpar.data.transfer import map_batch
+from dpar import Communicator, Loader
 from dpar.train import components, trial
 from dpar.train.config import Config
 from dpar.train.measures import Sums
+from dpar.train.streams import SAME_STREAM, StreamLoader
+from dpar.util.batches import is_map_style, map_batch
+from dpar.util.seeding import random_state_kept, seed_all
 
 _AUTOCAST = {"bf16": torch.bfloat16, "mixed16": torch.float16}
 
 
 class Job:
+    """The data, model, optimizer and schedule of `config`, on this rank of `comm`."""
+
     def __init__(self, config: Config, comm: Communicator) -> None:
         """Collective."""
         self.config, self.comm = config, comm
         self.device_type = torch.device(comm.device).type
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
-        together = comm._channel.together
+        together = comm.together
 
         self.train_data, self.validation_data = together("reading the data", self._build_data)
         together("checking the config", self._check_batches)
@@ -109,23 +109,25 @@ class Job:
                 config.seed,
                 knows_its_rank=components.data_takes_rank(config),
             )
-        order = Order(
-            data,
-            config.batch_size,
-            training and options.shuffle,
-            config.seed,
-            training and options.drop_last,
-        )
-        return Loader(
+        return dpar.create_loader(
             data,
             self.comm,
-            order,
+            config.batch_size,
+            shuffle=training and options.shuffle,
+            seed=config.seed,
+            drop_last=training and options.drop_last,
             collate_fn=components.attribute_of(data, "collate_fn"),
             num_workers=options.workers,
-            micro_batches=config.micro_batches,
-            stand_ins=True,
             persistent_workers=True,
         )
+
+    def _run_first_sample(self) -> None:
+        data, seed = self.train_data, self.config.seed
+        collate = components.attribute_of(data, "collate_fn")
+        # In a batch of one, rank 0 has the sample and every other rank borrows it.
+        loader = dpar.create_loader(data, self.comm, 1, seed=seed, collate_fn=collate)
+        [(batch, _)] = next(loader.steps())
+        self.measure(batch)
 
     def _build_model(self) -> None:
         config = self.config
@@ -135,13 +137,13 @@ class Job:
         self.model.to(self.comm.device, config.dtype and getattr(torch, config.dtype))
         self.dtype = next(self._floating_dtypes(), torch.float32)
         self.objective = components.build_objective(config)
-        trial.try_one_sample(self)
+        trial.try_one_sample(config, self.model, self.train_data, self._run_first_sample)
         if config.init_weights is not None:
             components.load_initial_weights(self.model, config.init_weights)
         self.optimizer: Any = components.build_optimizer(config, self.model)
         total_steps = self.steps_per_epoch and self.steps_per_epoch * config.epochs
         self.schedule = components.build_schedule(config, self.optimizer, total_steps)
-        trial.try_saving(self)
+        trial.try_saving(self.model, self.optimizer, self.schedule)
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:
         return (each.dtype for each in self.model.parameters() if each.is_floating_point())

@@ -6,10 +6,7 @@ from functools import partial
 import torch
 
 import dpar
-from dpar.checkpoint import random_state
-from dpar.comm.communicator import Communicator
-from dpar.errors import JobError, on_every_rank
-from dpar.nn.replicas import copy_from_rank_0, require_identical
+from dpar import Communicator, JobError
 from dpar.train import identity, output
 from dpar.train.config import Config
 from dpar.train.job import Job
@@ -19,6 +16,8 @@ from dpar.train.report.reporter import Reporter, open_reporter
 from dpar.train.step import Stepper
 from dpar.train.tally import Tally, means
 from dpar.train.timing import Stopwatch
+from dpar.util.batches import checksum
+from dpar.util.seeding import random_state_kept
 
 STOPPED = 75  # EX_TEMPFAIL: run the same command again.
 _TIMING_EVERY_STEPS = 100
@@ -29,8 +28,9 @@ class _StopRequestedError(Exception):
 
 
 def train(config: Config, comm: Communicator) -> int:
+    """Run or resume the job that `config` describes, and return the exit code. Collective."""
     job = Job(config, comm)
-    comm._channel.together("checking the config", lambda: check_best_metric(job))
+    comm.together("checking the config", lambda: check_best_metric(job))
     with dpar.Checkpointer(
         config.output / output.CHECKPOINTS, comm, keep=config.checkpoint.keep, best=config.best.mode
     ) as checkpointer:
@@ -40,6 +40,7 @@ def train(config: Config, comm: Communicator) -> int:
 
 
 def check_best_metric(job: Job) -> None:
+    """Refuse a config whose `best.metric` is needed, but is not among the run's metrics."""
     config, prefixes = job.config, ["train_"] + ["val_"] * (job.validation_loader is not None)
     known = [prefix + name for prefix in prefixes for name in job.measure_names]
     wanted = config.early_stopping is not None or config.best.metric != "val_loss"
@@ -53,8 +54,8 @@ class _Run:
     def __init__(self, job: Job, checkpointer: dpar.Checkpointer) -> None:
         """Takes up the newest checkpoint, if there is one."""
         self._job, self._config, self._checkpointer = job, job.config, checkpointer
-        self._channel = job.comm._channel
-        self._identity = self._channel.together("reading the data", lambda: identity.of(job))
+        self._comm = job.comm
+        self._identity = self._comm.together("reading the data", lambda: identity.of(job))
         self.progress = Progress()
         self._objects = {
             "model": job.model,
@@ -65,7 +66,7 @@ class _Run:
             "progress": self.progress,
         }
         check = partial(identity.require_same_run, job, self._identity)
-        resumed = checkpointer._restore(self._objects, False, check) is not None
+        resumed = checkpointer.restore(check, **self._objects) is not None
         self._stepper = Stepper(job)
 
         def prepare_output() -> None:
@@ -74,7 +75,7 @@ class _Run:
             output.write_description(self._config, self._identity["data"])
             output.write_metrics(self._config.output, self.progress.metrics)
 
-        self._channel.on_rank_0("preparing the output", prepare_output)
+        self._comm.on_rank_0("preparing the output", prepare_output)
 
     def complete(self, reporter: Reporter) -> int:
         config, progress = self._config, self.progress
@@ -95,9 +96,7 @@ class _Run:
             step = self._checkpointer.restore(best=True, model=self._job.model)
             weights = weights if step is None else f"The best weights, of step {step},"
         state = self._job.model.state_dict()
-        self._channel.on_rank_0(
-            "saving the model", lambda: output.write_model(config.output, state)
-        )
+        self._comm.on_rank_0("saving the model", lambda: output.write_model(config.output, state))
         ending = "Finished" if progress.epoch == config.epochs else "Stopped early"
         if progress.epoch == epochs_before:
             ending = "This run had already ended, so nothing was trained"
@@ -109,7 +108,7 @@ class _Run:
         if job.train_loader.epoch == progress.epoch:  # Else the job was stopped while evaluating.
             self._train(reporter, stopwatch)
         # Evaluation that draws random numbers must not shift those of a run stopped during it.
-        with random_state.kept(job.comm.device):
+        with random_state_kept(job.comm.device):
             validation = self._evaluate(reporter)
         sums = progress.sums or [0.0] * (2 * len(job.measure_names))
         row: Row = {
@@ -129,7 +128,7 @@ class _Run:
                 row[name] = round(getattr(split, name), 3)
         progress.finish_epoch(row)
         self._save(row.get(self._config.best.metric))
-        if self._channel.rank == 0:
+        if self._comm.rank == 0:
             output.write_metrics(self._config.output, progress.metrics)
         reporter.timing(split)
         reporter.epoch(row)
@@ -140,8 +139,8 @@ class _Run:
         if progress.steps and not job.train_loader.state_dict()["batches_done"]:
             reporter.notice("The streams are cut for other ranks now, so this epoch starts again.")
             progress.restart_epoch()
-        for parts in stopwatch.timed(job.train_loader._steps()):
-            self._channel.journal.step = progress.step + 1
+        for parts in stopwatch.timed(job.train_loader.steps(self._config.micro_batches)):
+            self._comm.set_step(progress.step + 1)
             result = self._stepper.step(parts)
             stopwatch.step_done(result.samples)
             self._profiler_step()
@@ -166,10 +165,10 @@ class _Run:
         if job.validation_loader is None:
             return {}
         if job.comm.size > 1:  # Unsynchronised statistics differ, and rank 0's are what is saved.
-            copy_from_rank_0(job.comm, dict(job.model.named_buffers()))
+            dpar.copy_from_rank_0(dict(job.model.named_buffers()), job.comm)
         job.model.eval()
         job.validation_loader.epoch = 0
-        for parts in job.validation_loader._steps():
+        for parts in job.validation_loader.steps(self._config.micro_batches):
             for batch, samples in parts:
                 if samples:
                     tally.add(job.measure(batch))
@@ -187,18 +186,19 @@ class _Run:
         progress = self.progress
         reporter.notice(f"Skipped step {progress.step}: the gradient is not finite.")
         if progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps:
-            error = JobError(
+            raise JobError(
                 f"the gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to "
                 f"step {progress.step}. Check the data for NaN, or lower the learning rate "
-                "and set a new output."
+                "and set a new output.",
+                on_every_rank=True,
             )
-            raise on_every_rank(error)
 
     def _check_for_drift(self) -> None:
-        if self._job.comm.size > 1:
-            require_identical(
-                self._job.comm,
-                dict(self._job.model.named_parameters()),
+        if self._comm.size > 1:
+            parameters = self._job.model.named_parameters()
+            self._comm.require_same(
+                "the weights, which have drifted apart",
+                [f"{name} has checksum {checksum(each):08x}" for name, each in parameters],
                 f"Seen at step {self.progress.step}. The model or the optimizer changes it from "
                 "one rank's own data or random numbers, or the hardware is faulty. "
                 "`python -m dpar.verify` helps to find which.",

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from dpar.checkpoint.format import save_tensors, sync
-from dpar.errors import InputError, JobError
+from dpar import InputError, JobError
 from dpar.train.config import Config, dump_config
+from dpar.util.files import save_tensors, sync
 
 MODEL = "model.safetensors"
 METRICS = "metrics.jsonl"
@@ -22,6 +22,7 @@ CHECKPOINTS = "checkpoints"
 
 
 def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool = True) -> None:
+    """Have `write` fill a new file, and put that in the place of `path`; if `durable`, on disk."""
     partial = path.with_name(f".partial-{path.name}")
     try:
         write(partial)
@@ -37,6 +38,7 @@ def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool =
 
 
 def require_unused(output: Path) -> None:
+    """Refuse to start a new run in a folder where it would overwrite something."""
     if not (output / CONFIG).exists():  # It is written first, and so marks the folder as dpar's.
         for name in (MODEL, METRICS, DATA, STATUS, CURVES, TRACE):
             if (output / name).exists():
@@ -51,11 +53,13 @@ def require_unused(output: Path) -> None:
 
 
 def write_description(config: Config, data: Mapping[str, Any]) -> None:
+    """Store the resolved config and the description of the `data`, which dpar.predict reads."""
     for name, text in ((CONFIG, dump_config(config)), (DATA, json.dumps(data, indent=2) + "\n")):
         _replace_text(config.output / name, text)
 
 
 def write_metrics(output: Path, text: str) -> None:
+    """Replace metrics.jsonl by `text`."""
     _replace_text(output / METRICS, text)
 
 

@@ -14,6 +14,8 @@ Row = dict[str, Any]
 
 @dataclass
 class Progress:
+    """The step, the metrics of the finished epochs, and the sums of the running one."""
+
     step: int = 0
     metrics: str = ""  # metrics.jsonl, as text so that a long run stays cheap to save.
     skipped_in_a_row: int = 0

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 
 import dpar
-from dpar.nn.optimizer import prepare_gradients
-from dpar.nn.torch_private import copy_all, sparse_entries
 from dpar.train.job import Job
 from dpar.train.tally import Tally
+from dpar.util.torch_private import copy_all, sparse_entries
 
 
 class StepResult(NamedTuple):
+    """A step's figures over all ranks. `applied` is false if its gradient was not finite."""
+
     sums: list[float]  # A total and a count for the loss, then for each metric.
     samples: int
     applied: bool
 
 
 class Stepper:
+    """Takes the steps of `job`."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
@@ -39,11 +42,12 @@ class Stepper:
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
     def step(self, parts: list[tuple[Any, int]]) -> StepResult:
+        """Train on one item of the loader's `steps()`. Collective."""
         job, tally = self._job, Tally()
         job.optimizer.zero_grad()
         copy_all(self._statistics_before, self._statistics)
         self._backward(parts, tally)
-        prepare_gradients(job.optimizer)
+        job.optimizer.prepare_gradients()
         job.scaler.unscale_(job.optimizer)
 
         own_samples = sum(samples for _, samples in parts)
@@ -62,8 +66,10 @@ class Stepper:
         job, comm = self._job, self._job.comm
         for index, (batch, samples) in enumerate(parts):
             # Many models fail on an empty batch, so a rank with no sample runs a borrowed one.
-            comm._channel.standing_in = not samples
-            with job.optimizer.no_sync() if index < len(parts) - 1 else nullcontext():
+            with (
+                dpar.excluded_from_batchnorm(comm, not samples),
+                job.optimizer.no_sync() if index < len(parts) - 1 else nullcontext(),
+            ):
                 measured = job.measure(batch)
                 total, count = measured["loss"]
                 if samples:
@@ -73,7 +79,6 @@ class Stepper:
                 # With several parts, the real count is known only after the last.
                 divisor = count if len(parts) == 1 else job.config.batch_size / comm.size
                 job.scaler.scale(dpar.global_mean(total, divisor, comm)).backward()
-            comm._channel.standing_in = False
         if len(parts) > 1:
             correction = job.config.batch_size / (tally.over_ranks(job)[1] or 1)
             for gradient in _values(self._parameters):

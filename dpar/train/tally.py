@@ -10,6 +10,8 @@ from dpar.train.measures import Sums
 
 
 class Tally:
+    """Adds up what `Job.measure` returns."""
+
     def __init__(self) -> None:
         self._sums: list[Tensor | float] = []
 
@@ -27,6 +29,7 @@ class Tally:
 
 
 def means(names: Sequence[str], sums: Sequence[float], prefix: str) -> dict[str, float | None]:
+    """Each measure's total over its count, under `prefix` and its name."""
     pairs = zip(names, sums[::2], sums[1::2], strict=True)
     return {prefix + name: total / count if count else None for name, total, count in pairs}
 

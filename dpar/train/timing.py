@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dpar.comm.communicator import Communicator
+from dpar import Communicator
 
 Item = TypeVar("Item")
 
@@ -64,13 +64,13 @@ class Stopwatch:
         if own.sum() < _SLOW_RATIO * usual.sum() + _SLOW_MARGIN_S:
             return None
         return (
-            f"{self._comm._channel.names[slowest]} is slow: it works {1000 * own.sum():.0f} ms a "
-            f"step and the others {1000 * usual.sum():.0f} ms. Most of the difference is in "
-            f"{('data', 'compute')[int((own - usual).argmax())]}."
+            f"rank {slowest} on {self._comm.hosts[slowest]} is slow: it works "
+            f"{1000 * own.sum():.0f} ms a step and the others {1000 * usual.sum():.0f} ms. "
+            f"Most of the difference is in {('data', 'compute')[int((own - usual).argmax())]}."
         )
 
     def _now(self) -> tuple[float, float]:
-        return time.monotonic(), self._comm._channel.group.communication_s
+        return time.monotonic(), self._comm.communication_s
 
     def _lap(self) -> tuple[float, float]:
         before, self._mark = self._mark, self._now()

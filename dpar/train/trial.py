@@ -1,29 +1,29 @@
 """Finds at start-up what would otherwise fail at the end of an epoch, or at the first save."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpar.checkpoint.encoding import Encoder
-from dpar.data.loader import Loader
-from dpar.errors import InputError
-from dpar.nn.torch_private import BatchNorm
-
-if TYPE_CHECKING:
-    from dpar.train.job import Job
+from dpar import Checkpointer, InputError
+from dpar.train.config import Config
+from dpar.util.batches import is_map_style
+from dpar.util.torch_private import BatchNorm
 
 
-def try_one_sample(job: "Job") -> None:
-    """Gives lazy layers their sizes, and refuses a batch too small for batch norm."""
-    model, loader = job.model, job.train_loader
+def try_one_sample(config: Config, model: nn.Module, data: Any, run: Callable[[], object]) -> None:
+    """Give lazy layers their sizes, and refuse a batch too small for batch norm.
+
+    `run` passes one sample of the training set `data` through `model`.
+    """
     lazy = any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
-    if not isinstance(loader, Loader):
+    if not is_map_style(data):
         if lazy:
-            raise job.config.model.error("has lazy layers, which a stream cannot size. Size them.")
+            raise config.model.error("has lazy layers, which a stream cannot size. Size them.")
         return
     norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-    lone_sample = bool(norms) and loader._smallest_part() == 1
+    lone_sample = bool(norms) and _smallest_micro_batch(config, len(data)) == 1
     if not (lazy or lone_sample):
         return
 
@@ -35,25 +35,29 @@ def try_one_sample(job: "Job") -> None:
     hooks = [module.register_forward_pre_hook(note) for module in norms]
     model.eval()
     with torch.no_grad():
-        job.measure(loader._first_sample())
+        run()
     for hook in hooks:
         hook.remove()
     if lone_sample and 1 in values_a_channel:
-        raise job.config.error(
+        raise config.error(
             "batch_size",
-            f"{len(job.train_data)} samples leave a batch or micro-batch of one, on which batch "
+            f"{len(data)} samples leave a batch or micro-batch of one, on which batch "
             "norm cannot train. Change it, or set loader.drop_last: true.",
         )
 
 
-def try_saving(job: "Job") -> None:
-    states: dict[str, Any] = {
-        "model": {k: v for k, v in job.model.state_dict().items() if not isinstance(v, Tensor)},
-        "optimizer": job.optimizer.defaults,
-        "scheduler": job.schedule and job.schedule.state_dict(),
-    }
+def try_saving(model: nn.Module, optimizer: torch.optim.Optimizer, schedule: Any) -> None:
+    """Refuse state that a checkpoint cannot hold. Tensors always can, so they are not copied."""
+    extras = {key: each for key, each in model.state_dict().items() if not isinstance(each, Tensor)}
     try:
-        for name, state in states.items():
-            Encoder().encode(state, name)
+        Checkpointer.require_savable(model=extras, optimizer=optimizer.defaults, scheduler=schedule)
     except TypeError as error:
         raise InputError(str(error)) from None
+
+
+def _smallest_micro_batch(config: Config, samples: int) -> int:
+    """By the rule that `Loader.steps` documents."""
+    largest = -(-config.batch_size // config.micro_batches)
+    last = 0 if config.loader.drop_last else samples % config.batch_size
+    sizes = filter(None, (min(samples, config.batch_size), last))
+    return min(size // -(-size // largest) for size in sizes)

@@ -8,15 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpar.checkpoint.random_state import seed_all
-from dpar.comm.channel import Channel
-from dpar.comm.communicator import Communicator
-from dpar.data.loader import Loader
-from dpar.errors import InputError
+from dpar import Communicator, InputError, Loader
 from dpar.train.config import Config
 from dpar.train.forward_trace import ForwardTrace, difference
 from dpar.train.job import Job
 from dpar.train.step import Stepper
+from dpar.util.seeding import seed_all
 
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-9, 5e-2
 _ROWS_SHOWN = 8
@@ -32,30 +29,29 @@ class _Outcome(NamedTuple):
 
 
 def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> int:
+    """Compare the weights after `steps`, in float64 unless `keep_dtype`. Return the exit code."""
+
     def check_arguments() -> None:
         if comm.size == 1:
             raise InputError("one rank has nothing to be compared with; use `mpiexec -n 2` or more")
         if steps < 1:
             raise InputError(f"--steps must be 1 or more, not {steps}")
 
-    comm._channel.together("checking the arguments", check_arguments)
+    comm.together("checking the arguments", check_arguments)
     if not keep_dtype:
         config = config.model_copy(update={"dtype": "float64", "precision": "fp32"})
     tolerance = _LOOSE_TOLERANCE if keep_dtype else _TOLERANCE
     distributed = _run(config, comm, steps)
+    alone = comm.split(comm.rank)
 
     def compare() -> bool:
         # Plain torch: unconverted layers, and on one rank the optimizer is not wrapped.
-        alone = Channel(None, config.timeout_s, shared_memory=False)
-        alone.gpu = comm._channel.gpu
-        single = _run(
-            config.model_copy(update={"sync_batchnorm": False, "micro_batches": 1}),
-            Communicator(alone),
-            steps,
-        )
+        plain = config.model_copy(update={"sync_batchnorm": False, "micro_batches": 1})
+        single = _run(plain, alone, steps)
         return _report(config, distributed, single, f"{comm.size} ranks", steps, tolerance)
 
-    matches = comm._channel.on_rank_0("running in one process", compare)
+    with alone:
+        matches = comm.on_rank_0("running in one process", compare)
     return 0 if comm.broadcast_object(matches) else 1
 
 
@@ -68,11 +64,11 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
                 "each rank has its own stream, which one process cannot replay."
             )
 
-    comm._channel.together("checking the data", check_data)
+    comm.together("checking the data", check_data)
     # Rank 0's own stream would give the first samples the same dropout masks, and hide them.
     seed_all(comm.device, config.seed, comm.rank, comm.size)
     stepper = Stepper(job)
-    epochs = chain.from_iterable(loader._steps() for loader in repeat(job.train_loader))
+    epochs = chain.from_iterable(map(job.train_loader.steps, repeat(config.micro_batches)))
     job.model.train()
     start = {
         name: each.detach().to("cpu", copy=True) for name, each in job.model.named_parameters()

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpar
+from dpar import InputError, JobError
 from dpar.checkpoint import format
 from dpar.checkpoint.encoding import Encoder, decode
-from dpar.errors import InputError, JobError
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from dpar.errors import MismatchError
+from dpar import MismatchError
 from tests.support.suite import Suite
 
 suite = Suite(__file__)

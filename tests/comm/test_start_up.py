@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 import dpar
+from dpar import JobError
 from dpar.comm import cores, devices
-from dpar.errors import JobError
 from tests import simulated_gpu
 from tests.support import launch
 
@@ -23,19 +23,6 @@ print(comm.rank, comm.size, comm.local_rank, comm.local_size, comm.device)
 print([name for name in ("torch", "cupy", "mpi4py.MPI") if name in sys.modules])
 """
     assert launch.run(None, "-c", program).succeeded().stdout == "0 1 0 1 cpu\n[]\n"
-
-
-def test_the_public_names():
-    assert all(callable(getattr(dpar, name)) for name in dir(dpar))
-    assert dir(dpar) == [
-        "Checkpointer",
-        "MultiNodeBatchNormalization",
-        "convert_batchnorm",
-        "create_communicator",
-        "create_loader",
-        "create_multi_node_optimizer",
-        "global_mean",
-    ]
 
 
 def assert_trap(result, folder, text):
@@ -64,7 +51,7 @@ def test_torchrun(tmp_path):
 def test_the_timer_of_a_dead_rank_spares_the_process_that_adopts_it():
     program = """
 import contextlib, ctypes, os, time
-from dpar.comm.watch.start_up import deadline
+from dpar.faults.start_up import deadline
 ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER, as a scheduler's daemon does.
 if not os.fork():
     with deadline(0.3):
@@ -101,7 +88,8 @@ comm.rank or print(comm.backend, *devices)
 
 @pytest.mark.parametrize("host_ids", [["a", "a"], ["a", ""], ["a", "b", "a"]])
 def test_every_rank_needs_a_host_id_of_its_own_to_share(host_ids):
-    assert not devices.pose_as_hosts(host_ids)
+    with pytest.raises(JobError, match="need a GPU each"):
+        devices.assign_gpus(["a"] * len(host_ids), nccl_host_ids=host_ids)
 
 
 def test_gpus_go_by_local_rank_and_arrays_by_nccl():
@@ -167,12 +155,12 @@ def test_a_locked_gpu_is_passed_over_until_its_holder_dies(tmp_path, monkeypatch
     ) as holder:
         try:
             assert holder.stdout.readline() == "True\n"
-            assert devices.assign_gpus(["ab"], share=False, claim=devices.lock_gpu) == ["b"]
+            assert devices.assign_gpus(["ab"], lock=True) == ["b"]
             with pytest.raises(JobError, match="locked by another job"):
-                devices.assign_gpus(["ab", "ab"], share=False, claim=devices.lock_gpu)
+                devices.assign_gpus(["ab", "ab"], lock=True)
         finally:
             holder.kill()
-    assert devices.assign_gpus(["ab"], share=False, claim=devices.lock_gpu) == ["a"]
+    assert devices.assign_gpus(["ab"], lock=True) == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ChainDataset, Subset, TensorDataset
 
 import dpar
-from dpar.errors import InputError
+from dpar import InputError
 from tests.support.augmented import Augmented
 from tests.support.oracle import ONCE, Topic
 

@@ -12,9 +12,9 @@ import dpar
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_full_path_equals_plain_pytorch(device, layout, monkeypatch):
-    monkeypatch.setattr("dpar.comm.flat._GPU_BUCKET_BYTES", 256)
+    monkeypatch.setattr("dpar.exchange.bucket._GPU_BUCKET_BYTES", 256)
+    monkeypatch.setattr("dpar.comm.group.ONE_RANK_IS_PLAIN", False)
     comm = dpar.create_communicator(device=device)
-    comm._channel.takes_shortcuts = False
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4, momentum=m)) for m in (0.1, None)]
     plain = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Tanh())
@@ -24,10 +24,10 @@ def test_the_full_path_equals_plain_pytorch(device, layout, monkeypatch):
     dpar.create_multi_node_optimizer(optimizers[1], comm, model=model)
 
     for x in torch.randn(4, 5, 4, 6, 6, dtype=torch.float64, device=comm.device):
-        collectives = comm._channel.group.sequence
+        collectives = comm._group.waiter.sequence
         (plain(x).sum() / len(x)).backward()
         dpar.global_mean(model(x).sum(), len(x), comm).backward()
-        assert comm._channel.group.sequence >= collectives + 9
+        assert comm._group.waiter.sequence >= collectives + 9
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -121,6 +121,13 @@ class NcclCommunicator:
         if self._error:
             raise NcclError(self._error)
 
+    @streams.locked
+    def destroy(self):
+        last = self._latest
+        if last and last.stream.finished < last.position:
+            violations.report("an NCCL communicator was destroyed while one of its calls ran")
+        atexit.unregister(self._finish)
+
     def _break_down(self, error="NCCL_ERROR_REMOTE_ERROR"):
         """For tests. From now on no call ends. With an empty `error`, nothing says why."""
         self._error = error

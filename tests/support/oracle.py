@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpar
+from dpar.nn.gradients.reducer import Reducer
 from tests.support.suite import Suite
 
 TOLERANCE = 1e-9
@@ -37,7 +38,8 @@ class Topic(Suite):
             return lambda function: self.case(function, **options)
 
         def isolated(comm, *values):
-            comm._channel.pipeline = None
+            comm._group._shared.pop(Reducer, None)
+            comm._group.keep_in_order(None)
             function(comm, *values)
 
         isolated.__name__ = function.__name__
@@ -196,15 +198,15 @@ def exact(program):
 @contextmanager
 def collectives_of(comm):
     """Yields a list that collects the label of each collective."""
-    labels, begin = [], comm._channel.begin
+    labels, check = [], comm._group.check
 
     def record(label, note=0):
         labels.append(label)
-        return begin(label, note)
+        return check(label, note)
 
-    with mock.patch.object(comm._channel, "begin", record):
+    with mock.patch.object(comm._group, "check", record):
         yield labels
 
 
 def a_bucket_for_each_tensor():
-    return mock.patch.multiple("dpar.comm.flat", _HOST_BUCKET_BYTES=8, _GPU_BUCKET_BYTES=8)
+    return mock.patch.multiple("dpar.exchange.bucket", _HOST_BUCKET_BYTES=8, _GPU_BUCKET_BYTES=8)

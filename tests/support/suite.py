@@ -26,8 +26,9 @@ import torch
 
 import dpar
 from benchmarks import sharing
+from dpar import MismatchError
 from dpar.comm.backends.nccl import NcclBackend
-from dpar.errors import MismatchError
+from dpar.nn.gradients.label import StepLabel
 from tests import simulated_gpu
 from tests.gpu_check import recorder
 from tests.support import launch
@@ -162,7 +163,7 @@ def _cpu_setups():
 
     with (
         mock.patch("dpar.comm.backends.host.split_by_host", two_ranks_a_host),
-        mock.patch("dpar.comm.watch.supervisor.split_by_host", two_ranks_a_host),
+        mock.patch("dpar.faults.supervisor.split_by_host", two_ranks_a_host),
     ):
         yield "two hosts", _first_ranks(3, "shm")
 
@@ -179,7 +180,7 @@ def _gpu_setups():
 def _settle_gpu(comm):
     """Bring late errors to light, and let the next case overlap, which idle communicators stop."""
     torch.cuda.synchronize()
-    NcclBackend._live.intersection_update([comm._channel.nccl] if comm._channel.nccl else [])
+    NcclBackend._live.intersection_update([comm._group.nccl] if comm._group.nccl else [])
     if simulated_gpu.is_on():
         from tests.simulated_gpu import violations
 
@@ -197,10 +198,10 @@ def _run_case(comm, case):
             case.function(comm, *case.values)
     except (Exception, pytest.fail.Exception):
         failure = f"rank {comm.rank}: {traceback.format_exc()}"
-    comm._channel.batch = ""
+    comm._group.shared(StepLabel).__init__(comm._group)
     while True:
         try:
-            failures = comm._channel.allgather_object(failure, "the end of the case")
+            failures = comm._group.allgather_object(failure, "the end of the case")
         except MismatchError as error:  # The others are still in the case.
             failure = failure or f"rank {comm.rank}: {error}"
         else:

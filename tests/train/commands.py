@@ -13,8 +13,8 @@ from unittest import mock
 
 import pytest
 
-from dpar.checkpoint import stop_signals
 from dpar.comm.backends.nccl import NcclBackend
+from dpar.faults import stop_signals
 from dpar.train.__main__ import main
 
 _BUCKET_BYTES = 40  # So that a small model has several buckets, as a large one does.
@@ -24,7 +24,7 @@ def run(arguments, variables, code):
     with (
         mock.patch.object(sys, "argv", ["dpar.train", *arguments]),
         mock.patch.dict(os.environ, variables),
-        mock.patch("dpar.comm.flat._GPU_BUCKET_BYTES", _BUCKET_BYTES),
+        mock.patch("dpar.exchange.bucket._GPU_BUCKET_BYTES", _BUCKET_BYTES),
         pytest.raises(SystemExit) as stop,
     ):
         main()

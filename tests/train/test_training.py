@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from dpar.checkpoint import stop_signals
-from dpar.errors import InputError, JobError
+from dpar import InputError, JobError
+from dpar.faults import stop_signals
 from dpar.train.check import check
 from dpar.train.config import load_config
 from dpar.train.loop import train
@@ -49,7 +49,7 @@ class Folder:
 
     def stop_at_call(self, call, *overrides):
         with mock.patch.dict(os.environ, SIGNAL_AT_CALL=f"{self.comm.size - 1}:{call}"):
-            stop_signals.listen()
+            stop_signals.catch_stop_signals()
             assert self.call(train, *overrides) == 75
         stop_signals._received.clear()
 

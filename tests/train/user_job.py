@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
-from dpar.checkpoint import stop_signals
+from dpar.faults import stop_signals
 
 SAMPLES, BATCH = 26, 8  # The last batch has two samples, which leaves a third rank empty.
 CONFIG = f"""

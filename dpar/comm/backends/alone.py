@@ -5,6 +5,8 @@ from dpar.comm.backends.base import Header
 
 
 class AloneBackend:
+    """Every collective is a copy, or nothing."""
+
     def exchange(self, header: Header) -> list[Header]:
         return [header]
 

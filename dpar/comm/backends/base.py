@@ -17,7 +17,8 @@ OPERATIONS: dict[str, np.ufunc] = {
 }
 HALF_DTYPES = DTYPES[:2]
 
-Header = tuple[int, int, int]
+# What `Group.check` swaps.
+Header = tuple[int, int, int, int]
 
 
 class Backend(Protocol):
@@ -33,6 +34,8 @@ class Backend(Protocol):
 
 
 class HostBackend(Backend, Protocol):
+    """A back end for host memory. It also carries the check that opens every collective."""
+
     def exchange(self, header: Header) -> list[Header]:
         """Every rank's header. It has a fixed size, so ranks that disagree can still swap it."""
 

@@ -1,5 +1,7 @@
 """Chooses and connects the back end for arrays in host memory."""
 
+from collections.abc import Callable
+
 from mpi4py import MPI
 
 from dpar.comm.backends.base import HostBackend
@@ -7,13 +9,22 @@ from dpar.comm.backends.mpi import MpiBackend
 from dpar.comm.backends.segment import open_segment
 from dpar.comm.backends.shm import ShmBackend
 from dpar.comm.backends.two_level import TwoLevelBackend
-from dpar.comm.watch.group import Wait
-from dpar.comm.watch.report import say
-from dpar.comm.watch.supervisor import split_by_host
+from dpar.faults.supervisor import split_by_host
+from dpar.faults.waiter import Wait
+from dpar.util.text import say
 
 
-def connect_host_backend(comm: MPI.Intracomm, wait: Wait, *, shared_memory: bool) -> HostBackend:
-    """Collective. The back end has `comm` to itself from here on."""
+def connect_host_backend(
+    comm: MPI.Intracomm,
+    wait: Wait,
+    on_close: Callable[[Callable[[], None]], object],
+    *,
+    shared_memory: bool,
+) -> HostBackend:
+    """Collective. The back end has `comm` to itself from here on, and polls through `wait`.
+
+    `on_close` is given whatever must be called to free the back end.
+    """
     everyone = MpiBackend(comm, wait)
     if not shared_memory:
         return everyone
@@ -37,5 +48,7 @@ def connect_host_backend(comm: MPI.Intracomm, wait: Wait, *, shared_memory: bool
     if local is not None and local_size == comm.size:
         return local
     leaders = comm.Split(0 if local_rank == 0 else MPI.UNDEFINED, comm.rank)
-    across = MpiBackend(MPI.Intracomm(leaders), wait) if local_rank == 0 else None
-    return TwoLevelBackend(everyone, local, across)
+    if local_rank != 0:
+        return TwoLevelBackend(everyone, local, None)
+    on_close(leaders.Free)
+    return TwoLevelBackend(everyone, local, MpiBackend(MPI.Intracomm(leaders), wait))

@@ -1,5 +1,6 @@
 """NCCL through CuPy. Calls are queued on CuPy's current stream and return at once."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any, ClassVar
 
 from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.gpu import Gpu
-from dpar.comm.watch.group import Group
+from dpar.faults.waiter import Waiter
 from dpar.kernels import nans
 from dpar.kernels.cuda import is_capturing
 from dpar.kernels.table import DTYPES as FLOATS
@@ -30,28 +31,41 @@ _BOOLEAN_OPERATIONS = {"sum": "max", "prod": "min"}
 
 
 class NcclBackend:
+    """One NCCL communicator. Making it is collective; `from_rank_0` broadcasts its id."""
+
     _live: ClassVar["weakref.WeakSet[NcclBackend]"] = weakref.WeakSet()
 
     def __init__(
-        self, gpu: Gpu, rank: int, size: int, group: Group, from_rank_0: Callable[[Any], Any]
+        self, gpu: Gpu, rank: int, size: int, waiter: Waiter, from_rank_0: Callable[[Any], Any]
     ) -> None:
         from cupy.cuda import nccl
 
-        self._nccl, self._gpu, self._group, self._rank = nccl, gpu, group, rank
+        self._nccl, self._gpu, self._waiter, self._rank = nccl, gpu, waiter, rank
         unique_id = from_rank_0(nccl.get_unique_id() if rank == 0 else None)
-        with gpu.scope(None), group.blocking():
+        with gpu.scope(torch_stream=False), waiter.blocking():
             self._comm = nccl.NcclCommunicator(size, unique_id, rank)
             # NCCL runs a communicator's calls in order, so one event after the latest covers all.
             self._finished = gpu.event()
         self._queued_at: float | None = None
         self._seen_done: float | None = None
+        self._polling = threading.Lock()  # The watchdog must not poll a destroyed communicator.
         self._live.add(self)
-        group.device_pending_since = self._pending_since
+        waiter.device_pending_since = self._pending_since
 
     @property
     def is_alone_on_gpu(self) -> bool:
         """Communicators that run at the same time on one GPU can deadlock."""
         return len(self._live) == 1
+
+    def close(self) -> None:
+        """Wait for the queued calls, and destroy the communicator."""
+        with self._gpu.scope(torch_stream=False):
+            self._waiter.wait(lambda: self._gpu.has_finished(self._finished))
+            with self._polling:
+                self._queued_at = self._seen_done = None
+            with self._waiter.blocking():
+                self._comm.destroy()
+        self._live.discard(self)
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
         self._reduce(self._comm.allReduce, buffer, buffer, 0, op)
@@ -95,7 +109,7 @@ class NcclBackend:
             return
         stream = self._gpu.current_stream()
         # A communicator's first calls block while NCCL connects the ranks.
-        with self._group.blocking():
+        with self._waiter.blocking():
             call(source.address, target.address, *rest, stream.ptr)
         # A captured call only joins a graph, and an event recorded there could not be queried.
         if not is_capturing(stream):
@@ -104,13 +118,14 @@ class NcclBackend:
 
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
-        queued_at = self._queued_at
-        if queued_at == self._seen_done:
+        with self._polling:
+            queued_at = self._queued_at
+            if queued_at == self._seen_done:
+                return None
+            self._gpu.use_on_this_thread()
+            with self._gpu.sparing_captures():
+                self._comm.check_async_error()
+                if not self._gpu.has_finished(self._finished):
+                    return queued_at
+            self._seen_done = queued_at
             return None
-        self._gpu.use_on_this_thread()
-        with self._gpu.sparing_captures():
-            self._comm.check_async_error()
-            if not self._gpu.has_finished(self._finished):
-                return queued_at
-        self._seen_done = queued_at
-        return None

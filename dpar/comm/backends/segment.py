@@ -10,11 +10,11 @@ import numpy as np
 from mpi4py import MPI
 
 from dpar.comm.backends.base import Header
-from dpar.comm.watch.group import Wait
+from dpar.faults.waiter import Wait
+from dpar.kernels.cpu import WINDOW_BYTES
 
 DIRECTORY = "/dev/shm"
-# Small enough that a slot is still in the cache when the other ranks read it.
-SLOT_BYTES = 512 << 10
+SLOT_BYTES = WINDOW_BYTES
 # Each rank's counter and two headers, on cache lines of their own.
 _CONTROL_WORDS = 16
 
@@ -39,10 +39,10 @@ class Segment:
         self._fence.acquire()
 
     def outgoing(self, dtype: np.dtype) -> np.ndarray:
-        return self._as(dtype)[~self._passed & 1]
+        return self._as(dtype)[(self._passed + 1) % 2]
 
     def incoming(self, dtype: np.dtype) -> np.ndarray:
-        return self._as(dtype)[self._passed & 1]
+        return self._as(dtype)[self._passed % 2]
 
     def barrier(self) -> None:
         # Python has no memory fence, but releasing and retaking a lock acts as one. x86 would keep
@@ -56,12 +56,12 @@ class Segment:
         self._fence.acquire()
 
     def exchange(self, header: Header) -> list[Header]:
-        control, first = self._control, 1 + 3 * (self._passed & 1)
+        control, first = self._control, 1 + 4 * (self._passed % 2)
         at = first + self.rank * _CONTROL_WORDS
-        control[at], control[at + 1], control[at + 2] = header
+        control[at], control[at + 1], control[at + 2], control[at + 3] = header
         self.barrier()
         starts = range(first, len(control), _CONTROL_WORDS)
-        return [(control[at], control[at + 1], control[at + 2]) for at in starts]
+        return [(control[at], control[at + 1], control[at + 2], control[at + 3]) for at in starts]
 
     def _all_arrived(self) -> bool:
         return min(self._counters) >= self._passed

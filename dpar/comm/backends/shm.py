@@ -14,6 +14,8 @@ _SMALL_BYTES = 16 << 10
 
 
 class ShmBackend:
+    """The back end for ranks that all map `segment`."""
+
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._rank, self._size = segment.rank, segment.size

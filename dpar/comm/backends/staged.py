@@ -6,6 +6,8 @@ from dpar.comm.gpu import Gpu
 
 
 class StagedBackend:
+    """Copies to pinned memory, runs the collective on `host`, and copies back to `gpu`."""
+
     def __init__(self, gpu: Gpu, host: Backend) -> None:
         self._gpu, self._host = gpu, host
 

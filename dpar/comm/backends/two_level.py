@@ -6,6 +6,8 @@ from dpar.comm.backends.shm import ShmBackend
 
 
 class TwoLevelBackend:
+    """Sums within each host, then between their first ranks. The rest is plain MPI."""
+
     def __init__(
         self, everyone: MpiBackend, host: ShmBackend | None, leaders: MpiBackend | None
     ) -> None:

@@ -3,28 +3,29 @@
 import torch
 from torch import Tensor
 
-from dpar.comm.channel import Channel
+from dpar.comm.group import Group
 from dpar.nn.collectives import gather_rows
 
 
-def mean_sparse(channel: Channel, name: str, parameter: Tensor) -> None:
+def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
+    """Replace the gradient of `parameter`, which some ranks may lack, by the mean. Collective."""
     gradient = parameter.grad
     if gradient is not None and not gradient.is_sparse:
         raise TypeError(f"{name} has a {gradient.layout} gradient; dpar takes dense or sparse COO")
     mine = None if gradient is None else gradient.coalesce()
     label = f"sparse gradient of {name}"
-    sparse_dims = max(channel.begin(label, 0 if mine is None else mine.sparse_dim()))
-    counts = channel.begin(label, 0 if mine is None else len(mine.values()))
+    sparse_dims = max(group.check(label, 0 if mine is None else mine.sparse_dim()))
+    counts = group.check(label, 0 if mine is None else len(mine.values()))
 
     wide = torch.promote_types(parameter.dtype, torch.float32)
     indices = parameter.new_zeros((max(counts), sparse_dims), dtype=torch.int64)
     values = parameter.new_zeros((max(counts), *parameter.shape[sparse_dims:]), dtype=wide)
     if mine is not None:
-        indices[: counts[channel.rank]] = mine.indices().T
-        values[: counts[channel.rank]] = mine.values().to(wide) / channel.size
+        indices[: counts[group.rank]] = mine.indices().T
+        values[: counts[group.rank]] = mine.values().to(wide) / group.size
 
     def joined(padded: Tensor) -> Tensor:
-        rows = gather_rows(channel, padded)
+        rows = gather_rows(group, padded)
         return torch.cat([row[:count] for row, count in zip(rows, counts, strict=True)])
 
     total = torch.sparse_coo_tensor(

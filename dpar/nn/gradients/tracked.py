@@ -1,4 +1,4 @@
-"""What dpar knows about one parameter's gradient."""
+"""What the reducers know about each parameter and optimizer. Only they change it."""
 
 import math
 import weakref
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from dpar.comm.arrays import Buffer, gpu_of, numpy_dtype
-from dpar.nn.torch_private import version
+from dpar.util.torch_private import version
 
 
 class Form(NamedTuple):
@@ -36,6 +37,7 @@ class Form(NamedTuple):
         ).as_real()
 
     def significant(self, strides: tuple[int, ...]) -> list[int]:
+        """The strides that affect the layout: those of dimensions longer than 1."""
         return [stride for stride, length in zip(strides, self.shape, strict=True) if length > 1]
 
     def __str__(self) -> str:
@@ -53,18 +55,34 @@ class Seal:
         return self._gradient() is gradient and self._version == version(gradient)
 
 
+class TrackedOptimizer:
+    """A wrapped optimizer, whose gradients travel as `wire_dtype` in buckets of their own."""
+
+    def __init__(self, wire_dtype: np.dtype | None) -> None:
+        self.wire_dtype = wire_dtype
+        self.members: list[Tracked] = []
+        self.bystanders: list[Tracked] = []  # The other parameters of its model.
+
+
 class Tracked:
-    def __init__(self, parameter: Tensor, name: str) -> None:
+    """A parameter whose gradient is averaged. Messages call it `name`."""
+
+    def __init__(
+        self, parameter: Tensor, name: str, optimizer: TrackedOptimizer | None = None
+    ) -> None:
         # Weak, so that a model which the program has dropped is freed.
         self.parameter = weakref.ref(parameter)
-        self.name = name
-        self.optimizer = 0
-        self.wire_dtype: np.dtype | None = None
-        self.form: Form | None = None  # None while it has no place in a flat buffer.
-        self.paused = 0
-        self.local = False  # The gradient holds something that the other ranks lack.
+        self.name, self.optimizer = name, optimizer
+        self.hook: RemovableHandle | None = None
+        self.form: Form | None = None  # None while it has no place in a bucket.
+        self.pauses = 0  # The no_sync() blocks that it is in.
+        self.is_local = False  # The gradient holds something that the other ranks lack.
         self.global_gradient: weakref.ref[Tensor] | None = None
         self.seal: Seal | None = None  # If set, changing the gradient would break exactness.
+
+    @property
+    def wire_dtype(self) -> np.dtype | None:
+        return None if self.optimizer is None else self.optimizer.wire_dtype
 
     def address(self, gradient: Tensor | None) -> int:
         """Where the kernels find `gradient`: 0 if it is absent or sparse, -1 if `form` is stale."""
@@ -86,6 +104,16 @@ class Tracked:
             ):
                 gradient = parameter.grad = form.new_gradient().copy_(gradient.detach())
         return gradient.data_ptr()
+
+    def make_dense(self) -> int:
+        """Give the parameter a dense gradient, as it has on another rank. Return the address."""
+        parameter = self.parameter()
+        assert parameter is not None and self.form is not None
+        if parameter.grad is not None and parameter.grad.layout is torch.strided:
+            return 0  # It has no elements, and so no address.
+        dense = self.form.new_gradient().zero_()
+        parameter.grad = dense if parameter.grad is None else dense.add_(parameter.grad)
+        return dense.data_ptr()
 
     def gradient(self) -> Tensor | None:
         parameter = self.parameter()

@@ -8,20 +8,21 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dpar.comm.watch.report import listing
-from dpar.data.loader import is_map_style
 from dpar.train.job import Job
 from dpar.train.progress import Progress, Row
 from dpar.train.report.terminal import terminal_columns
 from dpar.train.report.view import Snapshot, View
 from dpar.train.timing import Split
+from dpar.util.batches import is_map_style
+from dpar.util.text import listing
 
 _LINE_EVERY_S = 15
 
 
 def summary(job: Job) -> str:
+    """A line each on the ranks, the model and the data."""
     comm, config = job.comm, job.config
-    hosts = Counter(name.partition(" on ")[2] for name in comm._channel.names)
+    hosts = Counter(comm.hosts)
     parameters = sum(each.numel() for each in job.model.parameters())
     precision = str(job.dtype) if config.precision == "fp32" else config.precision
     validation = "no" if job.validation_data is None else _size(job.validation_data)
@@ -41,6 +42,8 @@ def _size(data: Any) -> str:
 
 
 class Console(View):
+    """Shows the run on standard output."""
+
     def __init__(self, job: Job, progress: Progress) -> None:
         self._epochs, self._step = job.config.epochs, progress.step
         self._columns = terminal_columns()

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dpar.errors import JobError
+from dpar import JobError
 from dpar.train.output import CURVES, replace_file
 from dpar.train.progress import Progress, Row
 from dpar.train.report.view import View
@@ -15,6 +15,8 @@ _EVERY_S = 120
 
 
 class Curves(View):
+    """Plots the loss and the metrics by epoch."""
+
     def __init__(self, output: Path, progress: Progress, names: list[str]) -> None:
         self._path, self._progress, self._names = output / CURVES, progress, names
         self._drawn_at = time.monotonic()

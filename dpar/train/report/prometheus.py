@@ -19,6 +19,8 @@ _NAMES = {"lr": "learning_rate", "samples_per_s": "samples_per_second"}
 
 
 class Prometheus(View):
+    """Serves the latest figures on the config's port."""
+
     def __init__(self, config: Config) -> None:
         from prometheus_client import CollectorRegistry, Gauge, start_http_server
 

@@ -19,6 +19,8 @@ _REFRESH_S = 0.25
 
 
 class Reporter:
+    """Works out the rates and the time left, and tells each of `views`."""
+
     def __init__(self, job: Job, progress: Progress, views: list[View]) -> None:
         self._job, self._progress, self._views = job, progress, views
         self._samples = 0
@@ -98,4 +100,4 @@ def open_reporter(job: Job, progress: Progress) -> Reporter:
             views.append(Curves(config.output, progress, job.measure_names))
         return views
 
-    return Reporter(job, progress, job.comm._channel.on_rank_0("opening reports", open_views) or [])
+    return Reporter(job, progress, job.comm.on_rank_0("opening reports", open_views) or [])

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dpar.errors import JobError
+from dpar import JobError
 from dpar.train.output import STATUS, replace_file
 from dpar.train.progress import Progress
 from dpar.train.report.view import Snapshot, View
@@ -16,6 +16,8 @@ _EVERY_S = 2
 
 
 class StatusFile(View):
+    """Keeps the run's state in a file, for probes and scripts."""
+
     def __init__(self, output: Path, progress: Progress) -> None:
         self._path, self._progress = output / STATUS, progress
         self._write("starting")

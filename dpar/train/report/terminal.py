@@ -2,9 +2,9 @@
 
 import os
 import sys
-from pathlib import Path
 
-from dpar.comm import launcher
+from dpar.host import detect_launch
+from dpar.util.processes import ancestors
 
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
 
@@ -16,11 +16,11 @@ def terminal_columns() -> int | None:
     wherever the launcher's output goes. So this looks at the launcher's, if it is on this host.
     """
     try:
-        if launcher.detect() is None:
+        if detect_launch() is None:
             return os.get_terminal_size(sys.stdout.fileno()).columns or 80
-        process = os.getppid()
-        while not Path(f"/proc/{process}/comm").read_text().startswith(_LAUNCHERS):
-            process = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
+        process = next((pid for pid, name in ancestors() if name.startswith(_LAUNCHERS)), None)
+        if process is None:
+            return None
         target = os.readlink(f"/proc/{process}/fd/1")
         if not target.startswith(("/dev/pts/", "/dev/tty")):
             return None

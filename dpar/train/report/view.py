@@ -8,6 +8,8 @@ from dpar.train.timing import Split
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Where the run stands, with the loss and the rate of its latest steps."""
+
     epoch: int  # The running one, from 1.
     step: int
     total_steps: int | None
@@ -19,6 +21,8 @@ class Snapshot:
 
 
 class View:
+    """One way of reporting a run."""
+
     def progress(self, snapshot: Snapshot) -> None:
         """A few times a second at most, while training."""
 

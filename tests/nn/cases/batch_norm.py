@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpar
-from dpar.errors import InputError, MismatchError
+from dpar import InputError, MismatchError
 from dpar.nn import batch_norm_function
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
@@ -189,9 +189,9 @@ def rank_0_can_evaluate_alone(comm):
 def one_collective_forward_and_one_backward(comm):
     layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device)
     x = torch.randn(4, 3, 2, device=comm.device, requires_grad=True)
-    channel = comm._channel
-    shm = channel.streaming
-    mover = (shm, "posted") if shm and channel.gpu is None else (channel, "backend_for")
+    group = comm._group
+    shm = group.shm
+    mover = (shm, "posted") if shm and group.gpu is None else (group, "backend_for")
     with (
         oracle.collectives_of(comm) as labels,
         mock.patch.object(*mover, wraps=getattr(*mover)) as transfers,
@@ -212,7 +212,7 @@ def the_host_never_waits_for_the_gpu(comm):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             output = batch_norm_function.global_batch_norm(
-                comm._channel, "layer", x, *running, weight, bias, 0.1, 1e-5
+                comm._group, "layer", x, *running, weight, bias, 0.1, 1e-5
             )
             output.square().sum().backward()
         finally:

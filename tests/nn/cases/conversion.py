@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import dpar
-from dpar.errors import JobError
+from dpar import JobError
 from tests.support import oracle
 from tests.support.oracle import ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
 

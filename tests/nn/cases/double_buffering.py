@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from dpar.comm import flat
-from dpar.errors import JobError
+from dpar import JobError
+from dpar.exchange import bucket
+from dpar.exchange.exchange import Exchange
 from tests.nn.cases import batches, loops, parameters
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Plain, Topic, normed_mlp, sgd
@@ -35,9 +36,7 @@ class OneStepStale(Plain):
 
 def settle(comm):
     """Wait for the last step's gradients, which are still travelling."""
-    for on_gpu, lane in comm._channel._lanes.items():
-        with comm._channel.scope(comm._channel.gpu.index if on_gpu else None, torch.empty(0)):
-            lane.drain()
+    comm._group.shared(Exchange).drain()
 
 
 def assert_one_step_stale(comm, program, **options):
@@ -139,7 +138,7 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         """Stands for the memory, which the test itself keeps so that it cannot crash."""
 
     memory, owners, alive, dropped = [], weakref.WeakSet(), [], threading.Event()
-    allocate, backend = flat.allocate, type(comm._channel.host)
+    allocate, backend = bucket.allocate, type(comm._group.host)
 
     def watched_allocate(*arguments):
         memory.append(allocate(*arguments))
@@ -153,7 +152,7 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         allreduce(*arguments)
 
     with (
-        mock.patch.object(flat, "allocate", watched_allocate),
+        mock.patch.object(bucket, "allocate", watched_allocate),
         mock.patch.object(backend, "allreduce", slow_allreduce),
     ):
         job = Parallel(comm, double_buffering=True)

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import TensorDataset, random_split
 
 import dpar
-from dpar.errors import MismatchError
+from dpar import MismatchError
 from tests.support import oracle
 from tests.support.oracle import ONCE, Parallel, Topic, mlp, normed_mlp, sgd
 

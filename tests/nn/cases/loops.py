@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
-from dpar.errors import JobError
+from dpar import JobError
 from tests.nn.cases import parameters
 from tests.support import oracle
 from tests.support.oracle import ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd

@@ -28,7 +28,9 @@ def buckets_start_during_backward(comm):
         model = job.place(mlp(nn.Linear(6, 6), nn.BatchNorm1d(6)))
         optimizer = job.wrap(sgd(model))
         if isinstance(job, Parallel):
-            model[0].weight.register_hook(lambda _: started.append(comm._channel.pipeline.started))
+            model[0].weight.register_hook(
+                lambda _: started.append(comm._group._early_buckets.started)
+            )
         job.train(model, optimizer)
         return model
 
@@ -40,10 +42,10 @@ def buckets_start_during_backward(comm):
 
 @topic.case(only=["nccl"], ranks=[2, 3])
 def nccl_buckets_use_the_side_stream(comm):
-    backend, streams = comm._channel.nccl, []
+    backend, streams = comm._group.nccl, []
 
     def allreduce(buffer, op, call=backend.allreduce):
-        streams.append(comm._channel.gpu.current_stream().ptr)
+        streams.append(comm._group.gpu.current_stream().ptr)
         call(buffer, op)
 
     with mock.patch.object(backend, "allreduce", allreduce):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dpar
-from dpar.errors import MismatchError
+from dpar import MismatchError
 from tests.nn.cases import loops
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Plain, Topic, exact, mlp, normed_mlp, sgd

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from dpar.errors import MismatchError
+from dpar import MismatchError
 from tests.nn.cases import batches, loops, models, parameters, replicas
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, mlp, sgd

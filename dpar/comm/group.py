@@ -1,0 +1,236 @@
+"""The ranks of one communicator: their back ends, and the check that opens every collective."""
+
+import pickle
+import socket
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+
+from dpar.comm import threads
+from dpar.comm.arrays import BYTE, buffer_of
+from dpar.comm.backends.alone import AloneBackend
+from dpar.comm.backends.base import Backend, HostBackend
+from dpar.comm.backends.nccl import NcclBackend
+from dpar.comm.backends.staged import StagedBackend
+from dpar.comm.gpu import Gpu
+from dpar.errors import InputError, JobError, MismatchError
+from dpar.faults import report
+from dpar.faults.journal import Journal
+from dpar.faults.waiter import Waiter
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+    from dpar.comm.backends.shm import ShmBackend
+
+Result = TypeVar("Result")
+
+# One rank is plain PyTorch, bit for bit. Tests and benchmarks on one GPU turn this off.
+ONE_RANK_IS_PLAIN = True
+
+_NO_SCOPE = nullcontext()
+
+
+class EarlyBuckets(Protocol):
+    """Buckets that each rank starts on its own, as its gradients become ready."""
+
+    @property
+    def started(self) -> int: ...
+
+    def catch_up(self, started: int) -> None: ...
+
+
+class Group:
+    """What the core builds on. Users see it through `Communicator`.
+
+    Its attributes are set while it connects, and nothing outside changes them. State that belongs
+    to a higher layer lives in that layer's own class: see `shared`.
+    """
+
+    def __init__(
+        self, mpi: "MPI.Intracomm | None", timeout_s: float, *, shared_memory: bool
+    ) -> None:
+        """Collective. The group owns `mpi` from here on; None makes a group of one rank."""
+        self.mpi, self.uses_shared_memory = mpi, shared_memory
+        self.rank, self.size = (0, 1) if mpi is None else (mpi.rank, mpi.size)
+        self.is_plain = self.size == 1 and ONE_RANK_IS_PLAIN
+        self.guard = threads.ThreadGuard()
+        self.host: HostBackend = AloneBackend()
+        self.shm: ShmBackend | None = None  # `host` again, if all the ranks share memory.
+        self.gpu: Gpu | None = None
+        self.nccl: NcclBackend | None = None
+        self._cleanup = ExitStack()
+        self._shared: dict[Any, Any] = {}
+        self._early_buckets: EarlyBuckets | None = None
+        if mpi is None:
+            self.hosts, self.local_ranks = [socket.gethostname()], [0]
+            self._names = [f"rank 0 on {self.hosts[0]}"]
+            self.journal, self.waiter = Journal(self._names[0]), Waiter(0, [0], timeout_s)
+        else:
+            self._connect(mpi, timeout_s)
+
+    def _connect(self, mpi: "MPI.Intracomm", timeout_s: float) -> None:
+        # These import mpi4py, which starts MPI.
+        from dpar.comm.backends.host import connect_host_backend
+        from dpar.comm.backends.mpi import MpiBackend
+        from dpar.comm.backends.shm import ShmBackend
+        from dpar.faults.supervisor import split_by_host, supervisor
+
+        self.journal, self.waiter = supervisor().journal, supervisor().watch(mpi, timeout_s)
+        self.on_close(lambda: supervisor().unwatch(self.waiter))
+        self.on_close(mpi.Free)
+        with self.waiter.blocking():
+            everyone = mpi.allgather((self.journal.name, socket.gethostname()))
+            self._names, self.hosts = map(list, zip(*everyone, strict=True))
+            local = split_by_host(mpi)
+            self.local_ranks = local.allgather(self.rank)
+            local.Free()
+            self.host = connect_host_backend(
+                mpi, self.waiter.wait, self.on_close, shared_memory=self.uses_shared_memory
+            )
+        self.uses_shared_memory = not isinstance(self.host, MpiBackend)
+        self.shm = self.host if isinstance(self.host, ShmBackend) else None
+
+    def attach_gpu(self, gpu: Gpu, *, nccl: bool) -> None:
+        """Collective. Without `nccl`, GPU arrays are staged through the host."""
+        self.gpu = gpu
+        if nccl:
+            self.nccl = NcclBackend(gpu, self.rank, self.size, self.waiter, self.broadcast_object)
+            self.on_close(self.nccl.close)
+
+    def shared(self, kind: Callable[["Group"], Result]) -> Result:
+        """The one `kind(group)` that this group's users share, such as its gradient reducer."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(self)
+        return self._shared[kind]
+
+    def keep_in_order(self, buckets: EarlyBuckets) -> None:
+        """Before each collective, have a rank start those of `buckets` that others have started.
+
+        NCCL needs one order of calls on all ranks, however their backward passes differ.
+        """
+        self._early_buckets = buckets
+
+    def on_close(self, release: Callable[[], object]) -> None:
+        """Have `close` call `release`, before those that were registered earlier."""
+        self._cleanup.callback(release)
+
+    def close(self) -> None:
+        """Collective."""
+        with self.guard:
+            self.check("close")
+            self._cleanup.close()
+            self.guard.is_open = False
+        self._shared.clear()
+        self.host, self.shm, self.nccl, self._early_buckets = AloneBackend(), None, None, None
+
+    def check(self, collective: str, note: int = 0) -> list[int]:
+        """Raise on all ranks unless all are about to do what `collective` describes.
+
+        A number can travel with the check at no cost: this returns each rank's `note`. A caller
+        that then moves data holds `guard` across both.
+        """
+        with self.guard:
+            waiter, encoded = self.waiter, collective.encode(errors="replace")
+            waiter.collective = collective
+            waiter.sequence += 1
+            self.journal.record(waiter.sequence, collective, encoded)
+
+            early, digest = self._early_buckets, zlib.crc32(encoded)
+            started, caller = early.started if early else 0, self.guard.identify_caller()
+            headers = self.host.exchange((digest, caller, started, note))
+            digests, callers, starts, notes = zip(*headers, strict=True)
+            if digests.count(digest) != self.size:
+                raise self.mismatch(
+                    f"collective {waiter.sequence}",
+                    self._allgather_unchecked(collective),
+                    "Every rank must run the same collectives in the same order.",
+                )
+            if callers.count(caller) != self.size and len({*callers} - {threads.ANY_THREAD}) > 1:
+                self._check_threads(collective)
+            if early and max(starts) > started:
+                early.catch_up(max(starts))
+            return list(notes)
+
+    def _check_threads(self, collective: str) -> None:
+        everyone = self._allgather_unchecked(self.guard.describe())
+        if threads.have_crossed(everyone):
+            callers = [caller for caller, _ in everyone]
+            fix = f"Two threads are using one communicator. {threads.FIX}"
+            raise self.mismatch(f"the thread that runs {collective}", callers, fix)
+
+    def mismatch(self, subject: str, texts: Sequence[str], fix: str) -> MismatchError:
+        """An error that shows each rank's side, given as `texts` in rank order."""
+        sides = report.sides(dict(zip(self._names, texts, strict=True)))
+        return MismatchError(f"the ranks disagree on {subject}:\n{sides}\n{fix}")
+
+    def require_same(self, subject: str, items: list[str], fix: str) -> None:
+        """See `Communicator.require_same`."""
+        if len(set(self.check(f"comparing {subject}", zlib.crc32(repr(items).encode())))) > 1:
+            columns = zip_longest(*self.allgather_object(items), fillvalue="nothing more")
+            raise self.mismatch(subject, next(each for each in columns if len(set(each)) > 1), fix)
+
+    def together(self, label: str, action: Callable[[], Result]) -> Result:
+        """See `Communicator.together`."""
+        problem: tuple[Any, str] | None = None
+        try:
+            result = action()
+        except MismatchError:
+            raise
+        except (InputError, JobError) as error:
+            problem = (InputError if isinstance(error, InputError) else JobError, str(error))
+        problems = self.allgather_object(problem, label)
+        for name, found in zip(self._names, problems, strict=True):
+            if found is not None:
+                kind, text = found
+                same_everywhere = len(set(problems)) == 1
+                raise kind(text if same_everywhere else f"{name}: {text}", on_every_rank=True)
+        return result
+
+    def broadcast_object(self, value: Any, root: int = 0) -> Any:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b""
+        with self.guard:
+            length = self.check(f"broadcast_object from rank {root}", len(data))[root]
+            payload = np.frombuffer(data, BYTE) if self.rank == root else np.empty(length, BYTE)
+            self.host.broadcast(buffer_of(payload), root)
+        return value if self.rank == root else pickle.loads(payload.data)
+
+    def allgather_object(self, value: Any, label: str = "allgather_object") -> list[Any]:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        with self.guard:
+            return self._allgather_pickles(data, max(self.check(label, len(data))))
+
+    def _allgather_unchecked(self, value: Any) -> list[Any]:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        headers = self.host.exchange((0, 0, 0, len(data)))
+        return self._allgather_pickles(data, max(length for *_, length in headers))
+
+    def _allgather_pickles(self, data: bytes, longest: int) -> list[Any]:
+        mine, rows = np.zeros(longest, BYTE), np.empty((self.size, longest), BYTE)
+        mine[: len(data)] = np.frombuffer(data, BYTE)
+        self.host.allgather(buffer_of(mine), buffer_of(rows))
+        return [pickle.loads(row.data) for row in rows]
+
+    def gpu_at(self, index: int) -> Gpu:
+        """This rank's GPU, which must be number `index`."""
+        if self.gpu is None or self.gpu.index != index:
+            device = "cpu" if self.gpu is None else f"cuda:{self.gpu.index}"
+            raise ValueError(
+                f"the array is on cuda:{index}, but this rank's device is {device}; "
+                "move the model and the data to comm.device"
+            )
+        return self.gpu
+
+    def scope(self, gpu: int | None, *, torch_stream: bool) -> AbstractContextManager[None]:
+        """Where to call kernels and back ends for memory on `gpu`, which is None for the host."""
+        return _NO_SCOPE if gpu is None else self.gpu_at(gpu).scope(torch_stream=torch_stream)
+
+    def backend_for(self, gpu: int | None) -> Backend:
+        """The back end that moves memory on `gpu`, which is None for the host."""
+        if gpu is None:
+            return self.host
+        return self.nccl or StagedBackend(self.gpu_at(gpu), self.host)

@@ -1,0 +1,110 @@
+"""Threads that sum host buffers over the ranks while the caller goes on computing."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from dpar.comm.arrays import Buffer
+from dpar.comm.backends.base import Backend
+from dpar.comm.group import Group
+from dpar.faults.waiter import Wait, Waiter
+
+# The thread shares its core with backward, and only has to keep the socket buffers filled.
+_NAP_S = 0.001
+
+
+class Worker:
+    """A thread with a back end of its own, which `connect` makes from the thread's way to wait.
+
+    Unlike a thread pool's, it is a daemon and gives up when closed, so it cannot keep a job alive.
+    """
+
+    def __init__(self, connect: Callable[[Wait], Backend], waiter: Waiter) -> None:
+        self._backend, self._waiter = connect(self._poll), waiter
+        self._queue: queue.SimpleQueue[tuple[Buffer, object, Future[None]] | None]
+        self._queue = queue.SimpleQueue()
+        self._latest: Future[None] | None = None
+        self._is_awaited = self._has_given_up = False
+        self._thread = threading.Thread(target=self._run, name="dpar-exchange", daemon=True)
+        self._thread.start()
+
+    def submit(self, buffer: Buffer, owner: object) -> Callable[[], None]:
+        """Queue a sum, and return a function that waits for it. `owner` lives until it ends."""
+        self._latest = Future()
+        self._queue.put((buffer, owner, self._latest))
+        return partial(self._wait_for, self._latest)
+
+    def drain(self) -> None:
+        if self._latest is not None:
+            self._wait_for(self._latest)
+
+    def close(self) -> None:
+        """Finish what is in flight, since MPI must not be freed under it."""
+        self._is_awaited = True
+        self._queue.put(None)
+        self._thread.join(self._waiter.timeout_s)
+        self._has_given_up = True
+        self._thread.join()
+
+    def _wait_for(self, future: Future[None]) -> None:
+        self._is_awaited = True
+        with self._waiter.blocking():
+            future.result()
+        self._is_awaited = False
+
+    def _run(self) -> None:
+        error = None  # After one, the ranks' calls no longer match, so all later sums fail too.
+        while task := self._queue.get():
+            buffer, _, future = task
+            try:
+                if error is None:
+                    self._backend.allreduce(buffer, "sum")
+            except Exception as failure:
+                error = failure
+            del task, _  # Or the owner would live until the next sum.
+            if error is None:
+                future.set_result(None)
+            else:
+                future.set_exception(error)
+
+    def _poll(self, ready: Callable[[], object]) -> None:
+        # One poll moves only one stage of an MPI transfer along.
+        while not any(ready() for _ in range(8)):
+            if self._has_given_up:
+                raise TimeoutError("the other ranks never joined a background allreduce")
+            time.sleep(_NAP_S / 10 if self._is_awaited else _NAP_S)
+
+
+def start_workers(group: Group) -> list[Worker]:
+    """Workers that end with `group`, or none if it has one rank or MPI allows no threads.
+
+    Collective. Between hosts there are two, so that one fills the link while the other is between
+    messages.
+    """
+    if (mpi := group.mpi) is None:
+        return []
+    from mpi4py import MPI
+
+    from dpar.comm.backends.host import connect_host_backend
+    from dpar.faults.supervisor import supervisor
+
+    if min(group.check("background set-up", MPI.Query_thread())) < MPI.THREAD_MULTIPLE:
+        return []
+
+    def connect(wait: Wait) -> Backend:
+        own = mpi.Dup()
+        group.on_close(own.Free)
+        return connect_host_backend(
+            own, wait, group.on_close, shared_memory=group.uses_shared_memory
+        )
+
+    with group.waiter.blocking():
+        workers = [Worker(connect, group.waiter) for _ in range(1 if group.shm else 2)]
+    for worker in workers:
+        supervisor().before_finalize.append(worker.close)
+        group.on_close(partial(supervisor().before_finalize.remove, worker.close))
+        group.on_close(worker.close)
+    return workers

@@ -1,0 +1,98 @@
+"""A small process that acts when a rank cannot, because it is dead or stuck inside MPI_Init.
+
+This file runs as a script, with the name of one of its functions and that function's arguments. It
+imports only the standard library, so as to start quickly and stay small.
+"""
+
+import os
+import select
+import signal
+import struct
+import sys
+import time
+from contextlib import suppress
+
+_USAGE_ERROR = 2
+# How long a shell script around a failed program may take to end too.
+_WRAPPER_S = 2
+
+
+def watch_deadline(rank: str, delay_s: str, message: str) -> None:
+    """Kill the process `rank` after a delay, unless it has gone. Launchers then end the job."""
+    pipe_closed = select.select([sys.stdin], [], [], float(delay_s))[0]
+    # A fork of a dead rank can hold the pipe open. The parent is then a stranger that adopted us.
+    if not pipe_closed and os.getppid() == int(rank):
+        _say(message)
+        os.kill(int(rank), signal.SIGKILL)
+
+
+def watch_exit(rank: str, hydra: str, message: str) -> None:
+    """Read an exit code from the pipe. If it is a failure and `rank` ends with it, end the job."""
+    code = int.from_bytes(os.read(sys.stdin.fileno(), 1))
+    give_up_at = time.monotonic() + _WRAPPER_S
+    while code and time.monotonic() < give_up_at:
+        if _stat(int(rank))[:1] in ([], ["Z"]):
+            if message and code != _USAGE_ERROR:
+                _say(message)
+            _abort(int(hydra), code)
+            return
+        time.sleep(0.01)
+
+
+def watch_ranks(record_format: str, *ranks: str) -> None:
+    """Name the first of a host's ranks to die. They cannot, as launchers kill the rest at once.
+
+    Each rank is its process id and the descriptors of its lifeline, its journal and, under Hydra,
+    its connection to it, joined by commas.
+    """
+    numbers = [list(map(int, rank.split(","))) for rank in ranks]
+    by_lifeline = {lifeline: (pid, journal, hydra) for pid, lifeline, journal, *hydra in numbers}
+
+    # epoll lists sockets in the order in which they closed, however late this process wakes.
+    poller = select.epoll()
+    for lifeline in by_lifeline:
+        poller.register(lifeline, select.EPOLLIN)
+    pid, journal, hydra = by_lifeline[poller.poll()[0][0]]
+    wait_status = _stat(pid)[49:50]
+
+    record = struct.Struct(record_format)
+    records = {
+        each: record.unpack(os.pread(each, record.size, 0)) for _, each, _ in by_lifeline.values()
+    }
+    if any(settled for settled, *_ in records.values()):
+        return
+    _, step, *texts = records[journal]
+    name, collective = (text.rstrip(b"\0").decode(errors="replace") for text in texts)
+    _say(
+        f"{name} was killed{f' in step {step}' if step else ''}, the first on its host. "
+        f"Its last collective was {collective}.\n"
+        "A signal, a crash, os._exit or the out-of-memory killer ended it: see the launcher's "
+        "report and dmesg."
+    )
+    # After `os._exit(0)` Hydra kills the other ranks, and then exits with 0 itself.
+    if hydra and wait_status in ([], ["0"]):
+        _abort(hydra[0], 1)
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields of proc_pid_stat(5) from the state on, or [] if the process is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(f"dpar: {message}", file=sys.stderr, flush=True)
+
+
+def _abort(hydra: int, code: int) -> None:
+    time.sleep(0.3)  # For Hydra to forward what was printed.
+    with suppress(OSError):
+        os.write(hydra, f"cmd=abort exitcode={code}\n".encode())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,155 @@
+"""Puts this process under watch from its first communicator to its exit."""
+
+import atexit
+import os
+import secrets
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import TracebackType
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from dpar.errors import InputError, JobError, MismatchError
+from dpar.faults.journal import Journal
+from dpar.faults.lifeline import Lifeline
+from dpar.faults.waiter import Waiter, wait_until
+from dpar.faults.watchdog import Watchdog
+
+# How long a rank that exits with an error waits for the others to do the same.
+_FAILED_EXIT_GRACE_S = 5
+
+
+class Supervisor:
+    """Exception and exit hooks belong to the process, so there is one of these: `supervisor()`."""
+
+    def __init__(self) -> None:
+        self.journal = Journal(f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}")
+        self.before_finalize: list[Callable[[], None]] = []
+        self._watchdogs: list[Watchdog] = []
+        self._lifelines: list[Lifeline] = []
+        self._pid = os.getpid()
+        self._left = False
+        self._exit_code, self._collectives_at_exit = 0, 0
+        self._previous_hook = sys.excepthook
+        sys.excepthook = self._on_exception
+        atexit.register(self._leave)
+        # MPI deletes COMM_SELF's attributes first, should the program call MPI.Finalize() itself.
+        key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        MPI.COMM_SELF.Set_attr(key, True)
+
+    def watch(self, comm: MPI.Intracomm, timeout_s: float) -> Waiter:
+        """Start timing the waits on `comm`. Collective."""
+        for watchdog in self._watchdogs:
+            members = _ranks_in(watchdog.comm, comm)
+            if MPI.UNDEFINED not in members:
+                break
+        else:
+            watchdog, members = Watchdog(comm.Dup(), self.journal), list(range(comm.size))
+            self._watchdogs.append(watchdog)
+            host = split_by_host(comm)
+            self._lifelines.append(Lifeline(host, self.journal))
+            host.Free()
+        waiter = Waiter(comm.bcast(secrets.randbits(63)), members, timeout_s)
+        watchdog.watch(waiter)
+        return waiter
+
+    def unwatch(self, waiter: Waiter) -> None:
+        for watchdog in self._watchdogs:
+            watchdog.unwatch(waiter)
+
+    def expect_exit(self, exit: SystemExit) -> None:
+        """Note the code that the process is exiting with. It is void if a collective follows."""
+        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        self._exit_code, self._collectives_at_exit = code, self.journal.collectives
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if self._is_in_a_job():
+            self._fail(error)
+        self._previous_hook(kind, error, trace)
+
+    def _is_in_a_job(self) -> bool:
+        """False in a fork of the rank, and once the rank has left."""
+        return os.getpid() == self._pid and bool(self._watchdogs) and not self._left
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        with suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        heading = f"{self.journal.name} failed {self.journal.where()}"
+        if isinstance(error, InputError | JobError) and not isinstance(error, MismatchError):
+            text = str(error) if error.on_every_rank else f"{heading}:\n{error}"
+        else:  # For a mismatch, the traceback shows which call it was.
+            text = f"{heading}:\n{''.join(traceback.format_exception(error))}"
+        self._watchdogs[0].abort(lambda: text, 2 if isinstance(error, InputError) else 1)
+
+    def _leave(self) -> None:
+        if not self._is_in_a_job():
+            return
+        if error := _uncaught_error():  # A hook that replaced ours did not pass it on.
+            self._fail(error)
+        wait_until(lambda: all(each.devices_are_idle() for each in self._watchdogs), self._serve)
+        requests = [watchdog.announce_departure() for watchdog in self._watchdogs]
+
+        def all_have_left() -> bool:
+            return MPI.Request.Testall(requests)
+
+        code = self._exit_code if self._collectives_at_exit == self.journal.collectives else 0
+        if code not in (0, os.EX_TEMPFAIL):
+            deadline = time.monotonic() + _FAILED_EXIT_GRACE_S
+            wait_until(lambda: all_have_left() or time.monotonic() > deadline, self._serve)
+            if not all_have_left():
+                text = f"{self.journal.name} exited with code {code} {self.journal.where()}."
+                self._watchdogs[0].abort(lambda: text, code)
+        # No timeout: a rank may well go on alone, to evaluate or export. One that needs this rank
+        # again hears that it has left, and ends the job.
+        wait_until(all_have_left, self._serve)
+        self._left = True
+        self.journal.settle()
+        for close in list(self.before_finalize):
+            close()
+        for watchdog in self._watchdogs:
+            watchdog.stop()
+        for lifeline in self._lifelines:
+            lifeline.close()
+
+    def _serve(self) -> None:
+        for watchdog in self._watchdogs:
+            watchdog.serve()
+
+
+@cache
+def supervisor() -> Supervisor:
+    """The process's supervisor. The first call installs its hooks."""
+    return Supervisor()
+
+
+def split_by_host(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """A new communicator of the ranks of `comm` that are on this host. Collective."""
+    return MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank))
+
+
+def _ranks_in(whole: MPI.Intracomm, part: MPI.Intracomm) -> list[int]:
+    whole_group, part_group = whole.Get_group(), part.Get_group()
+    ranks = part_group.Translate_ranks(None, whole_group)
+    whole_group.Free()
+    part_group.Free()
+    return ranks
+
+
+def _uncaught_error() -> BaseException | None:
+    """The exception that ended the program, if one did.
+
+    Prompts and test runners store those that they catch in the same place. But a prompt sets
+    `sys.ps1`, and a test runner's traceback does not begin in the outermost frame.
+    """
+    trace = getattr(sys, "last_traceback", None)
+    if trace is None or trace.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value

@@ -1,0 +1,224 @@
+"""The thread that times every wait, and the protocol by which one rank speaks for the job."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from dpar.faults import report
+from dpar.faults.journal import Journal
+from dpar.faults.mailbox import Mailbox
+from dpar.faults.waiter import Waiter
+from dpar.util.text import say
+
+_TICK_S = 0.1
+_ANSWER_S = 1.5
+_LATEST_WARNING_S = 60
+# A nap this long means that the job was suspended, which is no rank's fault.
+_SUSPENDED_S = 3
+# Telling a few successors that a rank has left is enough: one of them will wait for it.
+_SUCCESSORS_TOLD = 8
+
+
+class Watchdog:
+    """Watches the communicators made from the ranks of `comm`."""
+
+    def __init__(self, comm: MPI.Intracomm, journal: Journal) -> None:
+        self.comm = comm
+        self.names: list[str] = comm.allgather(journal.name)
+        self._journal = journal
+        self._mailbox = Mailbox(comm)
+        self._waiters: dict[int, Waiter] = {}
+        self._lock = threading.RLock()
+        self._claimed: set[Hashable] = set()
+        self._grants: dict[Hashable, bool] = {}
+        self._statuses: dict[int, report.Status] = {}
+        self._departed: dict[int, tuple[dict[int, int], str]] = {}
+        self._warned: set[tuple[int, int]] = set()
+        self._resumed_at = 0.0
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._thread = threading.Thread(target=self._run, name="dpar-watchdog", daemon=True)
+            self._thread.start()
+
+    def watch(self, waiter: Waiter) -> None:
+        with self._lock:
+            self._waiters[waiter.key] = waiter
+        if self._thread is None:
+            waiter.while_idle = self._tick
+
+    def unwatch(self, waiter: Waiter) -> None:
+        with self._lock:
+            self._waiters.pop(waiter.key, None)
+
+    def devices_are_idle(self) -> bool:
+        with self._lock, suppress(RuntimeError):  # `_check` reports errors.
+            return not any(waiter.device_pending_since() for waiter in self._waiters.values())
+        return False
+
+    def announce_departure(self) -> MPI.Request:
+        """Tell the others that this rank is done. The request completes when all of them are."""
+        with self._lock:
+            waiters = list(self._waiters.values())
+            sequences = {waiter.key: waiter.sequence for waiter in waiters}
+            successors: set[int] = set()
+            for waiter in waiters:
+                after = waiter.members.index(self.comm.rank) + 1
+                ring = [*waiter.members[after:], *waiter.members[: after - 1]]
+                successors.update(ring[:_SUCCESSORS_TOLD])
+            for rank in successors:
+                self._mailbox.send(rank, "departed", sequences, self._journal.where())
+            return self.comm.Ibarrier()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread is not None:
+            self._thread.join()
+        self.serve()
+
+    def abort(self, explain: Callable[[], str], exit_code: int = 1) -> NoReturn:
+        """End the job. However many ranks call this, one of them prints its explanation."""
+        # MPI_Abort itself can block on a dead link.
+        signal.alarm(30)
+        if not self._claim("abort"):
+            self._serve_until(lambda: False, 5 * _ANSWER_S)
+        text = explain()
+        self._journal.settle()
+        # Not sys.stderr, which another library's exception hook may have replaced by a buffer.
+        with suppress(OSError), open(os.dup(2), "w", errors="backslashreplace") as stderr:
+            stderr.write(f"dpar: {text.rstrip()}\n")
+        with self._lock:
+            for rank in range(self.comm.size):
+                self._mailbox.send(rank, "ending")
+        # Let the other hosts hear of it, and the launcher forward what was printed.
+        self._serve_until(lambda: False, 3 * _TICK_S)
+        signal.alarm(5)
+        MPI.COMM_WORLD.Abort(exit_code)
+
+    def serve(self) -> None:
+        """Answer the other ranks' watchdogs."""
+        with self._lock:
+            for sender, message in self._mailbox.receive():
+                match message:
+                    case ("claim", subject):
+                        self._mailbox.send(sender, "grant", subject, subject not in self._claimed)
+                        self._claimed.add(subject)
+                    case ("grant", subject, granted):
+                        self._grants[subject] = granted
+                    case ("ask", key):
+                        self._mailbox.send(sender, "status", self._status(key))
+                    case ("status", status):
+                        self._statuses[sender] = status
+                    case ("departed", sequences, where):
+                        self._departed[sender] = (sequences, where)
+                    case ("ending",):
+                        self._journal.settle()
+
+    def _run(self) -> None:
+        while True:
+            asleep_at = time.monotonic()
+            if self._stop.wait(_TICK_S):
+                return
+            if time.monotonic() - asleep_at > _SUSPENDED_S:
+                self._resumed_at = time.monotonic()
+            with suppress(OSError):  # A closed stderr must not end the watch.
+                self._tick()
+
+    def _tick(self) -> None:
+        self.serve()
+        with self._lock:
+            waiters = list(self._waiters.values())
+        for waiter in waiters:
+            self._check(waiter)
+
+    def _check(self, waiter: Waiter) -> None:
+        sequence = waiter.sequence
+        place = f"collective {sequence}, {waiter.collective}"
+        if self._journal.step:
+            place += f", in step {self._journal.step}"
+        try:
+            since = waiter.device_pending_since() or waiter.waiting_since
+        except RuntimeError as error:
+            failure = f"{self._journal.name} had a GPU or NCCL error in or before {place}: {error}"
+            self.abort(lambda: failure)
+        if since is None or sequence != waiter.sequence:
+            return
+
+        for rank, (sequences, where) in list(self._departed.items()):
+            # A rank lists only its open communicators. One that it closed, it saw to the end.
+            if sequences.get(waiter.key, sequence) < sequence:
+                departure = (
+                    f"{self.names[rank]} exited {where}, while {self._journal.name} waits for it "
+                    f"in {place}.\nIt called sys.exit or left its loop early; "
+                    "every rank must run the same collectives."
+                )
+                self.abort(partial(str, departure))
+
+        waited_s = time.monotonic() - max(since, self._resumed_at)
+        if waited_s > waiter.timeout_s:
+            self.abort(lambda: self._explain_timeout(waiter, place))
+        subject = (waiter.key, sequence)
+        if waited_s > min(waiter.timeout_s / 2, _LATEST_WARNING_S) and subject not in self._warned:
+            self._warned.add(subject)
+            if self._claim(subject):
+                cause = report.stall_cause(sequence, self._ask(waiter))
+                if waiter.sequence == sequence:
+                    say(
+                        f"warning: waited {waited_s:.0f} s in {place}. {cause} "
+                        f"The job ends after {waiter.timeout_s:g} s."
+                    )
+
+    def _explain_timeout(self, waiter: Waiter, place: str) -> str:
+        statuses = self._ask(waiter)
+        return (
+            f"timed out after {waiter.timeout_s:g} s in {place}. "
+            f"{report.stall_cause(waiter.sequence, statuses)}\n"
+            f"{report.stall_details(waiter.sequence, statuses)}\n"
+            "If the wait was expected, raise the timeout."
+        )
+
+    def _claim(self, subject: Hashable) -> bool:
+        """Whether this rank is the first to raise `subject`, by the first arbiter to answer."""
+        for arbiter in sorted({0, min(1, self.comm.size - 1), self.comm.size - 1}):
+            with self._lock:
+                self._mailbox.send(arbiter, "claim", subject)
+            if self._serve_until(lambda: subject in self._grants, _ANSWER_S):
+                return self._grants.pop(subject)
+        return True
+
+    def _ask(self, waiter: Waiter) -> dict[str, report.Status | None]:
+        with self._lock:
+            self._statuses.clear()
+            for rank in waiter.members:
+                self._mailbox.send(rank, "ask", waiter.key)
+        self._serve_until(lambda: len(self._statuses) >= len(waiter.members), _ANSWER_S)
+        return {self.names[rank]: self._statuses.get(rank) for rank in waiter.members}
+
+    def _status(self, key: int) -> report.Status:
+        waiter = self._waiters.get(key)
+        # On a GPU, backward runs on one of autograd's threads, which `threading` calls a dummy.
+        others = {
+            each.ident
+            for each in threading.enumerate()
+            if each.daemon and not each.name.startswith("Dummy-")
+        }
+        frames = [frame for ident, frame in sys._current_frames().items() if ident not in others]
+        stack = "\n".join("".join(traceback.format_stack(frame, limit=20)) for frame in frames)
+        return report.Status(waiter.sequence if waiter else 0, tuple(self._journal.recent), stack)
+
+    def _serve_until(self, done: Callable[[], bool], limit_s: float) -> bool:
+        deadline = time.monotonic() + limit_s
+        while True:
+            self.serve()
+            if done() or time.monotonic() > deadline:
+                return done()
+            time.sleep(0.005)

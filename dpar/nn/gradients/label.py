@@ -1,0 +1,34 @@
+"""What the ranks must have in common when they average gradients, beyond the tensors."""
+
+import torch
+
+from dpar.comm.group import Group
+
+
+class StepLabel:
+    """Describes the running step, for the check that opens an exchange. Get it with `group.shared`.
+
+    It shows up ranks that are on different batches, or whose schedulers were fed local losses.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._steps = 0
+        self._rates = self._batch = ""
+
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._steps += 1
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        distinct = dict.fromkeys(f"{rate:.12g}" for rate in rates if isinstance(rate, float))
+        self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
+
+    def note_batch(self, batch: str) -> None:
+        self._batch = batch
+
+    def forget_batch(self, batch: str) -> None:
+        """Does nothing if another loader has noted a batch since."""
+        if self._batch == batch:
+            self._batch = ""
+
+    def __str__(self) -> str:
+        batch = f" ({self._batch})" if self._batch else ""
+        return f"update {self._steps + 1}{self._rates}{batch}"

@@ -1,0 +1,98 @@
+"""Every use of torch's private API, so that a new release is checked in one place."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+from dpar.util.uncompiled import uncompiled
+
+BatchNorm = _BatchNorm
+current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """Call from inside backward. Reentrant checkpointing nests one backward in another."""
+    torch.autograd.Variable._execution_engine.queue_callback(partial(_at_backward_end, callback))
+
+
+@uncompiled
+def _at_backward_end(callback: Callable[[], None]) -> None:
+    enclosing_node = torch._C._current_autograd_node()
+    if enclosing_node is None:
+        callback()
+        return
+
+    @uncompiled
+    def retry(*_: object) -> None:
+        handle.remove()
+        after_outermost_backward(callback)
+
+    handle = enclosing_node.register_hook(retry)
+
+
+def step_within(
+    context: Callable[[], AbstractContextManager[None]],
+    optimizer: torch.optim.Optimizer,
+    step: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run the update inside `context`, but the optimizer's step hooks outside it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    args = (optimizer, *args)
+    for pre_hook in list(before.values()):
+        args, kwargs = pre_hook(optimizer, args, kwargs) or (args, kwargs)
+    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    try:
+        with context():
+            result = step(*args[1:], **kwargs)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for post_hook in list(after.values()):
+        post_hook(optimizer, args, kwargs)
+    return result
+
+
+def take_over_loss_scaling(optimizer: torch.optim.Optimizer) -> None:
+    """GradScaler then always calls `step()`, having set `optimizer.found_inf`."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A test, in one native call, that as many tensors have the layouts and flags of these."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Goes up with every in-place change."""
+    return tensor._version
+
+
+def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> object:
+    """A copy of nested lists, tuples and dicts, with `function` applied to each tensor."""
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each source into its target, in as few launches as torch can."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values, without coalescing."""
+    return tensor._indices(), tensor._values()
