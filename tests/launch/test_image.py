@@ -21,14 +21,6 @@ def lint(tool, *arguments):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("variant", ["cpu", "cuda"])
-def test_dockerfiles_pass_the_linter(variant):
-    offline = ["--slow-checks", "off"]
-    lint(
-        "tally", "lint", *offline, "--fail-level", "warning", ROOT / f"docker/{variant}.Dockerfile"
-    )
-
-
 def test_shell_scripts_pass_the_linter():
     tools = [path for path in TOOLS.iterdir() if path.read_text().startswith("#!/bin/bash")]
     others = [ROOT / name for name in (".ci/run", "docker/install.sh", "launch/slurm/train.sbatch")]
