@@ -12,8 +12,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
+from ruamel.yaml import YAML
 from safetensors.torch import load_file, save_file
 
 from dpar import predict as module
@@ -112,7 +112,7 @@ def trained(tmp_path_factory):
             settings = settings | {"data": TABLE | {"ignore": ["positive"]}}
         common = {"batch_size": 30, "epochs": 2, "optimizer": {"name": "Adam", "lr": 0.01}}
         quiet = {"device": "cpu", "report": {"curves": False, "tensorboard": False}}
-        (root / f"{name}.yaml").write_text(yaml.safe_dump(common | quiet | settings))
+        YAML(typ="safe").dump(common | quiet | settings, root / f"{name}.yaml")
         commands.append(["dpar.train", f"{name}.yaml"])
     (root / "images-bad.out").write_text('"name","class","probability"\nearlier\n')
     for run, path in [*ON_THREE_RANKS, ("images", "bad")]:
@@ -222,7 +222,7 @@ def test_a_run_from_a_gpu_is_read_on_the_cpu(predict, tmp_path, monkeypatch):
     expected = predict("runs/classes", "new.csv")
     path = tmp_path / "project/runs/classes/config.resolved.yaml"
     settings = {"device": "cuda", "backend": "nccl", "precision": "mixed16"}
-    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | settings))
+    YAML().dump(YAML(typ="safe").load(path) | settings, path)
     assert predict("runs/classes", "new.csv") == expected
     assert "no GPU is visible" in predict("runs/classes", "new.csv", "--device=cuda", code=1)
 

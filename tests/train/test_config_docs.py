@@ -6,9 +6,9 @@ from inspect import Parameter
 from pathlib import Path
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
-from dpar.train.config import Component, Config, document, load_config
+from dpar.train.config import Component, Config, document, load_config, parser
 from dpar.train.config.changes import HARMLESS_KEYS
 from dpar.train.config.schema import Section
 from dpar.train.config.signatures import parameters_of
@@ -54,7 +54,7 @@ def test_every_key_is_listed_with_its_choices_default_and_effect_on_resuming():
         expected = computed.get(key, "required" if field.is_required() else field.default)
         if isinstance(expected, Component):
             expected = expected.name
-        assert yaml.safe_load(default.strip("`")) == expected, key
+        assert YAML(typ="safe").load(default.strip("`")) == expected, key
         assert re.findall("`(.*?)`", kind) == choices(field.annotation), key
         harmless = {key, key.partition(".")[0]} & HARMLESS_KEYS
         assert on_resume == ("free" if harmless else "fixed"), key
@@ -70,7 +70,7 @@ def test_every_builtin_is_listed_with_its_options(heading, builtins):
     assert list(rows) == list(builtins)
     for name, factory in builtins.items():
         listed = {
-            option: yaml.safe_load(default) if default else Parameter.empty
+            option: YAML(typ="safe").load(default) if default else Parameter.empty
             for option, default in re.findall(r"`(\w+)=?(.*?)`", rows[name][0])
         }
         assert listed == {
@@ -81,7 +81,8 @@ def test_every_builtin_is_listed_with_its_options(heading, builtins):
 
 
 def test_the_limits_are_stated():
-    limits = [value for name, value in vars(document).items() if name.startswith("MAX_")]
+    constants = vars(document) | vars(parser)
+    limits = [value for name, value in constants.items() if name.startswith("MAX_")]
     stated = re.findall(r"\| ([\d,]+)[ a-z]* \|$", PAGE.partition("| Limit |")[2], re.MULTILINE)
     assert stated == [f"{limit:,}" for limit in limits]
 

@@ -1,5 +1,4 @@
 import pytest
-import yaml
 
 from dpar.errors import InputError
 from dpar.train.config import document, load_config
@@ -8,11 +7,8 @@ TEXT = "# Größe\nname: café\noptimizer:\n  lr: 1e-3\n  betas: [0.9, 0.95]\n  
 TREE = {"name": "café", "optimizer": {"lr": 0.001, "betas": [0.9, 0.95], "fused": False}}
 
 
-@pytest.fixture(params=["libyaml", "python"])
-def read(request, tmp_path, monkeypatch):
-    if request.param == "python":
-        monkeypatch.setattr(document, "_LOADER", yaml.SafeLoader)
-
+@pytest.fixture
+def read(tmp_path):
     def read(content):
         path = tmp_path / "run.yaml"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -36,8 +32,11 @@ def read(request, tmp_path, monkeypatch):
         TEXT.replace("1e-3", "1E-3  # tuned").replace("false", "FALSE"),
         TEXT.rstrip(),
         TEXT.replace("# Größe", "---") + "---\n\n",
+        TEXT.replace(": ", ":\t"),
+        TEXT.replace("\n", "\t\n"),
+        TEXT.replace("1e-3", "1e-3\t# tuned").replace("# Größe", "\t# Größe"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_files_as_editors_save_them(read, content):
     root = read(content)
@@ -60,12 +59,29 @@ def test_scalars(read):
         "12:30": "12:30",
         "2030-01-01": "2030-01-01",
         "1_2": "1_2",
+        ".5e3": 500.0,
+        "a\tb": "a\tb",
         "True": True,
         "~": None,
         "a\xa0b": "a\xa0b",
     }
     values = read("a:\n  b:\n" + "".join(f"  - {text}\n" for text in expected)).plain()["a"]["b"]
     assert [(type(v), v) for v in values] == [(type(v), v) for v in expected.values()]
+
+
+@pytest.mark.parametrize("word", ["→ ✓", "Ã©", "学习率", "™©®§¶" * 9])
+def test_utf_8_is_never_taken_for_another_encoding(read, word):
+    assert read(f"# {word}\nname: x{word}\n").plain() == {"name": f"x{word}"}
+
+
+def test_an_anchor_may_be_defined_again(read, recwarn):
+    assert read("a: [&n 1, *n, &n 2, *n]").plain() == {"a": [1, 1, 2, 2]}
+    assert not recwarn
+
+
+def test_written_yaml_is_also_safe_for_a_reader_of_version_1_1():
+    text = document.to_yaml({"lr": 1e-5, "country": "no", "code": "1e-3"})
+    assert text == "lr: 1.0e-05\ncountry: 'no'\ncode: \"1e-3\"\n"
 
 
 def test_anchors_and_merge_keys(read):
@@ -82,6 +98,11 @@ def bomb(first):
 
 MISTAKES = {
     "line 3: the key 'x' appears twice, here and on line 2": "a:\n  x: 1\n  'x': 2",
+    "line 3: the key 'y' appears twice": "<<: {x: 1}\ny: 1\ny: 2",
+    "line 3: .*Check the indentation": "a:\n    b: 1\n  c: 2",
+    "line 1: invalid YAML": 'a: "\\UFFFFFFFF"',
+    "line 1: .*half of a character": 'a: "\\ud83d"',
+    "invalid YAML: .*block scalar": "a: |\n \n   b",
     "line 2: .*spaces, not tabs": "a:\n\tb: 1",
     "line 1: .*code fence": "```yaml\na: 1\n```",
     "line 1: .*single quotes": 'a: "C:\\Users\\me"',

@@ -6,7 +6,7 @@ from typing import Any
 
 from dpar.train.config.component import Component
 from dpar.train.config.messages import show
-from dpar.train.config.schema import Config, Section, to_plain
+from dpar.train.config.schema import Config, Section
 
 HARMLESS_KEYS = frozenset(
     {
@@ -30,12 +30,12 @@ _UNSET = object()
 
 def unsafe_changes(saved: dict[str, Any], config: Config) -> list[str]:
     """Lines such as "optimizer.lr: 0.001 -> 0.01". `saved` is an earlier `resolved()`."""
-    before = dict(saved)
+    # A key that the saved run did not have yet counts as its default.
+    defaults = Config.model_construct().resolved()
+    before = defaults | saved
     for key, field in Config.model_fields.items():
         if isinstance(field.default, Section):
-            before[key] = to_plain(field.default) | (saved.get(key) or {})
-        elif not field.is_required():
-            before.setdefault(key, to_plain(field.default))
+            before[key] = defaults[key] | (saved.get(key) or {})
     names = {f"{key}.name" for key, value in config if isinstance(value, Component)}
     names |= {f"metrics.{metric}.name" for metric in config.metrics or {}}
     return [

@@ -6,16 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from dpar.errors import InputError
 from dpar.train.config.component import Component
-from dpar.train.config.document import MAX_DEPTH, Node, needs_quotes, parse, read_document
+from dpar.train.config.document import Node, parse, read_document, to_yaml
 from dpar.train.config.messages import Place, describe, show, suggest
+from dpar.train.config.parser import MAX_DEPTH
 from dpar.train.config.paths import absolute, absolute_name, annotated_paths, is_path_key
-from dpar.train.config.schema import Config, Section, to_plain
+from dpar.train.config.schema import Config, Section
 from dpar.train.config.signatures import mentions, parameters_of
+
+Keys = tuple[Any, ...]  # the way from the root to a value
 
 _COMPONENT_KEYS = ("model", "data", "optimizer", "loss", "schedule")
 _PATH_KEYS = ("output", "init_weights")
@@ -35,26 +37,17 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     settings = {key: _setting(key, node) for key, node in root.value.items()}
     if settings.get("output") is None:
         settings["output"] = Path.cwd() / "runs" / path.stem
+    nodes = dict(_walk((), root))
+    places = {tuple(map(str, keys)): node.place for keys, node in nodes.items()}
     try:
-        return Config.model_validate(settings, context={"places": dict(_places((), root))})
+        return Config.model_validate(settings, context={"places": places})
     except ValidationError as error:
-        raise _explain(error, root) from None
+        raise _explain(error, nodes) from None
 
 
 def dump_config(config: Config) -> str:
     """YAML with every setting, which `load_config` reads back from any folder."""
-    settings = to_plain(config, for_json=False)
-    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        # PyYAML quotes by the rules of YAML 1.1, in which 1e-3 is text.
-        style = '"' if needs_quotes(text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+    return to_yaml(config.model_dump())
 
 
 def _apply_override(root: Node, override: str) -> Node:
@@ -143,22 +136,25 @@ def _annotated_paths(key: str, name: str) -> set[str]:
     return {name for name, p in parameters_of(reader).items() if mentions(p.annotation, Path)}
 
 
-def _places(keys: tuple[str, ...], node: Node) -> Iterator[tuple[tuple[str, ...], Place]]:
-    yield keys, node.place
-    if isinstance(node.value, dict):
-        for name, child in node.value.items():
-            yield from _places((*keys, str(name)), child)
+def _walk(keys: Keys, node: Node) -> Iterator[tuple[Keys, Node]]:
+    yield keys, node
+    children = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
+    if isinstance(children, dict):
+        for key, child in children.items():
+            yield from _walk((*keys, key), child)
 
 
-def _explain(failure: ValidationError, root: Node) -> InputError:
+def _explain(failure: ValidationError, nodes: dict[Keys, Node]) -> InputError:
     errors = failure.errors(include_url=False)
     # A misspelt key also leaves the real one missing, so it is the one to report.
     unknown = ("extra_forbidden", "invalid_key")
     error = min(errors, key=lambda e: (e["type"] not in unknown, e["type"] == "missing"))
     if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
         return cause
-    keys, node = _follow(root, error["loc"])
-    dotted = ".".join(map(str, keys))
+    keys = error["loc"]
+    while keys not in nodes:  # it may end in a missing key, or in a branch of a union
+        keys = keys[:-1]
+    node, dotted = nodes[keys], ".".join(map(str, keys))
     if error["type"] in unknown:
         return node.place.error(f"unknown key '{dotted}'. {_suggest_key(keys)}")
     if error["type"] == "missing":
@@ -170,17 +166,7 @@ def _explain(failure: ValidationError, root: Node) -> InputError:
     return node.place.error(f"{dotted}: {describe(same_value, node.plain())}")
 
 
-def _follow(node: Node, location: tuple[Any, ...]) -> tuple[tuple[Any, ...], Node]:
-    """The longest start of pydantic's location that the document has, and the node there."""
-    for depth, key in enumerate(location):
-        children = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
-        if not isinstance(children, dict) or key not in children:
-            return location[:depth], node
-        node = children[key]
-    return location, node
-
-
-def _suggest_key(keys: tuple[Any, ...]) -> str:
+def _suggest_key(keys: Keys) -> str:
     sections = {"": list(Config.model_fields)}
     for name, field in Config.model_fields.items():
         for kind in (field.annotation, *typing.get_args(field.annotation)):

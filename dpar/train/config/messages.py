@@ -24,6 +24,10 @@ class Place:
     def __str__(self) -> str:
         return self.source if self.line is None else f"{self.source}, line {self.line}"
 
+    def at(self, index: int) -> "Place":
+        """The line of the same file with this zero-based index. An override has no lines."""
+        return self if self.line is None else Place(self.source, self.directory, index + 1)
+
     def error(self, message: str) -> InputError:
         return InputError(f"{self}: {message}")
 

@@ -1,6 +1,6 @@
 """Every key of a config, with its type, default and meaning."""
 
-import math
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     PrivateAttr,
     ValidationInfo,
@@ -44,11 +45,13 @@ Seed = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(_number)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 PositiveAmount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Named = Annotated[Component, PlainValidator(Component.parse)]
+Named = Annotated[Component, PlainValidator(Component.parse), PlainSerializer(Component.plain)]
 AnyCase = BeforeValidator(_lower)
 
 
 class Section(BaseModel):
+    """A group of keys. It refuses unknown keys, and cannot change once it is loaded."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
@@ -59,6 +62,8 @@ class Section(BaseModel):
 
 
 class EarlyStopping(Section):
+    """When to end a run that no longer improves."""
+
     patience_epochs: PositiveCount
     """Stop after this many epochs in a row without an improvement of `best.metric`."""
     min_delta: Amount = 0.0
@@ -66,6 +71,8 @@ class EarlyStopping(Section):
 
 
 class Best(Section):
+    """How the best checkpoint is chosen."""
+
     metric: str = "val_loss"
     """The entry of metrics.jsonl that picks the best checkpoint and drives early stopping."""
     mode: Annotated[Literal["min", "max"], AnyCase] = Field(default=None, validate_default=True)
@@ -80,6 +87,8 @@ class Best(Section):
 
 
 class Loader(Section):
+    """How the training data is cut into batches and loaded."""
+
     shuffle: bool = True
     """Give the training data a new order in every epoch."""
     workers: Count = 0
@@ -89,6 +98,8 @@ class Loader(Section):
 
 
 class Gpus(Section):
+    """Which GPUs the ranks may take."""
+
     exclude: list[Count] = []
     """Indices of GPUs that no rank may take."""
     lock: bool = False
@@ -96,6 +107,8 @@ class Gpus(Section):
 
 
 class Checkpoint(Section):
+    """How often checkpoints are saved, and how many are kept."""
+
     every_steps: PositiveCount = 500
     """Optimizer steps between checkpoints."""
     keep: PositiveCount = 3
@@ -103,6 +116,8 @@ class Checkpoint(Section):
 
 
 class Checks(Section):
+    """The checks that stop a run which has gone wrong."""
+
     drift_every_steps: Count = 200
     """Steps between checks that the ranks hold the same weights; 0 turns them off."""
     max_nonfinite_steps: PositiveCount = 25
@@ -110,6 +125,8 @@ class Checks(Section):
 
 
 class Report(Section):
+    """What a run reports about its progress."""
+
     tensorboard: bool = True
     """Write TensorBoard scalars."""
     curves: bool = True
@@ -124,6 +141,8 @@ class Report(Section):
 
 @dataclass(frozen=True)
 class _Origin:
+    """Where each key was written. Two configs are equal whatever their origins."""
+
     places: dict[tuple[str, ...], Place] = field(default_factory=dict, compare=False)
 
 
@@ -208,24 +227,5 @@ class Config(Section):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting, defaults included, as plain JSON values."""
-        return to_plain(self)
-
-
-def to_plain(value: Any, *, for_json: bool = True) -> Any:
-    """Dicts, lists and scalars. JSON has no integer keys or infinities, so it gets text."""
-    if isinstance(value, Section):
-        value = dict(value)
-    elif isinstance(value, Component):
-        value = value.plain()
-    if isinstance(value, dict):
-        return {
-            str(key) if for_json else key: to_plain(item, for_json=for_json)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [to_plain(item, for_json=for_json) for item in value]
-    if isinstance(value, Path) or (
-        for_json and isinstance(value, float) and not math.isfinite(value)
-    ):
-        return str(value)
-    return value
+        text = json.dumps(self.model_dump(), default=str)
+        return json.loads(text, parse_constant=lambda name: str(float(name)))  # JSON has no inf
