@@ -148,6 +148,16 @@ def test_a_users_options_get_their_types(tmp_path):
     assert type(train[1]) is int
 
 
+def test_a_users_defaults_are_left_alone(tmp_path):
+    code = """
+    import threading, pydantic
+    def data(first=pydantic.Field(1), second=pydantic.Field(alias="x"), lock=[threading.Lock()]):
+        return [second]
+    """
+    config = make_config(tmp_path, data="{name: 'job.py:data', second: 2}", code=code)
+    assert build_data(config)[0] == [2]
+
+
 class ReaderOptions(TypedDict, total=False):
     labels: Required[Path]
     size: int

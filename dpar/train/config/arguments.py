@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from inspect import Parameter
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ArgsKwargs
 
 from dpar.errors import InputError
 from dpar.train.config.component import Component
@@ -24,8 +25,7 @@ _KINDS = {
     list: "a list",
     tuple: "a list",
 }
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
 def call(
@@ -60,29 +60,61 @@ def checked_options(
     offered: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The keyword arguments for a call of `factory` that passes `positional` others first."""
-    parameters = list(parameters_of(factory).values())
-    kinds = [parameter.kind for parameter in parameters]
-    slots = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
-    if len(slots) < positional and Parameter.VAR_POSITIONAL not in kinds:
-        raise component.error(f"{component.name} must take {positional} positional argument(s).")
-    taken = slots[:positional]
-    named = {p.name: p for p in parameters if p.kind not in _VARIADIC and p.name not in taken}
-
+    parameters = parameters_of(factory)
+    named = {
+        name: p
+        for index, (name, p) in enumerate(parameters.items())
+        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and index >= positional)
+    }
     options = {name: value for name, value in (offered or {}).items() if name in named}
-    for name, value in component.options.items():
-        if name in taken:
-            raise component.error("dpar passes this argument itself. Remove it.", name)
-        if name in named:
-            options[name] = _convert(component, factory, named[name], value)
-        elif Parameter.VAR_KEYWORD in kinds:
-            options[name] = value
+    options |= component.options
+    types = {}
+    for name in [name for name in component.options if name in named]:
+        if mentions(named[name].annotation, Path):
+            options[name] = _paths(component, name, options[name])
+        if _is_ours(component, factory) and named[name].annotation is not Parameter.empty:
+            types[name] = named[name].annotation
         else:
-            hint = suggest(name, named, "options")
-            raise component.error(f"{component.name} has no such option. {hint}", name)
-    missing = [n for n, p in named.items() if p.default is Parameter.empty and n not in options]
-    if missing:
-        raise component.error(f"{component.name} needs a value for {', '.join(missing)}.")
-    return options
+            options[name] = _adapt(component, factory, named[name], options[name])
+    arguments = ArgsKwargs((None,) * positional, options)
+    try:
+        checked = _checker(parameters, types).validate_python(arguments)
+    except ValidationError as error:
+        raise _explain(error, component, list(named), positional) from None
+    for name in types:
+        _require_true_numbers(component, name, checked[name])
+    return {name: checked[name] for name in options}
+
+
+def _checker(parameters: dict[str, Parameter], types: dict[str, Any]) -> TypeAdapter[Any]:
+    """pydantic calls the function that it checks, so it gets a stand-in with these parameters."""
+    # The real defaults stay behind, because pydantic would copy them and act on a Field().
+    optional = [p if p.default is p.empty else p.replace(default=None) for p in parameters.values()]
+    typed = [p.replace(annotation=types.get(p.name, Any)) for p in optional]
+    stand_in: Any = lambda *arguments, **options: options  # noqa: E731
+    stand_in.__annotations__ = {p.name: p.annotation for p in typed}
+    stand_in.__signature__ = Signature(typed)
+    return TypeAdapter(stand_in, config=_RULES)
+
+
+def _explain(
+    failure: ValidationError, component: Component, names: list[str], positional: int
+) -> InputError:
+    errors = failure.errors()
+    if any(error["type"] == "unexpected_positional_argument" for error in errors):
+        return component.error(f"{component.name} must take {positional} positional argument(s).")
+    for name, value in component.options.items():
+        if not (own := [error for error in errors if error["loc"][0] == name]):
+            continue
+        if own[0]["type"] == "multiple_argument_values":
+            return component.error("dpar passes this argument itself. Remove it.", name)
+        if own[0]["type"] == "unexpected_keyword_argument":
+            hint = suggest(name, names, "options")
+            return component.error(f"{component.name} has no such option. {hint}", name)
+        return component.error(describe(own, value), name)
+    places = [error["loc"][0] for error in errors]  # an index, for a positional-only parameter
+    missing = ", ".join(p if isinstance(p, str) else f"argument {p + 1}" for p in places)
+    return component.error(f"{component.name} needs a value for {missing}.")
 
 
 def _is_ours(component: Component, factory: Factory) -> bool:
@@ -90,14 +122,12 @@ def _is_ours(component: Component, factory: Factory) -> bool:
     return is_builtin or comes_from(factory, "dpar")
 
 
-def _convert(component: Component, factory: Factory, parameter: Parameter, value: Any) -> Any:
-    name, annotation = parameter.name, parameter.annotation
-    if mentions(annotation, Path):
-        value = _paths(component, name, value)
-    if _is_ours(component, factory) and annotation is not Parameter.empty:
-        return _validate(component, name, annotation, value)
+def _adapt(component: Component, factory: Factory, parameter: Parameter, value: Any) -> Any:
+    """An option of torch's or a user's callable, changed only where YAML lacks the type.
 
-    # Other code's annotations are often loose, so they only serve to catch what YAML got wrong.
+    Their annotations are often loose, so pydantic would refuse or change values that work.
+    """
+    name, annotation = parameter.name, parameter.annotation
     kinds = alternatives(annotation)
     if annotation is Parameter.empty and (
         isinstance(parameter.default, bool) or comes_from(factory, "torch")
@@ -130,20 +160,13 @@ def _paths(component: Component, name: str, value: Any) -> Any:
     return Path(absolute(value, component.place(name)))
 
 
-def _validate(component: Component, name: str, annotation: Any, value: Any) -> Any:
-    adapter: TypeAdapter[Any] = TypeAdapter(
-        tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
-    )
-    try:
-        (result,) = adapter.validate_python((value,))
-    except ValidationError as error:
-        raise component.error(describe(error.errors(), value), name) from None
-    items = zip(value, result, strict=False) if isinstance(value, list) else [(value, result)]
+def _require_true_numbers(component: Component, name: str, checked: Any) -> None:
+    """pydantic reads true as 1 and "5" as 5. Its strict mode would also refuse 1e3 as a count."""
+    value = component.options[name]
+    items = zip(value, checked, strict=False) if isinstance(value, list) else [(value, checked)]
     for given, made in items:
-        # pydantic reads true as 1 and "5" as 5.
         if isinstance(given, bool | str) and type(made) in (int, float):
             raise component.error(f"should be a number, not {show(given)}.{text_hint(given)}", name)
-    return result
 
 
 def _blamed_option(component: Component, message: str) -> str | None:
