@@ -6,24 +6,17 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR
 
 Factor = Annotated[float, Field(ge=0, le=1)]
 
 
-class Schedule(LRScheduler):
-    """Sets each rate to its initial value times `factor(step)`.
+class Schedule(LambdaLR):
+    """torch's LambdaLR, which on resuming takes its rates from the curve, not from the checkpoint.
 
-    The state is the step and the initial rates alone, so a run that resumes with more epochs
-    follows the longer curve.
+    A run that resumes with more epochs thus follows the longer curve from its first step. torch's
+    LinearLR, CosineAnnealingLR and StepLR derive each rate from the last, so they cannot.
     """
-
-    def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
-        self._factor = factor
-        super().__init__(optimizer)
-
-    def get_lr(self) -> list[Any]:
-        return [rate * self._factor(self.last_epoch) for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "base_lrs": [float(rate) for rate in self.base_lrs]}
@@ -31,12 +24,13 @@ class Schedule(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["last_epoch"]
         self.base_lrs = list(state_dict["base_lrs"])
-        self._last_lr = self.get_lr()
+        self._last_lr = [rate * self.lr_lambdas[0](self.last_epoch) for rate in self.base_lrs]
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
 
 def constant(optimizer: Optimizer, *, warmup_steps: NonNegativeInt = 0) -> Schedule:
+    """The optimizer's own rate, reached in equal steps over `warmup_steps`."""
     return _after_warmup(optimizer, warmup_steps, lambda steps: 1.0)
 
 

@@ -56,6 +56,14 @@ def test_resuming_joins_the_curve_of_the_new_length(tmp_path, name, resumed_tota
     assert factors(resumed, resumed_total - 7) == unbroken[7:]
 
 
+def test_the_state_keeps_the_form_that_checkpoints_hold(tmp_path):
+    schedule = start(tmp_path, "linear", 8)
+    schedule.load_state_dict({"last_epoch": 2, "base_lrs": [2.0]})
+    assert schedule.get_last_lr() == [1.5]
+    assert factors(schedule, 2) == [0.75, 0.625]
+    assert schedule.state_dict() == {"last_epoch": 4, "base_lrs": [2.0]}
+
+
 def test_total_steps_goes_to_those_that_name_it(tmp_path):
     assert start(tmp_path, "{name: OneCycleLR, max_lr: 1}", 17).total_steps == 17
     assert start(tmp_path, None, 17) is None
