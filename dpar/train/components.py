@@ -56,6 +56,7 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
 
 
 def data_takes_rank(config: Config) -> bool:
+    """Whether the user's data callable has a `rank` parameter, and so splits the data itself."""
     return "rank" in parameters_of(find(config.data, {}))
 
 
@@ -81,6 +82,7 @@ def sizes_for_model(config: Config, train: Any) -> dict[str, Any]:
 
 
 def build_model(config: Config, train: Any) -> nn.Module:
+    """The config's model. Sizes that the config does not give come from `train`, the data set."""
     component = config.model
     model = call(component, find(component, MODELS), offered=sizes_for_model(config, train))
     if not isinstance(model, nn.Module):
@@ -204,4 +206,5 @@ def _required_arguments(method: Any) -> list[str]:
 
 
 def build_objective(config: Config) -> Objective:
+    """The config's loss and metrics."""
     return Objective(config.loss, config.metrics)

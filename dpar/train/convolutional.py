@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 
 def residual_network(channels: int, outputs: int, blocks: int, width: int) -> nn.Sequential:
+    """Three stages of `blocks` residual blocks, for images with `channels` channels."""
     layers: list[nn.Module] = [conv(channels, width), nn.BatchNorm2d(width), nn.ReLU()]
     channels = width
     for stage in range(3):
@@ -16,6 +17,8 @@ def residual_network(channels: int, outputs: int, blocks: int, width: int) -> nn
 
 
 class ResidualBlock(nn.Module):
+    """Two convolutions added to their input. A `stride` of 2 halves the image's sides."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -35,10 +38,12 @@ class ResidualBlock(nn.Module):
 
 
 def conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    """A 3x3 convolution without a bias, since batch norm follows it."""
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
 
 
 def image_model(*layers: nn.Module) -> nn.Sequential:
+    """The layers in sequence, for a batch of images with or without a channel dimension."""
     model = nn.Sequential(*layers)
     model.register_forward_pre_hook(_to_channels_last)
     return model

@@ -91,11 +91,13 @@ def accuracy(output: Tensor, target: Tensor, *, ignore_index: int = -100) -> Sum
 
 
 def mse(output: Tensor, target: Tensor) -> Sums:
+    """The sum of the squared errors, and their number."""
     output, target = aligned(output, target)
     return (output - target).square().sum(), target.numel()
 
 
 def mae(output: Tensor, target: Tensor) -> Sums:
+    """The sum of the absolute errors, and their number."""
     output, target = aligned(output, target)
     return (output - target).abs().sum(), target.numel()
 

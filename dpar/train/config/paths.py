@@ -23,6 +23,7 @@ def absolute_name(name: str, place: Place) -> str:
 
 
 def is_path_key(option: str, text: str, place: Place) -> bool:
+    """Whether the name of a user's option, whose value is `text`, marks it as a path."""
     if option.endswith("_or_path"):  # a model hub's name, unless such a file exists
         return os.path.exists(absolute(text, place))
     return option == "path" or option.endswith(("_path", "_dir"))
