@@ -9,7 +9,7 @@ import pytest
 
 from dpar.readers import READERS, files
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "data.md").read_text(encoding="utf-8")
 
 
