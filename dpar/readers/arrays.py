@@ -1,12 +1,10 @@
 """What the .npy and .npz readers share."""
 
+import re
 from collections.abc import Callable
-from math import prod
 from tokenize import TokenError
-from typing import IO
 
 import numpy as np
-from numpy.lib import format as npy_format
 
 from dpar.errors import InputError
 from dpar.readers.dataset import Part
@@ -19,24 +17,22 @@ from dpar.readers.written_labels import written_labels
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
-def check_header(file: IO[bytes], origin: object, file_bytes: int) -> None:
-    """Refuse what must not be loaded, before any memory is set aside for it."""
-    with reading(origin, ValueError, SyntaxError, TypeError, TokenError):
-        first = npy_format.read_magic(file) == (1, 0)
-        read = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
-        shape, _, dtype = read(file)
-    if dtype.hasobject:
-        raise InputError(
-            f"{origin} holds Python objects, and loading those can run code. Save it with a plain "
-            "type: array.astype('float32'), or array.astype(str) for text labels."
-        )
-    if not shape or min(shape) < 1:
-        raise InputError(f"{origin} holds no samples (shape {shape}). Save it again.")
-    if file.tell() + prod(shape) * dtype.itemsize > file_bytes:
-        raise InputError(
-            f"{origin} is truncated: {file_bytes} bytes cannot hold {dtype} of shape {shape}. "
-            "Download or save it again."
-        )
+def load_checked(load: Callable[[], np.ndarray], origin: object) -> np.ndarray:
+    """Call `load`, one of NumPy's readers, and name `origin` if it fails or gives no samples."""
+    # NumPy raises all of these for a damaged header.
+    with reading(origin, ValueError, SyntaxError, TypeError, TokenError, OverflowError):
+        try:
+            array = load()
+        except ValueError as error:
+            if not re.search("Python objects|Object arrays", str(error)):
+                raise
+            raise InputError(
+                f"{origin} holds Python objects, and loading those can run code. Save it with a "
+                "plain type: array.astype('float32'), or array.astype(str) for text labels."
+            ) from None
+    if array.ndim == 0 or array.size == 0:
+        raise InputError(f"{origin} holds no samples (shape {array.shape}). Save it again.")
+    return array
 
 
 def array_part(

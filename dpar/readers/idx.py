@@ -17,7 +17,6 @@ from dpar.readers.source import ArraySource, Layout
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LAYOUTS: dict[int, Layout] = {3: "NHW", 4: "NHWC"}
-_READ_BYTES = 2**22
 
 
 def read_idx(*, path: Path, classes: Classes = None, **options: Unpack[ImageOptions]) -> Splits:
@@ -43,13 +42,8 @@ def load_idx(path: Path) -> np.ndarray:
             raise InputError(f"{path} does not start with an IDX header. Download it again.")
         shape, dtype = np.frombuffer(sizes, ">u4").tolist(), np.dtype(_TYPES[magic[2]])
         size_bytes = prod(shape) * dtype.itemsize
-        if size_bytes == 0:
-            raise InputError(f"{path} holds no samples (shape {shape}). Download it again.")
         check_array_size(path, size_bytes)
-        # Grown as data arrives, so that a wrong header allocates nothing.
-        data = bytearray()
-        while len(data) <= size_bytes and (piece := file.read(_READ_BYTES)):
-            data += piece
+        data = file.read(size_bytes + 1)
     if len(data) != size_bytes:
         problem = "is truncated" if len(data) < size_bytes else "is too long"
         raise InputError(

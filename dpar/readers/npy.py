@@ -1,14 +1,14 @@
 """NumPy .npy files, memory-mapped."""
 
-import zipfile
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+from numpy.lib.format import open_memmap
 
 from dpar.errors import InputError
-from dpar.readers.arrays import array_part, check_header
+from dpar.readers.arrays import array_part, load_checked
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.files import reading, require_file
 from dpar.readers.options import Classes, ImageOptions, Task
@@ -42,10 +42,8 @@ def read_npy(
 
 def map_npy(path: Path) -> np.ndarray:
     require_file(path)
-    with reading(path, ValueError), path.open("rb") as file:
-        if file.read(2) == b"PK" and zipfile.is_zipfile(path):
+    with reading(path), path.open("rb") as file:
+        if file.read(2) == b"PK":
             raise InputError(f"{path} is an .npz archive. Use the npz reader.")
-        file.seek(0)
-        check_header(file, path, path.stat().st_size)
-        # A plain view of the map indexes faster than numpy.memmap.
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    # A plain view of the map indexes faster than numpy.memmap.
+    return np.asarray(load_checked(partial(open_memmap, path, "r"), path))

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NoReturn, Unpack
 
 import numpy as np
-from numpy.lib import format as npy_format
+from numpy.lib.format import read_array
 
 from dpar.errors import InputError
-from dpar.readers.arrays import array_part, check_header
+from dpar.readers.arrays import array_part, load_checked
 from dpar.readers.dataset import Part, Splits, assemble, wants_test_files
 from dpar.readers.files import check_array_size, reading, require_file
 from dpar.readers.labels import abridged
@@ -59,13 +59,11 @@ def load_npz(path: Path, key: str) -> np.ndarray:
     keys, origin = _keys(path), f"{path}[{key}]"
     if key not in keys:
         raise InputError(f"{path} has no array {key!r}. Name one of: {abridged(keys)}.")
-    with reading(origin, ValueError, RuntimeError), zipfile.ZipFile(path) as archive:
+    with reading(origin, ValueError, RuntimeError, MemoryError), zipfile.ZipFile(path) as archive:
         member = archive.getinfo(f"{key}.npy")
         check_array_size(origin, member.file_size)
         with archive.open(member) as file:
-            check_header(file, origin, member.file_size)
-            file.seek(0)
-            return npy_format.read_array(file, allow_pickle=False)
+            return load_checked(partial(read_array, file, allow_pickle=False), origin)
 
 
 def prediction_key(path: Path, trained_key: str | None) -> str:
