@@ -87,7 +87,7 @@ def _find_folder(path: Path) -> Path:
 def _class_names(path: Path, count: int) -> Classes:
     if not path.exists():
         return count
-    names = [line.strip() for line in read_lines(path, find_encoding(path, None)) if line.strip()]
+    names = [line.strip() for line in read_lines(path, find_encoding(path)) if line.strip()]
     if len(names) != count:
         raise InputError(f"{path} names {len(names)} classes, not {count}. Download it again.")
     return [*names]

@@ -1,9 +1,5 @@
 """CSV and TSV tables."""
 
-from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,24 +7,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from dpar.errors import InputError
+from dpar.readers.columns import find_decimal, read_columns
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.labels import Labels, class_names
-from dpar.readers.numerals import Decimal, parse_number, parse_numbers
+from dpar.readers.numerals import Decimal
 from dpar.readers.options import Classes, Options, Task
 from dpar.readers.source import ArraySource
-from dpar.readers.table import Row, Table, open_table
+from dpar.readers.table import Table, open_table
 from dpar.readers.text import find_encoding
 from dpar.readers.written_labels import written_labels
 
-_CHUNK_CELLS = 50_000
 _SAME_COLUMNS = "Give it the columns of the training table."
-
-
-@dataclass
-class _Content:
-    row_numbers: np.ndarray
-    numbers: np.ndarray
-    texts: list[str]
 
 
 def read_csv(
@@ -57,19 +46,17 @@ def read_csv(
 
     def part(table: Table, classes: Classes, usual: Decimal | None) -> tuple[Part, Decimal | None]:
         inputs, outputs = table.find(names, _SAME_COLUMNS), table.find(targets, _SAME_COLUMNS)
-        mark = decimal or _find_decimal(table, inputs + outputs, usual)
+        mark = decimal or find_decimal(table, inputs + outputs, usual)
+
+        def where(index: int) -> str:
+            return table.where(content.row_numbers[index], outputs[0])
+
         if task == "regression":
-            content = _read(table, inputs + outputs, None, mark)
-            values = content.numbers[:, len(inputs) :]
-            labels = Labels(values, lambda i: table.where(content.row_numbers[i], outputs[0]))
+            content = read_columns(table, inputs + outputs, None, mark or ".")
+            labels = Labels(content.numbers[:, len(inputs) :], where)
         else:
-            content = _read(table, inputs, outputs[0], mark)
-            labels = written_labels(
-                content.texts,
-                lambda i: table.where(content.row_numbers[i], outputs[0]),
-                classes,
-                mark or ".",
-            )
+            content = read_columns(table, inputs, outputs[0], mark or ".")
+            labels = written_labels(content.texts, where, classes, mark or ".")
         source = ArraySource(content.numbers[:, : len(inputs)], str(table.path))
         return Part(table.path, source, labels), mark
 
@@ -99,7 +86,7 @@ def load_table_inputs(path: Path, description: dict[str, Any]) -> tuple[np.ndarr
     """A table's features for prediction, and their rows' numbers."""
     trained = description.get("table", {})
     names, count = description.get("features", []), prod(description["sample_shape"])
-    encoding = find_encoding(path, None, fallback=trained.get("encoding"))
+    encoding = find_encoding(path, trained=trained.get("encoding"))
     usual_delimiter = trained.get("delimiter", ",")
     table = open_table(
         path,
@@ -119,7 +106,7 @@ def load_table_inputs(path: Path, description: dict[str, Any]) -> tuple[np.ndarr
                 "Keep only the inputs, or add a header that names the columns."
             )
     usual = trained.get("decimal") if table.delimiter == usual_delimiter else None
-    content = _read(table, positions, None, _find_decimal(table, positions, usual))
+    content = read_columns(table, positions, None, find_decimal(table, positions, usual) or ".")
     if not table.header_row and width > 2 and np.array_equal(content.numbers[0], np.arange(width)):
         raise InputError(
             f"{path}, row {content.row_numbers[0]}: 0, 1, 2 ... may be a header or a sample. "
@@ -163,52 +150,3 @@ def _check_unnamed_columns(table: Table) -> None:
                     f"{table.path}, row {number}: column {position + 1} has a value but no name. "
                     "Name it, or list the columns to use in `features`."
                 )
-
-
-def _chunks(table: Table) -> Iterator[list[Row]]:
-    rows = table.rows()
-    while chunk := list(islice(rows, max(1, _CHUNK_CELLS // len(table.columns)))):
-        yield chunk
-
-
-def _find_decimal(table: Table, positions: list[int], usual: Decimal | None) -> Decimal | None:
-    """The mark of the first number that only one mark explains."""
-    doubtful: dict[str, str] = {}
-    for number, cells in table.rows():
-        text = "".join(cells)
-        for position in positions if "." in text or "," in text else ():
-            cell = cells[position]
-            if "." in cell or "," in cell:
-                with_point, with_comma = parse_number(cell, "."), parse_number(cell, ",")
-                if (with_point is None) != (with_comma is None):
-                    return "," if with_point is None else "."
-                if with_point is not None and (mark := "," if "," in cell else ".") not in doubtful:
-                    doubtful[mark] = f"{table.where(number, position)}: {cell.strip()!r}"
-    if usual or not doubtful:
-        return usual
-    if "," not in doubtful and table.delimiter != ";":
-        return "."
-    raise InputError(
-        f"{doubtful.get(',') or doubtful['.']} may have a decimal mark or a thousands separator. "
-        "Set `decimal` to '.' or ',', or save the table with commas between plain numbers."
-    )
-
-
-def _read(table: Table, numeric: list[int], text: int | None, decimal: Decimal | None) -> _Content:
-    row_numbers, numbers, width = array("q"), array("d"), len(numeric)
-    texts: list[str] = []
-    distinct: dict[str, str] = {}  # Equal labels share one string.
-
-    def where(index: int) -> str:
-        row, column = divmod(len(numbers) + index, width)
-        return table.where(row_numbers[row], numeric[column])
-
-    fix = "Write a plain number, or leave a feature's column out with `ignore`."
-    for chunk in _chunks(table):
-        row_numbers.extend(number for number, _ in chunk)
-        cells = [row[position] for _, row in chunk for position in numeric]
-        numbers.frombytes(parse_numbers(cells, decimal or ".", where, fix).tobytes())
-        if text is not None:
-            texts += [distinct.setdefault(row[text], row[text]) for _, row in chunk]
-    values = np.frombuffer(numbers, np.float64).reshape(-1, width)
-    return _Content(np.frombuffer(row_numbers, np.int64), values, texts)

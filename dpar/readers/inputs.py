@@ -84,7 +84,7 @@ def _find_images(path: Path, description: dict[str, Any]) -> tuple[Store, list[s
     # A table of features may name an image in each row too.
     if binary or "features" in description:
         return None
-    encoding = find_encoding(path, None, fallback=description.get("encoding"))
+    encoding = find_encoding(path, trained=description.get("encoding"))
     if any(map(names_an_image, islice(read_lines(path, encoding), 100))):
         return Folder(path.parent), scan_list(path, path.parent, encoding).names
     return None

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from dpar.errors import InputError
-from dpar.readers import READERS, csv, text
+from dpar.readers import READERS, read_inputs, text
 
 CLEAN = "a,größe,label\n1.5,1200,café\n-0.25,3,big dog\n"
 X = np.array([[1.5, 1200], [-0.25, 3]], np.float32)
@@ -56,12 +56,40 @@ def test_windows_1252_is_read_with_a_warning(read):
         assert read(CLEAN.encode("cp1252"))[0].description["classes"] == ["big dog", "café"]
 
 
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("utf-8", ["ÉTÉ", "Łódź"]),
+        ("utf-8", ["ÉTÉ", "€ 5 bill"]),
+        ("utf-8", ["é", "кошка"]),
+        ("utf-8-sig", ["à", "γάτα"]),
+        ("utf-16-le", ["ÉTÉ", "犬"]),
+        ("utf-16-be", ["µg/m³", "à"]),
+        ("utf-32", ["ÉTÉ", "犬"]),
+        ("cp1252", ["½", "à"]),
+    ],
+)
+def test_text_that_is_unlike_prose_keeps_its_encoding(read, encoding, names):
+    content = "a\tlabel\n" + "".join(f"{row}\t{names[row % 2]}\n" for row in range(50))
+    assert read(content.encode(encoding))[0].description["classes"] == names
+
+
+def test_a_byte_order_mark_overrules_the_option(read):
+    train, _ = read(CLEAN.encode("utf-8-sig"), encoding="cp1251")
+    assert train.description["classes"] == ["big dog", "café"]
+
+
 @pytest.mark.parametrize(("name", "encoding"), [("кошка", "cp1251"), ("ねこ", "shift_jis")])
-def test_other_encodings_are_not_guessed(read, name, encoding):
-    content = f"a,label\n1,cat\n2,{name}\n".encode(encoding)
-    with pytest.raises(InputError, match=r"line 3: the text is not UTF-8.*`encoding`"):
+def test_other_encodings_are_not_guessed(tmp_path, read, name, encoding):
+    content = f"{name},label\n1,cat\n2,{name}\n".encode(encoding)
+    with pytest.warns(UserWarning, match=r"t\.csv is not UTF-8.*Set `encoding`"):
         read(content)
-    assert read(content, encoding=encoding)[0].description["classes"] == ["cat", name]
+    description = read(content, encoding=encoding)[0].description
+    assert description["classes"] == ["cat", name]
+    for saved_as in (encoding, "utf-8", "utf-16"):
+        (tmp_path / "new.csv").write_text(f"b,{name}\n6,7\n", encoding=saved_as)
+        assert read_inputs(tmp_path / "new.csv", description)[0].tolist() == [7]
 
 
 @pytest.mark.parametrize(
@@ -119,13 +147,13 @@ def test_options(read, collated, content, options, x, y):
         ("a,label\n1,0\n", {"encoding": "utf-9"}, "unknown"),
         ("a,label\n1,0\n", {"delimiter": "tab"}, "one character"),
         ("a,label\n1,é\n", {"encoding": "ascii"}, "line 2: the text is not ascii"),
+        (b"a,label\r1,cat\r2,\x81\x40\r", {}, "line 3: the text is not UTF-8.*`encoding`"),
         ("a,label\n", {}, "no rows of data"),
         ("", {}, "holds no table"),
         (b"PK\x03\x04sheet", {}, "not a text file"),
     ],
 )
-def test_bad_tables(read, monkeypatch, content, options, message):
-    monkeypatch.setattr(csv, "_CHUNK_CELLS", 2)  # Rows are then named across chunks.
+def test_bad_tables(read, content, options, message):
     with pytest.raises(InputError, match=message):
         read(content, **options)
 
