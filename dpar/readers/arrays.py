@@ -43,6 +43,7 @@ def array_part(
     layout: Layout | None,
     classes: Classes,
 ) -> Part:
+    """The inputs that `load` returns, with their labels. The origins name both in errors."""
     inputs = load()
     source = ArraySource(inputs, origin, layout=layout or _find_layout(inputs, origin), reload=load)
     return Part(origin, source, _labels(labels, labels_origin, classes))

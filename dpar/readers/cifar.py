@@ -49,6 +49,7 @@ def read_cifar(
 
 
 def load_cifar_images(files: list[Path], label_bytes: int) -> np.ndarray:
+    """The images of all `files`. Each record starts with `label_bytes` bytes of labels."""
     pixels = [_records(file, label_bytes)[:, label_bytes:] for file in files]
     check_array_size(files[0].parent, sum(array.nbytes for array in pixels))
     return np.concatenate(pixels).reshape(-1, 3, 32, 32)

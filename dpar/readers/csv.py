@@ -83,7 +83,7 @@ def read_csv(
 
 
 def load_table_inputs(path: Path, description: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """A table's features for prediction, and their rows' numbers."""
+    """A table's features and row numbers, for the run whose data `description` describes."""
     trained = description.get("table", {})
     names, count = description.get("features", []), prod(description["sample_shape"])
     encoding = find_encoding(path, trained=trained.get("encoding"))

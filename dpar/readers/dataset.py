@@ -18,7 +18,7 @@ from dpar.readers.transform import Transform, plan_transform
 
 @dataclass
 class Part:
-    """What one file or folder holds."""
+    """The samples and labels of one file or folder, which `origin` names in errors."""
 
     origin: object
     source: Source
@@ -34,6 +34,8 @@ class Part:
 
 @dataclass(eq=False, repr=False)
 class LabelledDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    """Preprocessed (input, target) pairs. A run stores `description` as its data.json."""
+
     source: Source
     targets: np.ndarray  # One for each sample of the source.
     rows: np.ndarray | None  # The source's samples that belong to this set; None for all.

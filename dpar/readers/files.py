@@ -20,6 +20,7 @@ _READ_FAILURES = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipF
 
 
 def check_size(where: object, size_bytes: int, limit_bytes: int, fix: str) -> None:
+    """Refuse a size over the limit, with an error that names `where` and ends in `fix`."""
     if size_bytes > limit_bytes:
         raise InputError(
             f"{where} holds {size_bytes / 2**30:.2f} GiB, over the limit of "
@@ -28,17 +29,20 @@ def check_size(where: object, size_bytes: int, limit_bytes: int, fix: str) -> No
 
 
 def check_array_size(where: object, size_bytes: int) -> None:
+    """Refuse an array that is too large for every rank to hold in memory."""
     fix = "Save it as .npy files: the npy reader maps them and has no limit."
     check_size(where, size_bytes, MAX_ARRAY_BYTES, fix)
 
 
 def require_file(path: Path) -> None:
+    """Refuse a path that is not an existing file."""
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give the path of the data file.")
 
 
 def require_folder(path: Path) -> None:
+    """Refuse a path that is not an existing folder."""
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give the path of the folder that holds the data.")
@@ -76,7 +80,7 @@ def reading(where: object, *also: type[Exception]) -> Iterator[None]:
 
 
 def open_decompressed(path: Path) -> io.BufferedReader | gzip.GzipFile:
-    """Go by the content: browsers unpack downloads and keep the .gz name."""
+    """Open a file, gzipped or not. Its content decides, as browsers unpack but keep the .gz."""
     with path.open("rb") as file:
         gzipped = file.read(2) == b"\x1f\x8b"
     return gzip.GzipFile(path) if gzipped else path.open("rb")

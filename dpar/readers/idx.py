@@ -31,11 +31,13 @@ def read_idx(*, path: Path, classes: Classes = None, **options: Unpack[ImageOpti
 
 
 def is_idx(path: Path) -> bool:
+    """Whether the file, gzipped or not, starts as an IDX file does."""
     with reading(path), open_decompressed(path) as file:
         return _is_magic(file.read(4))
 
 
 def load_idx(path: Path) -> np.ndarray:
+    """The array in one IDX file, gzipped or not."""
     with reading(path), open_decompressed(path) as file:
         magic = file.read(4)
         if not _is_magic(magic) or len(sizes := file.read(4 * magic[3])) < 4 * magic[3]:

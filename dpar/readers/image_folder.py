@@ -25,6 +25,7 @@ def read_image_folder(
 
 
 def scan_folder(path: Path) -> tuple[Store, list[str]]:
+    """The folder as a store, and the relative paths of all images below it, in name order."""
     require_folder(path)
     store = Folder(path)
     return store, image_names(list(_walk(path, "", ())), store)

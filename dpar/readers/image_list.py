@@ -26,6 +26,8 @@ _MAX_LINE_CHARACTERS = 8192
 
 @dataclass
 class ImageList:
+    """The entries of a list file: the path, the rest of the line and the line number of each."""
+
     names: list[str] = field(default_factory=list)
     rests: list[str] = field(default_factory=list)  # What follows each path.
     lines: list[int] = field(default_factory=list)
@@ -64,6 +66,7 @@ def read_image_list(
 
 
 def scan_list(path: Path, root: Path, encoding: str) -> ImageList:
+    """Read the list at `path`, and check that each image exists under `root`."""
     require_folder(root)
     listed, folder = ImageList(), str(root)
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -93,6 +96,7 @@ def scan_list(path: Path, root: Path, encoding: str) -> ImageList:
 
 
 def names_an_image(line: str) -> bool:
+    """Whether a line starts with the path of an image, which tells a list from a table."""
     return bool(_BY_EXTENSION.fullmatch(re.sub("[\"']", "", line[:_MAX_LINE_CHARACTERS].strip())))
 
 

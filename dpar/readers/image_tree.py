@@ -23,6 +23,8 @@ def read_tree(
     mode: Mode,
     options: ImageOptions,
 ) -> Splits:
+    """Read a tree of class folders for the named `reader`. `scan` lists the images at a path."""
+
     def part(store: Store, names: list[str], depth: int) -> Part:
         for name in names:
             if name.count("/") <= depth:

@@ -30,6 +30,7 @@ def read_image_zip(
 
 
 def scan_zip(path: Path) -> tuple[Store, list[str]]:
+    """The archive as a store, and the paths of all images inside it, in name order."""
     require_file(path)
     archive = _Archive(path)
     members = archive.opened()[1]

@@ -35,6 +35,8 @@ class Store(Protocol):
 
 
 class Folder:
+    """A store of the image files below a folder on disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
 
@@ -92,6 +94,7 @@ class ImageSource:
 
 
 def is_image(name: str) -> bool:
+    """Whether a file's name has the extension of an image that dpar reads."""
     return name.rpartition(".")[2].lower() in EXTENSIONS and "." in name
 
 

@@ -32,6 +32,8 @@ _AXES: dict[Layout, tuple[int, ...]] = {"NCHW": (1, 2, 3), "NHWC": (3, 1, 2), "N
 
 @dataclass(eq=False, repr=False)
 class InputDataset(Dataset[torch.Tensor]):
+    """Preprocessed samples without labels. `names` identifies each in the predictions."""
+
     source: Source
     transform: Transform
     names: Sequence[str | int]

@@ -19,6 +19,8 @@ _WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
 
 @dataclass
 class Labels:
+    """The labels of a file as it holds them, before they become targets."""
+
     values: np.ndarray | list[str]  # Numbers, or class names.
     where: Callable[[int], str]  # Names a label's place in its file.
 
@@ -69,6 +71,7 @@ def class_names(labels: Labels, classes: Classes) -> list[str]:
 
 
 def class_indices(labels: Labels, names: list[str]) -> np.ndarray:
+    """Each label's position in `names`, the classes in index order."""
     values: Sequence[str | int]
     index: dict[str | int, int]
     if isinstance(labels.values, list):
@@ -91,6 +94,7 @@ def class_indices(labels: Labels, names: list[str]) -> np.ndarray:
 
 
 def abridged(names: Sequence[str]) -> str:
+    """Names joined for an error message, without the middle of a long list."""
     shown = [name[:60] for name in names] if len(names) <= 12 else [*names[:8], "...", names[-1]]
     return ", ".join(shown)
 

@@ -41,6 +41,7 @@ def read_npy(
 
 
 def map_npy(path: Path) -> np.ndarray:
+    """The array in a .npy file, memory-mapped and read-only. Nothing is unpickled."""
     require_file(path)
     with reading(path), path.open("rb") as file:
         if file.read(2) == b"PK":

@@ -56,6 +56,7 @@ def read_npz(
 
 
 def load_npz(path: Path, key: str) -> np.ndarray:
+    """The array named `key` in an .npz archive. Nothing is unpickled."""
     keys, origin = _keys(path), f"{path}[{key}]"
     if key not in keys:
         raise InputError(f"{path} has no array {key!r}. Name one of: {abridged(keys)}.")
@@ -67,6 +68,7 @@ def load_npz(path: Path, key: str) -> np.ndarray:
 
 
 def prediction_key(path: Path, trained_key: str | None) -> str:
+    """The array to predict from: the only one, else `trained_key`, else one named as inputs."""
     keys = _keys(path)
     key = keys[0] if len(keys) == 1 else trained_key if trained_key in keys else None
     key = key or _find_key(path, _INPUTS, (*_TRAIN, *_HELD_OUT))

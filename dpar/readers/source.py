@@ -15,6 +15,8 @@ _SCAN_AT_START_BYTES = 2**30
 
 
 class Source(Protocol):
+    """Samples of one shape that can be taken by index: an array, or image files."""
+
     shape: tuple[int, ...]  # Of one sample; (channels, height, width) for an image.
     divisor: float  # The stored value of a white pixel, or 1 for anything but pixels.
     layout: Layout
@@ -93,6 +95,7 @@ def chunks(rows: np.ndarray, sample_shape: tuple[int, ...]) -> Iterator[np.ndarr
 
 
 def require_finite(values: np.ndarray, where: Callable[[int], str]) -> None:
+    """Refuse NaN and values beyond float32. `where` names a sample, given its index."""
     usable = np.abs(values) <= np.finfo(np.float32).max
     if not usable.all():
         position = tuple(int(i) for i in np.argwhere(~usable)[0])

@@ -28,6 +28,7 @@ def read_svhn(*, path: Path, extra: bool = False, **options: Unpack[ImageOptions
 
 
 def load_svhn_images(files: list[Path]) -> np.ndarray:
+    """The images of all `files`, of shape (samples, 3, 32, 32)."""
     arrays = []
     for file in files:
         x = _variable(file, "X")

@@ -25,6 +25,8 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
 
 @dataclass
 class Table:
+    """A table file whose encoding, delimiter and header are known. `open_table` makes one."""
+
     path: Path
     encoding: str
     delimiter: str
@@ -113,7 +115,10 @@ def open_table(
     header: bool | None,
     expected: Sequence[str],
 ) -> Table:
-    """`expected` names tell the header from title rows. `header=None` goes by the first rows."""
+    """Find a table's header and, unless it is given, its delimiter.
+
+    The header is the row with the `expected` names. With `header=None`, there may be none.
+    """
     if delimiter == "\\t":
         delimiter = "\t"
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):

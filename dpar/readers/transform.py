@@ -79,6 +79,7 @@ def plan_transform(source: Source, rows: np.ndarray, options: ImageOptions) -> T
 
 
 def height_and_width(key: str, size: Size) -> list[int] | None:
+    """A size option as [height, width]. `key` names the option in errors."""
     if size is None:
         return None
     pair = [size, size] if isinstance(size, int) else list(size)
