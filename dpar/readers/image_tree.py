@@ -39,7 +39,9 @@ def read_tree(
 
     store, names = scan(path)
     depth, held_out = _wrapping_depth(names), []
-    folders = _by_folder(names, depth)
+    folders: dict[str, list[str]] = {}
+    for name in names:
+        folders.setdefault(name.split("/")[depth].lower(), []).append(name)
     training = next((folders[name] for name in _TRAIN if name in folders), None)
     if training and folders.keys() & _HELD_OUT:
         names, depth = training, depth + 1
@@ -68,10 +70,3 @@ def _wrapping_depth(names: list[str]) -> int:
     while depth < deepest and first[depth] == last[depth]:
         depth += 1
     return depth
-
-
-def _by_folder(names: list[str], depth: int) -> dict[str, list[str]]:
-    folders: dict[str, list[str]] = {}
-    for name in names:
-        folders.setdefault(name.split("/")[depth].lower(), []).append(name)
-    return folders

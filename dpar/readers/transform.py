@@ -114,14 +114,11 @@ def _geometry(source: Source, options: ImageOptions) -> Transform:
 
 
 def _crop(x: np.ndarray, size: list[int], padding: int, random: bool) -> np.ndarray:
-    height, width = x.shape[2] + 2 * padding, x.shape[3] + 2 * padding
     if padding:
-        padded = np.zeros((*x.shape[:2], height, width), x.dtype)
-        padded[..., padding:-padding, padding:-padding] = x
-        x = padded
+        x = F.pad(torch.from_numpy(x), [padding] * 4).numpy()
     top, left = (
         int(torch.randint(slack + 1, (), device="cpu")) if random else slack // 2
-        for slack in (height - size[0], width - size[1])
+        for slack in (x.shape[2] - size[0], x.shape[3] - size[1])
     )
     return x[..., top : top + size[0], left : left + size[1]]
 
