@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpar.errors import InputError
-from dpar.readers.numerals import Decimal, parse_feature, parse_number, why_unusable
+from dpar.readers.numerals import Decimal, parse_features, parse_number, why_unusable
 from dpar.readers.table import Table
 
 
@@ -60,7 +60,7 @@ def _read_by_row(table: Table, numeric: list[int], text: int | None, decimal: De
     row_numbers, numbers, texts = array("q"), array("d"), []
     for number, cells in table.rows():
         row_numbers.append(number)
-        numbers.fromlist([parse_feature(cells[position], decimal) for position in numeric])
+        numbers.fromlist(parse_features([cells[position] for position in numeric], decimal))
         if text is not None:
             texts.append(sys.intern(cells[text]))  # Equal labels share one string.
     return Columns(np.asarray(row_numbers), np.asarray(numbers).reshape(-1, len(numeric)), texts)

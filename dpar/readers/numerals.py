@@ -36,16 +36,17 @@ def parse_number(cell: str, decimal: Decimal) -> float | None:
     return None
 
 
-def parse_feature(cell: str, decimal: Decimal) -> float:
-    """A number as it is, true and false as 1 and 0, and anything else as NaN."""
+def parse_features(cells: list[str], decimal: Decimal) -> list[float]:
+    """Numbers as they are, true and false as 1 and 0, and anything else as NaN."""
     # float() is ten times faster than the pattern, but it also reads 1_0 and knows no comma.
-    if "_" not in cell and (decimal == "." or "." not in cell):
+    text = "".join(cells)
+    if "_" not in text and (decimal == "." or "." not in text):
+        plain = cells if decimal == "." else [cell.replace(",", ".") for cell in cells]
         try:
-            return float(cell.replace(decimal, "."))
+            return list(map(float, plain))
         except ValueError:
             pass
-    value = parse_number(cell, decimal)
-    return _BOOLEANS.get(cell.strip().lower(), math.nan) if value is None else value
+    return [_parse_feature(cell, decimal) for cell in cells]
 
 
 def why_unusable(cell: str, decimal: Decimal) -> str:
@@ -55,7 +56,7 @@ def why_unusable(cell: str, decimal: Decimal) -> str:
         return (
             f"the value is missing{f' ({cell!r})' if cell else ''}. Fill it in or remove the row."
         )
-    if not math.isnan(parse_feature(cell, decimal)):
+    if not math.isnan(parse_features([cell], decimal)[0]):
         return f"{cell[:60]!r} is not a finite float32. Correct it or remove the row."
     if parse_number(cell, "," if decimal == "." else ".") is not None:
         return (
@@ -66,3 +67,8 @@ def why_unusable(cell: str, decimal: Decimal) -> str:
         f"{cell[:60]!r} is not a number. "
         "Write a plain number, or leave a feature's column out with `ignore`."
     )
+
+
+def _parse_feature(cell: str, decimal: Decimal) -> float:
+    value = parse_number(cell, decimal)
+    return _BOOLEANS.get(cell.strip().lower(), math.nan) if value is None else value
