@@ -75,8 +75,10 @@ SAMPLES = np.random.default_rng(1).normal(size=(50, 3)).round(4)
 
 
 def write_table(path, header, rows):
+    """With a quoted header, so that the GPU test reads it without pyarrow, which its kit lacks."""
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerow(header)
+        csv.writer(file).writerows(rows)
 
 
 def read_table(path):

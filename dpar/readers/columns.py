@@ -1,5 +1,6 @@
 """The values in a table's columns."""
 
+import os
 import sys
 from array import array
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ class Columns:
 
 def read_columns(table: Table, numeric: list[int], text: int | None, decimal: Decimal) -> Columns:
     """The columns at the positions `numeric` as numbers, and the one at `text` as it is written."""
-    columns = _read_by_row(table, numeric, text, decimal)
+    columns = _read_with_pyarrow(table, numeric, text, decimal)
+    columns = columns or _read_by_row(table, numeric, text, decimal)
     limit = np.finfo(np.float32).max
     usable = (-limit <= columns.numbers) & (columns.numbers <= limit)
     if not usable.all():
@@ -54,6 +56,38 @@ def find_decimal(table: Table, positions: list[int], usual: Decimal | None) -> D
         f"{doubtful.get(',') or doubtful['.']} may have a decimal mark or a thousands separator. "
         "Set `decimal` to '.' or ',', or save the table with commas between plain numbers."
     )
+
+
+def _read_with_pyarrow(
+    table: Table, numeric: list[int], text: int | None, decimal: Decimal
+) -> Columns | None:
+    """None for an untidy table: pyarrow knows no comments, uneven rows or grouped digits."""
+    if not table.is_plain(numeric):
+        return None
+    import pyarrow as pa
+    from pyarrow import csv
+
+    names = [str(position) for position in range(len(table.columns))]
+    types = [(names[position], "float64") for position in numeric]
+    types += [] if text is None else [(names[text], "string")]
+    # It reads many blocks ahead, so small blocks save memory.
+    read = csv.ReadOptions(use_threads=False, block_size=2**18, encoding=table.encoding)
+    read.skip_rows, read.column_names = table.header_row, names
+    parse = csv.ParseOptions(delimiter=table.delimiter, ignore_empty_lines=False)
+    convert = csv.ConvertOptions(column_types=types, decimal_point=decimal, null_values=[])
+    convert.include_columns = [name for name, _ in types]
+    numbers, texts = array("d"), list[str]()
+    try:
+        file = pa.OSFile(os.fsencode(table.path))
+        for batch in csv.open_csv(file, read, parse, convert, pa.system_memory_pool()):
+            numbers.frombytes(np.column_stack(batch.columns[: len(numeric)]).tobytes())
+            if text is not None:
+                texts += map(sys.intern, batch[names[text]].to_pylist())
+    except (pa.ArrowException, OSError):
+        return None
+    values = np.asarray(numbers).reshape(-1, len(numeric))
+    row_numbers = table.header_row + 1 + np.arange(len(values))
+    return Columns(row_numbers, values, texts) if numbers else None
 
 
 def _read_by_row(table: Table, numeric: list[int], text: int | None, decimal: Decimal) -> Columns:

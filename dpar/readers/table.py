@@ -48,6 +48,17 @@ class Table:
         if _TOTAL.fullmatch(last[1]) and self._is_only(last):
             raise InputError(f"{self.path}, row {last[0]}: this is a row of totals. Remove it.")
 
+    def is_plain(self, numeric: list[int]) -> bool:
+        """Whether a line with numbers at the `numeric` positions is sure to be one row of data.
+
+        Quotes may join lines, and a row of totals or a repeated header may hold numbers too.
+        """
+        numbered = self.header_row and all(_is_number(self.columns[i]) for i in numeric)
+        if numbered or self.delimiter not in "\t;|,":
+            return False
+        lines = read_lines(self.path, self.encoding)
+        return not any('"' in line or _TOTAL.match(line.lstrip()) for line in lines)
+
     def find(self, names: Sequence[str], fix: str) -> list[int]:
         """The columns' positions. Case counts only where two names need it."""
         exact: dict[str, list[int]] = {}

@@ -9,8 +9,8 @@ KIT = ROOT / "build" / "gpu-kit"
 DIGITS = "digits.csv.gz"
 # These come from the node, built for its CUDA. The kit never holds or replaces them.
 NODES_OWN = ("torch", "numpy")
-# Only the SVHN reader imports scipy, and no GPU test reads SVHN.
-_UNUSED = ("scipy",)
+# Only SVHN needs scipy, and only tables without quotes need pyarrow. No GPU test reads either.
+_UNUSED = ("pyarrow", "scipy")
 _FROM_EXTRAS = ("mpich", "scikit-learn", "pytest", "hypothesis", "psutil")
 
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from dpar.errors import InputError
-from dpar.readers import READERS, read_inputs, text
+from dpar.readers import READERS, columns, read_inputs, text
 
 CLEAN = "a,größe,label\n1.5,1200,café\n-0.25,3,big dog\n"
 X = np.array([[1.5, 1200], [-0.25, 3]], np.float32)
@@ -103,6 +103,7 @@ def test_other_encodings_are_not_guessed(tmp_path, read, name, encoding):
         ("a:label\n1:0\n", {"delimiter": ":"}, [[1]], [0]),
         ("1,5;2,5;1\n3,5;4,5;0\n", {"header": False, "label": 3}, [[1.5, 2.5], [3.5, 4.5]], [1, 0]),
         ("0,1,2\n0,1,2\n5,6,0\n", {"label": 2}, [[0, 1], [5, 6]], [2, 0]),
+        ("0,1,label\n5,6,x\n0,1,label\n7,8,y\n", {}, [[5, 6], [7, 8]], [0, 1]),
         ("id,a,b,label\nx,1,2,0\n", {"ignore": ["id"]}, [[1, 2]], [0]),
         ("id,a,b,label\nx,1,2,0\n", {"features": ["b", "a"]}, [[2, 1]], [0]),
         ("a,label\n1,NA\n2,EU\n", {"classes": ["NA", "EU"]}, [[1], [2]], [0, 1]),
@@ -137,6 +138,8 @@ def test_options(read, collated, content, options, x, y):
         ("a,label\n1,cat\n2,Cat\n", {}, "row 3.* differ only in case"),
         ('a,label\n1,"cat\n2,dog\n', {}, "row 2: unexpected end of data"),
         ('a,label\n1,"cat\n2,dog"\n', {}, "row 2.* holds a line break"),
+        ('a,id,label\n1,"x,0\n2,"y",1\n', {"ignore": ["id"]}, "row 2: .*Close each quoted"),
+        ("a,label,id\n1,0,7\n1,7\n2,1,7\n", {"ignore": ["id"]}, "row 3.*only 2 of 3 values"),
         ("a,a,label\n1,2,0\n", {}, "columns 1 and 2 are both named 'a'"),
         ("a,,label\n1,2,0\n", {}, "column 2 has a value but no name"),
         ("a,lable\n1,0\n", {}, "did you mean 'lable'"),
@@ -166,6 +169,26 @@ def test_a_validation_table_follows_the_training_table(tmp_path, read, collated)
     other.write_text(CLEAN + "1,2,bird\n", encoding="utf-8")
     with pytest.raises(InputError, match=r"v\.tsv, row 4.*'bird' is out of range"):
         read(CLEAN, validation_path=other)
+
+
+@pytest.mark.parametrize("reader", ["pyarrow", "by row"])
+@pytest.mark.parametrize(("delimiter", "mark"), [(",", "."), (";", ",")])
+def test_both_readers_give_the_bits_of_float(tmp_path, read, monkeypatch, reader, delimiter, mark):
+    random = np.random.default_rng(0)
+    values = random.normal(size=20_000) * 10.0 ** random.integers(-40, 37, 20_000)
+    cells = ["-0", "9007199254740993", "1.00000005960464477539062501", *map(repr, values.tolist())]
+    lines = ["A title", "", "a|label", *(f"{cell}|{row % 2}" for row, cell in enumerate(cells))]
+    content = "\r\n".join(lines).replace(".", mark).replace("|", delimiter)
+    if reader == "pyarrow":
+        monkeypatch.delattr(columns, "_read_by_row")
+    else:
+        content += "\r\n# A comment"
+    train, _ = read(content)
+    x, y = train.take_batch(np.arange(len(train)))
+    assert x.numpy().tobytes() == np.float32([float(cell) for cell in cells]).tobytes()
+    assert y.tolist() == [row % 2 for row in range(len(cells))]
+    names = read_inputs(tmp_path / "t.csv", train.description).names
+    assert names == list(range(4, len(lines) + 1))
 
 
 def test_the_size_limit(read, monkeypatch):

@@ -52,7 +52,7 @@ def test_the_page_states_the_limits():
 
 
 def test_importing_the_readers_loads_no_heavy_parser():
-    heavy = {"PIL", "charset_normalizer", "scipy", "sklearn"}
+    heavy = {"PIL", "charset_normalizer", "pyarrow", "scipy", "sklearn"}
     code = f"import sys, dpar.readers; print({heavy} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout == "set()\n", result.stderr
