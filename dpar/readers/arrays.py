@@ -6,7 +6,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part
 from dpar.readers.files import reading
 from dpar.readers.labels import Labels

@@ -6,7 +6,7 @@ from typing import Literal, Unpack
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part, Splits, assemble, wants_test_files
 from dpar.readers.files import check_array_size, list_folder, reading, require_file
 from dpar.readers.labels import labels_of_files

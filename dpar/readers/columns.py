@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.numerals import Decimal, parse_features, parse_number, why_unusable
 from dpar.readers.table import Table
 

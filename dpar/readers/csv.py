@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.columns import find_decimal, read_columns
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.labels import Labels, class_names

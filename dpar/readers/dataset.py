@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.labels import Labels, class_indices, class_names, regression_targets
 from dpar.readers.options import Classes, ImageOptions, Task
 from dpar.readers.source import ArraySource, Source

@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.labels import Labels
 from dpar.readers.options import ImageOptions

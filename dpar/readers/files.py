@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dpar.errors import InputError
+from dpar import InputError
 
 MAX_ARRAY_BYTES = 8 * 2**30
 MAX_TEXT_BYTES = 2 * 2**30

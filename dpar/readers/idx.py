@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part, Splits, assemble, wants_test_files
 from dpar.readers.files import check_array_size, list_folder, open_decompressed, reading
 from dpar.readers.labels import Labels

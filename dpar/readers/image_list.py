@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.files import require_folder
 from dpar.readers.images import EXTENSIONS, Folder, ImageSource, Mode

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Part, Splits, assemble, wants_test_files
 from dpar.readers.images import ImageSource, Mode, Store
 from dpar.readers.labels import Labels

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Unpack
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.dataset import Splits
 from dpar.readers.files import MAX_IMAGE_BYTES, check_size, reading, require_file
 from dpar.readers.image_tree import read_tree

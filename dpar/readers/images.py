@@ -5,7 +5,7 @@ from typing import IO, TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.files import MAX_IMAGE_PIXELS, reading, stray
 from dpar.readers.options import Size
 from dpar.readers.source import Layout

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.cifar import load_cifar_images
 from dpar.readers.csv import load_table_inputs
 from dpar.readers.idx import is_idx, load_idx

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.options import Classes
 from dpar.readers.source import require_finite
 from dpar.readers.text import clean

@@ -7,7 +7,7 @@ from typing import Unpack
 import numpy as np
 from numpy.lib.format import open_memmap
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.arrays import array_part, load_checked
 from dpar.readers.dataset import Part, Splits, assemble
 from dpar.readers.files import reading, require_file

@@ -8,7 +8,7 @@ from typing import NoReturn, Unpack
 import numpy as np
 from numpy.lib.format import read_array
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.arrays import array_part, load_checked
 from dpar.readers.dataset import Part, Splits, assemble, wants_test_files
 from dpar.readers.files import check_array_size, reading, require_file

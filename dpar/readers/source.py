@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 
 Layout = Literal["NHW", "NHWC", "NCHW", "raw"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 
 
 def split_rows(

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from itertools import islice, pairwise
 from pathlib import Path
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.labels import abridged
 from dpar.readers.numerals import parse_number
 from dpar.readers.text import clean, read_lines

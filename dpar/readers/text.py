@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.files import MAX_TEXT_BYTES, check_size, reading, require_file
 
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]

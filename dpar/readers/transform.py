@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.files import MAX_IMAGE_PIXELS
 from dpar.readers.options import ImageOptions, Size
 from dpar.readers.source import ArraySource, Source, chunks

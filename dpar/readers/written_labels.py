@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers.labels import Labels
 from dpar.readers.numerals import Decimal, is_missing, parse_number
 from dpar.readers.options import Classes

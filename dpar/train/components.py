@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config import Config
 from dpar.train.config.arguments import call
 from dpar.train.config.lookup import classes_in, find

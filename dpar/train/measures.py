@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from dpar.errors import InputError
+from dpar import InputError
 
 Sums = tuple[Tensor, Tensor | int]
 

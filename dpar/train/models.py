@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.convolutional import conv, image_model, residual_network
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]

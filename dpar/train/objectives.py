@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train import measures
 from dpar.train.config import Component
 from dpar.train.config.arguments import call, checked_options

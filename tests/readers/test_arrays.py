@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS, files, source
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS, columns, read_inputs, text
 
 CLEAN = "a,größe,label\n1.5,1200,café\n-0.25,3,big dog\n"

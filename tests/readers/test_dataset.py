@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.utils.data import default_collate
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import source, split
 
 

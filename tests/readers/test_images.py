@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS, image_zip, images
 
 NAMES = ["big cat/a 1.PNG", "big cat/more/b.bmp", "élan/c.png", "élan/d.tif"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS, read_inputs
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.io import savemat
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS, files, read_inputs
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.readers import READERS
 from dpar.train.components import (
     build_data,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config import Component, dump_config, load_config, unsafe_changes
 from tests.support.configs import make_config, write_config
 

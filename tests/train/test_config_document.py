@@ -1,6 +1,6 @@
 import pytest
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config import document, load_config
 
 TEXT = "# Größe\nname: café\noptimizer:\n  lr: 1e-3\n  betas: [0.9, 0.95]\n  fused: false\n"

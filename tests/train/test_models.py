@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load, save
 from torch import nn
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.models import cnn, mlp, resnet
 
 CASES = [

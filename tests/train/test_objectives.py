@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config import Component
 from dpar.train.objectives import Objective, predict
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.components import build_schedule
 from tests.support.configs import make_config
 

@@ -10,7 +10,7 @@ import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ArgsKwargs
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config.component import Component
 from dpar.train.config.lookup import Factory, comes_from
 from dpar.train.config.messages import describe, show, suggest, text_hint

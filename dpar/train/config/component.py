@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config.messages import NOWHERE, Place
 
 

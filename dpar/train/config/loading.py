@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config.component import Component
 from dpar.train.config.document import Node, parse, read_document, to_yaml
 from dpar.train.config.messages import Place, describe, show, suggest

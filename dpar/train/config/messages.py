@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from dpar.errors import InputError
+from dpar import InputError
 
 
 @dataclass(frozen=True)

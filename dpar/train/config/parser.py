@@ -13,7 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config.messages import Place
 
 MAX_DEPTH = 32

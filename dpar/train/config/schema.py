@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from dpar.errors import InputError
+from dpar import InputError
 from dpar.train.config.component import Component
 from dpar.train.config.messages import NOWHERE, Place
 
