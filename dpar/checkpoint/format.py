@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dpar.errors import InputError
-from dpar.util.files import save_tensors, sync
+from dpar.util import files
 
 VERSION = 1
 _MANIFEST, _STATE, _TENSORS = _FILES = ("manifest.json", "state.json", "tensors.safetensors")
@@ -36,10 +36,10 @@ def write(folder: Path, contents: Contents) -> None:
     manifest = {"format_version": VERSION, "step": contents.step, "metric": contents.metric}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     (folder / _STATE).write_text(json.dumps(contents.state, allow_nan=False) + "\n")
-    save_tensors(contents.tensors, folder / _TENSORS)
+    files.save_tensors(contents.tensors, folder / _TENSORS)
     (folder / _CHECKSUMS).write_text("".join(_checksum_line(folder / name) for name in _FILES))
     for name in (*_FILES, _CHECKSUMS, "."):
-        sync(folder / name)
+        files.sync(folder / name)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

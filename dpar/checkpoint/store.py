@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dpar.checkpoint import format
 from dpar.errors import InputError, JobError
-from dpar.util.files import sync
+from dpar.util import files
 from dpar.util.text import say
 
 # A serial number orders them, because one step can be saved twice.
@@ -55,7 +55,7 @@ class Store:
         try:
             format.write(partial, contents)
             partial.rename(final)
-            sync(self.directory)
+            files.sync(self.directory)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise JobError(

@@ -32,6 +32,9 @@ def watch_exit(rank: str, hydra: str, message: str) -> None:
     give_up_at = time.monotonic() + _WRAPPER_S
     while code and time.monotonic() < give_up_at:
         if _stat(int(rank))[:1] in ([], ["Z"]):
+            # Hydra hangs up once MPI is finalised: a later program of the script has run the job.
+            if select.select([int(hydra)], [], [], 0)[0]:
+                return
             if message and code != _USAGE_ERROR:
                 _say(message)
             _abort(int(hydra), code)

@@ -1,6 +1,7 @@
 """Puts this process under watch from its first communicator to its exit."""
 
 import atexit
+import math
 import os
 import secrets
 import socket
@@ -36,6 +37,7 @@ class Supervisor:
         self._pid = os.getpid()
         self._left = False
         self._exit_code, self._collectives_at_exit = 0, 0
+        self._timeout_s = 0.0  # The latest communicator's.
         self._previous_hook = sys.excepthook
         sys.excepthook = self._on_exception
         atexit.register(self._leave)
@@ -57,6 +59,7 @@ class Supervisor:
             host.Free()
         waiter = Waiter(comm.bcast(secrets.randbits(63)), members, timeout_s)
         watchdog.watch(waiter)
+        self._timeout_s = timeout_s
         return waiter
 
     def unwatch(self, waiter: Waiter) -> None:
@@ -97,19 +100,26 @@ class Supervisor:
         wait_until(lambda: all(each.devices_are_idle() for each in self._watchdogs), self._serve)
         requests = [watchdog.announce_departure() for watchdog in self._watchdogs]
 
-        def all_have_left() -> bool:
+        def all_leave_within(limit_s: float) -> bool:
+            deadline = time.monotonic() + limit_s
+            wait_until(
+                lambda: MPI.Request.Testall(requests) or time.monotonic() > deadline, self._serve
+            )
             return MPI.Request.Testall(requests)
 
+        name, where = self.journal.name, self.journal.where()
         code = self._exit_code if self._collectives_at_exit == self.journal.collectives else 0
-        if code not in (0, os.EX_TEMPFAIL):
-            deadline = time.monotonic() + _FAILED_EXIT_GRACE_S
-            wait_until(lambda: all_have_left() or time.monotonic() > deadline, self._serve)
-            if not all_have_left():
-                text = f"{self.journal.name} exited with code {code} {self.journal.where()}."
-                self._watchdogs[0].abort(lambda: text, code)
-        # No timeout: a rank may well go on alone, to evaluate or export. One that needs this rank
-        # again hears that it has left, and ends the job.
-        wait_until(all_have_left, self._serve)
+        if code not in (0, os.EX_TEMPFAIL) and not all_leave_within(_FAILED_EXIT_GRACE_S):
+            self._watchdogs[0].abort(lambda: f"{name} exited with code {code} {where}.", code)
+        # Only a warning: a rank may well go on alone, to evaluate or export. One that needs this
+        # rank again hears that it has left, and ends the job.
+        if not all_leave_within(self._timeout_s):
+            self._watchdogs[0].say_once(
+                "left",
+                f"warning: {name} exited {self._timeout_s:g} s ago, {where}, but other ranks are "
+                "still running. If they are waiting for it, stop the job.",
+            )
+            all_leave_within(math.inf)
         self._left = True
         self.journal.settle()
         for close in list(self.before_finalize):

@@ -85,6 +85,12 @@ class Watchdog:
             self._thread.join()
         self.serve()
 
+    def say_once(self, subject: Hashable, text: str) -> None:
+        """Print `text`, unless another rank has spoken on `subject`."""
+        if self._claim(subject):
+            with suppress(OSError, ValueError):
+                say(text)
+
     def abort(self, explain: Callable[[], str], exit_code: int = 1) -> NoReturn:
         """End the job. However many ranks call this, one of them prints its explanation."""
         # MPI_Abort itself can block on a dead link.
@@ -103,6 +109,8 @@ class Watchdog:
         self._serve_until(lambda: False, 3 * _TICK_S)
         signal.alarm(5)
         MPI.COMM_WORLD.Abort(exit_code)
+        time.sleep(3)  # MPICH's returns, and leaves it to the launcher to kill this process.
+        os._exit(exit_code)
 
     def serve(self) -> None:
         """Answer the other ranks' watchdogs."""

@@ -225,7 +225,9 @@ def test_a_failed_write_leaves_the_older_ones(tmp_path, comm, monkeypatch):
 
 def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
     synced = []
-    monkeypatch.setattr(format, "sync", lambda path: synced.append(path.relative_to(tmp_path)))
+    monkeypatch.setattr(
+        "dpar.util.files.sync", lambda path: synced.append(path.relative_to(tmp_path))
+    )
     save_values(tmp_path, comm, [1])
     partial = Path("000001-step-1.partial")
     files = {partial / path.name for path in (tmp_path / "000001-step-1").iterdir()}

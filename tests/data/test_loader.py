@@ -31,6 +31,14 @@ def numbers(count):
     return TensorDataset(torch.arange(count))
 
 
+@suite.case(ranks=[1, 3])
+def steps_cut_a_batch_into_as_few_micro_batches_as_fit(comm):
+    steps = list(dpar.create_loader(numbers(12), comm, 7).steps(micro_batches=3))
+    own = [[batch[0][:samples]] for step in steps for batch, samples in step]
+    assert list(map(len, steps)) == [3, 2]
+    assert global_batches(comm, own) == [[0, 1, 2], [3, 4], [5, 6], [7, 8, 9], [10, 11]]
+
+
 @suite.case(ranks=[1, 2, 3, 4])
 def batches_are_cut_in_order_and_shared_evenly(comm):
     for samples, drop_last in [(11, False), (11, True), (1, False), (0, False), (10, False)]:

@@ -34,11 +34,16 @@ def crash_a_kernel():
     stuck_in_user_code()
 
 
+def exit_from_a_with_block():
+    with comm:
+        sys.exit(3)
+
+
 FAULTS = {
     "raise": lambda: int("not a number"),
     "exit": lambda: sys.exit(3),
     "exit-zero": sys.exit,
-    "exit-unawaited": lambda: sys.exit(3),
+    "exit-unawaited": exit_from_a_with_block,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "hard-exit": lambda: os._exit(0),
     "stall": stuck_in_user_code,
@@ -64,6 +69,8 @@ comm = dpar.create_communicator(
 )
 ones = sys.modules["cupy"].zeros if backend == "nccl" else np.ones
 
+with suppress(SystemExit), comm:
+    sys.exit(1)  # Caught, so it must not count.
 for step in range(10):
     if step == 3 and fault == "all-raise":
         raise KeyError("on every rank")
@@ -76,10 +83,8 @@ for step in range(10):
         stuck_in_user_code()
     comm.allreduce(ones(4))
 
-with suppress(SystemExit):
-    sys.exit(1)  # Caught, so it must not count.
 if fault == "rank-0-goes-on" and comm.rank == 0:
-    time.sleep(timeout + 1)
+    time.sleep(timeout + 2)
     print("finished alone")
 if fault == "finalize":
     from mpi4py import MPI

@@ -113,7 +113,9 @@ def test_the_program_may_finalize_mpi_itself(mpi):
 
 
 def test_rank_0_may_go_on_alone_past_the_timeout():
-    assert "finished alone" in run("rank-0-goes-on", timeout=5).succeeded().stdout
+    result = run("rank-0-goes-on", timeout=5).succeeded()
+    assert "finished alone" in result.stdout
+    assert len(re.findall(r"warning: rank [12] on .* exited 5 s ago", result.stderr)) == 1
 
 
 @pytest.mark.parametrize("backend", ["shm", "mpi"])

@@ -3,6 +3,7 @@
 from tests.nn.cases import (
     batch_norm,
     batches,
+    closing,
     conversion,
     double_buffering,
     loading,
@@ -13,6 +14,7 @@ from tests.nn.cases import (
     pitfalls,
     replicas,
     sharding,
+    specification,
     streams,
     wire_dtype,
 )
@@ -21,7 +23,7 @@ from tests.support.oracle import suite_of
 suite = suite_of(
     __file__,
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
-    *(sharding, wire_dtype, overlap, double_buffering, streams),
+    *(sharding, wire_dtype, overlap, double_buffering, streams, specification, closing),
 )
 
 test_case, test_case_on_gpu = suite.tests()

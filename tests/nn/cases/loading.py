@@ -31,6 +31,30 @@ def training_on_a_loader_equals_plain_pytorch(comm):
     oracle.assert_exact(comm, program)
 
 
+@topic.case(**oracle.EVERYWHERE)
+def a_borrowed_sample_counts_for_nothing(comm):
+    """The loop in docs/api.md. The last batch has two samples."""
+
+    def program(job):
+        x, y = torch.randn(10, 4, dtype=torch.float64), torch.randint(3, (10,))
+        model = job.place(normed_mlp())
+        optimizer = job.wrap(sgd(model), model)
+        pairs = zip(x.to(job.device).split(4), y.to(job.device).split(4), strict=True)
+        steps = [[(pair, len(pair[1]))] for pair in pairs]
+        if isinstance(job, Parallel):
+            steps = dpar.create_loader(TensorDataset(x, y), comm, 4).steps()
+        for [((inputs, labels), samples)] in steps:
+            assert len(labels) == max(1, samples)
+            optimizer.zero_grad()
+            with dpar.excluded_from_batchnorm(comm, samples == 0):
+                total = torch.nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
+            job.mean(total * (samples > 0), samples).backward()
+            optimizer.step()
+        return model
+
+    oracle.assert_exact(comm, program)
+
+
 def train_on(comm, loader, before_backward=lambda: None):
     job = Parallel(comm)
     model = job.place(mlp(), torch.float32)

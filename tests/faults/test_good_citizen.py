@@ -1,0 +1,113 @@
+"""dpar lives in someone else's process, beside their hooks, test runners and child processes."""
+
+import sys
+
+import pytest
+
+from tests.faults.test_faults import both_mpis, the_message
+from tests.support import launch
+
+START = 'import os, sys, subprocess, dpar\ncomm = dpar.create_communicator(device="cpu")\n'
+
+
+def run(program, *arguments, **options):
+    return launch.run(2, "-c", program, *arguments, timeout=90, **options)
+
+
+def test_no_function_of_os_or_sys_is_replaced():
+    program = """
+import os, sys
+def functions():
+    return {(m, k): v for m in (os, sys) for k, v in vars(m).items() if callable(v)}
+before = functions()
+import dpar
+assert functions() == before
+dpar.create_communicator(device="cpu")
+assert [key for key in before if functions()[key] != before[key]] == [(sys, "excepthook")]
+"""
+    run(program).succeeded()
+
+
+@pytest.mark.parametrize("body", ["pass", 'dpar.create_communicator(device="cpu")'])
+def test_a_pytest_run_with_an_expected_failure_succeeds(tmp_path, body):
+    test = f"import dpar, pytest\n@pytest.mark.xfail\ndef test():\n    {body}\n    assert False\n"
+    (tmp_path / "test_it.py").write_text(test)
+    options = {"cwd": tmp_path, "env": {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}}
+    result = launch.run(2, "-m", "pytest", "-p", "no:cacheprovider", **options).succeeded()
+    assert result.stdout.count("1 xfailed") == 2
+    assert "dpar:" not in result.stderr
+
+
+@both_mpis
+def test_a_ranks_children_cannot_end_the_job(mpi):
+    program = """
+import os, sys, dpar
+def child(code):
+    return os.waitstatus_to_exitcode(os.system(f"{sys.executable} -c 'import dpar; {code}'"))
+assert child("1 / 0") == 1
+comm = dpar.create_communicator(device="cpu")
+if comm.rank == 0:
+    assert child("1 / 0") == 1
+    assert child("exit(dpar.create_communicator().size + 4)") == 5
+    assert child("dpar.create_communicator(); 1 / 0") == 1
+comm.barrier()
+"""
+    assert "dpar:" not in run(program, mpi=mpi, env={"CUDA_VISIBLE_DEVICES": ""}).succeeded().stderr
+
+
+def test_a_rank_may_start_a_job_of_its_own():
+    inner = START + "assert comm.size == 2"
+    program = START + "comm.rank or subprocess.run(sys.argv[1:], check=True)"
+    run(program, *launch.launcher(2)[0], sys.executable, "-c", inner).succeeded()
+
+
+FAILS_EARLY = """
+import os, sys, dpar
+os.environ["PMI_RANK"] == "1" and sys.exit(3)
+dpar.create_communicator()
+"""
+
+
+def test_a_failure_before_start_up_gets_out_of_a_shell_script(tmp_path):
+    (script := tmp_path / "run.sh").write_text('"$@"\ncode=$?\nexit $code\n')
+    words = launch.launcher(2)[0]
+    result = launch.run(None, "-c", FAILS_EARLY, prefix=[*words, "sh", script], timeout=90)
+    assert "failed before start-up" in the_message(result)
+    assert result.code == 3
+
+
+def test_a_failure_before_start_up_gets_out_of_a_host_with_no_other_rank():
+    hosts = ["-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2"]
+    result = launch.run(None, "-c", FAILS_EARLY, prefix=launch.launcher(2)[0] + hosts, timeout=90)
+    assert "failed before start-up" in the_message(result)
+
+
+def test_a_shell_script_may_get_over_a_failed_program(tmp_path):
+    (script := tmp_path / "run.sh").write_text('"$1" -c "import dpar; exit(3)"\n"$@"\n')
+    result = launch.run(None, "-c", START, prefix=[*launch.launcher(2)[0], "sh", script])
+    assert "dpar:" not in result.succeeded().stderr
+
+
+HOOKS = {
+    "buffers stderr, as torch.distributed's does": """
+import contextlib, io
+def hook(*error, previous=sys.excepthook):
+    with contextlib.redirect_stderr(io.StringIO()) as text:
+        previous(*error)
+    sys.stderr.write(text.getvalue())
+sys.excepthook = hook
+""",
+    "swallows the error": "sys.excepthook = lambda *error: None\n",
+    "closes the streams": "sys.stdout.close(); sys.stderr.close()\n",
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_the_cause_is_printed_whatever_another_library_does(hook):
+    program = START + HOOKS[hook] + "comm.rank and {}['planted' + ' cause']\ncomm.barrier()"
+    assert "KeyError: 'planted cause'" in the_message(run(program))
+
+
+def test_a_rank_that_leaves_between_two_communicators_is_named():
+    program = START + "comm.close()\ncomm.rank or dpar.create_communicator()"
+    assert "rank 1 on" in the_message(run(program))
