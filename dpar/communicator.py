@@ -12,7 +12,7 @@ import numpy as np
 from dpar.comm import start
 from dpar.comm.arrays import Buffer, buffer_of, contiguous, copy_back, empty_like, is_tensor
 from dpar.comm.backends.base import OPERATIONS
-from dpar.comm.group import Group
+from dpar.comm.group import NO_SCOPE, Group
 from dpar.errors import JobError
 from dpar.exchange.bucket import Bucket, make_buckets
 from dpar.exchange.exchange import Exchange
@@ -147,7 +147,7 @@ class Communicator:
         buffer = buffer_of(dense)
         _check_operation(op, buffer)
         with self._group.guard, self._scope(dense, buffer):
-            self._check(f"allreduce ({op})", dense, buffer)
+            self._begin(f"allreduce ({op})", dense, buffer)
             self._group.backend_for(buffer.gpu).allreduce(buffer, op)
         copy_back(a, dense)
         return a
@@ -159,7 +159,7 @@ class Communicator:
         dense = contiguous(a, writable=self.rank != root)
         buffer = buffer_of(dense)
         with self._group.guard, self._scope(dense, buffer):
-            self._check(f"broadcast from rank {root}", dense, buffer)
+            self._begin(f"broadcast from rank {root}", dense, buffer)
             self._group.backend_for(buffer.gpu).broadcast(buffer, root)
         if self.rank != root:
             copy_back(a, dense)
@@ -171,7 +171,7 @@ class Communicator:
         dense = contiguous(a)
         buffer, result = buffer_of(dense), empty_like(dense, (self.size, *dense.shape))
         with self._group.guard, self._scope(dense, buffer):
-            self._check("allgather", dense, buffer)
+            self._begin("allgather", dense, buffer)
             self._group.backend_for(buffer.gpu).allgather(buffer, buffer_of(result))
         return result
 
@@ -188,7 +188,7 @@ class Communicator:
             )
         result = empty_like(dense, (dense.shape[0] // self.size, *dense.shape[1:]))
         with self._group.guard, self._scope(dense, buffer):
-            self._check(f"reduce_scatter ({op})", dense, buffer)
+            self._begin(f"reduce_scatter ({op})", dense, buffer)
             self._group.backend_for(buffer.gpu).reduce_scatter(buffer, buffer_of(result), op)
         return result
 
@@ -258,15 +258,16 @@ class Communicator:
         return self._group.waiter.communication_s
 
     def _scope(self, array: Any, buffer: Buffer) -> AbstractContextManager[None]:
-        on_gpu = buffer.gpu is not None
-        return self._group.scope(buffer.gpu, torch_stream=on_gpu and is_tensor(array))
+        if buffer.gpu is None:
+            return NO_SCOPE
+        return self._group.scope(buffer.gpu, torch_stream=is_tensor(array))
 
-    def _check(self, verb: str, array: Any, buffer: Buffer) -> None:
-        self._group.check(f"{verb} of {_describe(array.dtype, array.shape, buffer.gpu is None)}")
+    def _begin(self, verb: str, array: Any, buffer: Buffer) -> None:
+        self._group.begin(f"{verb} of {_describe(array.dtype, array.shape, buffer.gpu is None)}")
 
     def _check_layout(self, layout: list[str]) -> None:
         group, digest = self._group, zlib.crc32(";".join(layout).encode())
-        if len(set(group.check(f"mean_gradients of {len(layout)} arrays", digest))) > 1:
+        if len(set(group.begin(f"mean_gradients of {len(layout)} arrays", digest))) > 1:
             columns = zip(*group.allgather_object(layout), strict=True)
             index, texts = next(each for each in enumerate(columns) if len(set(each[1])) > 1)
             fix = "Pass the same list on every rank."

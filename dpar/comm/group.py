@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 # One rank is plain PyTorch, bit for bit. Tests and benchmarks on one GPU turn this off.
 ONE_RANK_IS_PLAIN = True
 
-_NO_SCOPE = nullcontext()
+NO_SCOPE = nullcontext()
 
 
 class EarlyBuckets(Protocol):
@@ -122,7 +122,7 @@ class Group:
     def close(self) -> None:
         """Collective."""
         with self.guard:
-            self.check("close")
+            self.begin("close")
             self._cleanup.close()
             self.guard.is_open = False
         self._shared.clear()
@@ -131,30 +131,37 @@ class Group:
     def check(self, collective: str, note: int = 0) -> list[int]:
         """Raise on all ranks unless all are about to do what `collective` describes.
 
-        A number can travel with the check at no cost: this returns each rank's `note`. A caller
-        that then moves data holds `guard` across both.
+        A number can travel with the check at no cost: this returns each rank's `note`.
         """
         with self.guard:
-            waiter, encoded = self.waiter, collective.encode(errors="replace")
-            waiter.collective = collective
-            waiter.sequence += 1
-            self.journal.record(waiter.sequence, collective, encoded)
+            return self.begin(collective, note)
 
-            early, digest = self._early_buckets, zlib.crc32(encoded)
-            started, caller = early.started if early else 0, self.guard.identify_caller()
-            headers = self.host.exchange((digest, caller, started, note))
-            digests, callers, starts, notes = zip(*headers, strict=True)
-            if digests.count(digest) != self.size:
-                raise self.mismatch(
-                    f"collective {waiter.sequence}",
-                    self._allgather_unchecked(collective),
-                    "Every rank must run the same collectives in the same order.",
-                )
-            if callers.count(caller) != self.size and len({*callers} - {threads.ANY_THREAD}) > 1:
-                self._check_threads(collective)
-            if early and max(starts) > started:
-                early.catch_up(max(starts))
-            return list(notes)
+    def begin(self, collective: str, note: int = 0) -> list[int]:
+        """As `check`, for a caller that holds `guard` because it will go on to move data."""
+        waiter, encoded = self.waiter, collective.encode("utf-8", "replace")
+        waiter.collective = collective
+        waiter.sequence += 1
+        self.journal.record(waiter.sequence, collective, encoded)
+
+        early = self._early_buckets
+        started = early.started if early else 0
+        mine = (zlib.crc32(encoded), self.guard.identify_caller(), started, note)
+        headers = self.host.exchange(mine)
+        if headers.count(mine) == self.size:
+            return [note] * self.size
+
+        digests, callers, starts, notes = zip(*headers, strict=True)
+        if len(set(digests)) > 1:
+            raise self.mismatch(
+                f"collective {waiter.sequence}",
+                self._allgather_unchecked(collective),
+                "Every rank must run the same collectives in the same order.",
+            )
+        if len(set(callers) - {threads.ANY_THREAD}) > 1:
+            self._check_threads(collective)
+        if early and max(starts) > started:
+            early.catch_up(max(starts))
+        return list(notes)
 
     def _check_threads(self, collective: str) -> None:
         everyone = self._allgather_unchecked(self.guard.describe())
@@ -194,7 +201,7 @@ class Group:
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b""
         with self.guard:
-            length = self.check(f"broadcast_object from rank {root}", len(data))[root]
+            length = self.begin(f"broadcast_object from rank {root}", len(data))[root]
             payload = np.frombuffer(data, BYTE) if self.rank == root else np.empty(length, BYTE)
             self.host.broadcast(buffer_of(payload), root)
         return value if self.rank == root else pickle.loads(payload.data)
@@ -202,7 +209,7 @@ class Group:
     def allgather_object(self, value: Any, label: str = "allgather_object") -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         with self.guard:
-            return self._allgather_pickles(data, max(self.check(label, len(data))))
+            return self._allgather_pickles(data, max(self.begin(label, len(data))))
 
     def _allgather_unchecked(self, value: Any) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -227,7 +234,7 @@ class Group:
 
     def scope(self, gpu: int | None, *, torch_stream: bool) -> AbstractContextManager[None]:
         """Where to call kernels and back ends for memory on `gpu`, which is None for the host."""
-        return _NO_SCOPE if gpu is None else self.gpu_at(gpu).scope(torch_stream=torch_stream)
+        return NO_SCOPE if gpu is None else self.gpu_at(gpu).scope(torch_stream=torch_stream)
 
     def backend_for(self, gpu: int | None) -> Backend:
         """The back end that moves memory on `gpu`, which is None for the host."""

@@ -9,7 +9,6 @@ import re
 import threading
 import zlib
 from collections.abc import Sequence
-from functools import lru_cache
 
 from dpar.errors import JobError
 
@@ -23,6 +22,7 @@ class ThreadGuard:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._callers: set[str] = set()
+        self._this_thread = threading.local()
         self.is_open = True
 
     def __enter__(self) -> None:
@@ -37,9 +37,12 @@ class ThreadGuard:
 
     def identify_caller(self) -> int:
         """A number for the calling thread, which its twin on another rank gets too."""
-        role, number = _role(threading.current_thread().name)
-        self._callers.add(role)
-        return number
+        try:
+            return self._this_thread.number
+        except AttributeError:
+            role, self._this_thread.number = _role(threading.current_thread().name)
+            self._callers.add(role)
+            return self._this_thread.number
 
     def describe(self) -> tuple[str, set[str]]:
         """The calling thread's role, and those of all threads that run or have called."""
@@ -56,7 +59,6 @@ def have_crossed(descriptions: Sequence[tuple[str, set[str]]]) -> bool:
     return len(callers) > 1 and all(callers <= known for _, known in descriptions)
 
 
-@lru_cache(maxsize=256)
 def _role(name: str) -> tuple[str, int]:
     if name.startswith("Dummy-"):  # One of autograd's, working for whoever called backward().
         return "", ANY_THREAD

@@ -36,9 +36,9 @@ class Communicating:
 def sum_over_ranks(
     group: Group, label: str, mine: Vector, note: int = 0
 ) -> tuple[list[int], Vector]:
-    """`group.check`'s notes, and the sum of a contiguous vector, which it may overwrite."""
+    """`group.begin`'s notes, and the sum of a contiguous vector, which it may overwrite."""
     with Communicating(group, label):
-        notes, rows = _check_with(group, label, mine, note)
+        notes, rows = _begin_with(group, label, mine, note)
         if rows is not None:
             with np.errstate(all="ignore"):
                 return notes, rows.sum(0)
@@ -51,28 +51,28 @@ def sum_over_ranks(
 def stack_over_ranks(
     group: Group, label: str, mine: Vector, note: int = 0
 ) -> tuple[list[int], Vector]:
-    """`group.check`'s notes, and every rank's contiguous vector."""
+    """`group.begin`'s notes, and every rank's contiguous vector."""
     with Communicating(group, label):
-        notes, rows = _check_with(group, label, mine, note)
+        notes, rows = _begin_with(group, label, mine, note)
         return notes, gather_rows(group, mine) if rows is None else rows
 
 
 def gather_rows(group: Group, mine: Vector) -> Vector:
-    """Stack a contiguous vector over the ranks. The caller has called `group.check`."""
+    """Stack a contiguous vector over the ranks. The caller has called `group.begin`."""
     buffer, rows = buffer_of(mine), empty_like(mine, (group.size, *mine.shape))
     with group.scope(buffer.gpu, torch_stream=True):
         group.backend_for(buffer.gpu).allgather(buffer, buffer_of(rows))
     return rows
 
 
-def _check_with(
+def _begin_with(
     group: Group, label: str, mine: Vector, note: int
 ) -> tuple[list[int], np.ndarray | None]:
     """In shared memory a small array travels with the check, which saves a barrier."""
     shm = group.shm
     if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):
-        return group.check(label, note), shm.posted(mine)
-    return group.check(label, note), None
+        return group.begin(label, note), shm.posted(mine)
+    return group.begin(label, note), None
 
 
 class SumOverRanks(torch.autograd.Function):

@@ -156,7 +156,7 @@ class Sharding:
         key: list[object] = [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in updated]
         if key != self._gathers_key:
             self._gathers[:], self._gathers_key = self._plan_gathers(updated), key
-        self._ranks.check(f"gathering {len(updated)} updated parameters")
+        self._ranks.begin(f"gathering {len(updated)} updated parameters")
         for gather in self._gathers:
             gather.run()
 

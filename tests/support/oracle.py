@@ -198,13 +198,13 @@ def exact(program):
 @contextmanager
 def collectives_of(comm):
     """Yields a list that collects the label of each collective."""
-    labels, check = [], comm._group.check
+    labels, begin = [], comm._group.begin
 
     def record(label, note=0):
         labels.append(label)
-        return check(label, note)
+        return begin(label, note)
 
-    with mock.patch.object(comm._group, "check", record):
+    with mock.patch.object(comm._group, "begin", record):
         yield labels
 
 

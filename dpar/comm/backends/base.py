@@ -1,5 +1,6 @@
 """What a back end supplies, and the arithmetic that the host back ends share."""
 
+import struct
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -15,10 +16,11 @@ OPERATIONS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-HALF_DTYPES = DTYPES[:2]
+HALF_DTYPES = frozenset(DTYPES[:2])
 
-# What `Group.check` swaps.
+# What `Group.begin` swaps.
 Header = tuple[int, int, int, int]
+HEADER = struct.Struct("4q")
 
 
 class Backend(Protocol):
@@ -53,5 +55,5 @@ def reduce_rows(rows: np.ndarray | Sequence[np.ndarray], op: str, out: np.ndarra
             out[:] = rows[0]
         else:
             operation(rows[0], rows[1], out=out)
-            for row in rows[2:]:
-                operation(out, row, out=out)
+            for index in range(2, len(rows)):
+                operation(out, rows[index], out=out)

@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 from dpar.comm.arrays import BYTE, Buffer
-from dpar.comm.backends.base import Header, reduce_rows
+from dpar.comm.backends.base import HEADER, Header, reduce_rows
 from dpar.faults.waiter import Wait
 
 # MPI 3 counts in 32 bits, and libraries allocate scratch space as large as a message.
@@ -23,9 +23,9 @@ class MpiBackend:
         self._scratch = np.empty(0, BYTE)
 
     def exchange(self, header: Header) -> list[Header]:
-        mine, headers = np.array(header, np.int64), np.empty((self._size, len(header)), np.int64)
-        self._wait(self._comm.Iallgather(mine, headers).Test)
-        return [(a, b, c, d) for a, b, c, d in headers.tolist()]
+        headers = bytearray(HEADER.size * self._size)
+        self._wait(self._comm.Iallgather(HEADER.pack(*header), headers).Test)
+        return list(HEADER.iter_unpack(headers))
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
         # MPI has no portable 16-bit floats, and its max and min treat NaN differently on each rank.

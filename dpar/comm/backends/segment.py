@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from mpi4py import MPI
 
-from dpar.comm.backends.base import Header
+from dpar.comm.backends.base import HEADER, Header
 from dpar.faults.waiter import Wait
 from dpar.kernels.cpu import WINDOW_BYTES
 
@@ -31,8 +31,11 @@ class Segment:
         self._wait = wait
         self._passed = 0
         control_bytes = 8 * _CONTROL_WORDS * size
-        self._control = memoryview(memory)[:control_bytes].cast("q")
-        self._counters = self._control[::_CONTROL_WORDS]
+        self._memory = memory
+        self._counters = memoryview(memory)[:control_bytes].cast("q")[::_CONTROL_WORDS]
+        self._header_starts = [
+            range(first, control_bytes, 8 * _CONTROL_WORDS) for first in (8, 8 + HEADER.size)
+        ]
         self._slots = np.frombuffer(memory, np.uint8, offset=control_bytes).reshape(2, size, -1)
         self._typed: dict[np.dtype, list[np.ndarray]] = {}
         self._fence = threading.Lock()
@@ -56,12 +59,10 @@ class Segment:
         self._fence.acquire()
 
     def exchange(self, header: Header) -> list[Header]:
-        control, first = self._control, 1 + 4 * (self._passed % 2)
-        at = first + self.rank * _CONTROL_WORDS
-        control[at], control[at + 1], control[at + 2], control[at + 3] = header
+        starts = self._header_starts[self._passed % 2]
+        HEADER.pack_into(self._memory, starts[self.rank], *header)
         self.barrier()
-        starts = range(first, len(control), _CONTROL_WORDS)
-        return [(control[at], control[at + 1], control[at + 2], control[at + 3]) for at in starts]
+        return [HEADER.unpack_from(self._memory, start) for start in starts]
 
     def _all_arrived(self) -> bool:
         return min(self._counters) >= self._passed

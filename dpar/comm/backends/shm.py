@@ -1,6 +1,6 @@
 """Collectives inside one host, streamed through shared memory in cache-sized pieces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -136,6 +136,6 @@ class ShmBackend:
         segment.barrier()
 
 
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
     step = SLOT_BYTES // array.itemsize
-    return (array[start : start + step] for start in range(0, len(array), step))
+    return [array[start : start + step] for start in range(0, len(array), step)]

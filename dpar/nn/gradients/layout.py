@@ -45,7 +45,7 @@ class Layout:
         message = flags + bytes([is_late])
         # The ranks nearly always agree, and a digest of that travels with the check.
         digest = int.from_bytes(hashlib.blake2b(message, digest_size=7).digest())
-        if len(set(self._group.check(label, digest))) == 1:
+        if len(set(self._group.begin(label, digest))) == 1:
             return Agreement(flags, True, is_late)
         bits = np.unpackbits(np.frombuffer(message, np.uint8))
         self._group.host.allreduce(buffer_of(bits), "max")
@@ -60,7 +60,7 @@ class Layout:
         parameters = [each.parameter() for each in self.tracked]
         # Garbage collection and requires_grad are local matters, so the ranks vote.
         votes = np.array([(p is None, p is not None and p.requires_grad) for p in parameters])
-        self._group.check("laying out the buckets")
+        self._group.begin("laying out the buckets")
         self._group.host.allreduce(buffer_of(votes), "max")
 
         kept: list[Tracked] = []
