@@ -116,8 +116,8 @@ class Communicator:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Close, unless the block ends in an error that the other ranks may not share."""
-        if error is None or getattr(error, "on_every_rank", False):
+        """Close, unless the block ends in an exception: the other ranks may then be anywhere."""
+        if error is None:
             self.close()
         elif isinstance(error, SystemExit) and self.size > 1:
             from dpar.faults.supervisor import supervisor
@@ -129,7 +129,7 @@ class Communicator:
         """Free the MPI and NCCL communicators, threads and memory. Collective the first time.
 
         Communicators from `split` stay open. Optimizers that were wrapped with this one can no
-        longer step, and their parameters' gradients are local again.
+        longer average gradients, and their parameters get plain local ones again.
         """
         if self._group.guard.is_open:
             self._group.close()

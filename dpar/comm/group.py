@@ -145,7 +145,7 @@ class Group:
 
         early = self._early_buckets
         started = early.started if early else 0
-        mine = (zlib.crc32(encoded), self.guard.identify_caller(), started, note)
+        mine = (zlib.crc32(encoded), self.guard.caller_checksum(), started, note)
         headers = self.host.exchange(mine)
         if headers.count(mine) == self.size:
             return [note] * self.size
@@ -157,16 +157,16 @@ class Group:
                 self._allgather_unchecked(collective),
                 "Every rank must run the same collectives in the same order.",
             )
-        if len(set(callers) - {threads.ANY_THREAD}) > 1:
+        if len(set(callers) - {threads.AUTOGRAD_THREAD}) > 1:
             self._check_threads(collective)
         if early and max(starts) > started:
             early.catch_up(max(starts))
         return list(notes)
 
     def _check_threads(self, collective: str) -> None:
-        everyone = self._allgather_unchecked(self.guard.describe())
+        everyone = self._allgather_unchecked(self.guard.caller())
         if threads.have_crossed(everyone):
-            callers = [caller for caller, _ in everyone]
+            callers = [caller.name for caller in everyone]
             fix = f"Two threads are using one communicator. {threads.FIX}"
             raise self.mismatch(f"the thread that runs {collective}", callers, fix)
 

@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-# Open groups of all the ranks. The last is dpar's own, for when the program has closed its.
-_worlds: list[Group] = []
+# Where the ranks meet before they make another group of them all: in the oldest such group that is
+# open, or else in a spare one that never closes.
+_open_worlds: list[Group] = []
+_spare_world: Group | None = None
 
 
 def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory: bool) -> Group:
     """A group of the ranks of `mpi_comm`, or of all ranks. Collective."""
-    if mpi_comm is None and _worlds:
+    global _spare_world
+    if mpi_comm is None and _spare_world is not None:
         # MPI's own set-up calls can neither sleep nor tell which rank is missing.
-        _worlds[-1].waiter.timeout_s = timeout_s
-        _worlds[0].check("create_communicator")
+        _spare_world.waiter.timeout_s = timeout_s
+        (_open_worlds[0] if _open_worlds else _spare_world).check("create_communicator")
     with start_up.deadline(timeout_s):
         mpi = _start_mpi() if mpi_comm is None else mpi_comm
         if mpi is not None:
@@ -36,10 +39,9 @@ def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory
             return Group(None, timeout_s, shared_memory=shared_memory)
         group = _new_group(mpi.Dup, timeout_s, shared_memory)
         if mpi_comm is None:
-            if not _worlds:
-                _worlds.append(_new_group(mpi.Dup, timeout_s, shared_memory=False))
-            _worlds.insert(-1, group)
-            group.on_close(lambda: _worlds.remove(group))
+            _spare_world = _spare_world or _new_group(mpi.Dup, timeout_s, shared_memory=False)
+            _open_worlds.append(group)
+            group.on_close(lambda: _open_worlds.remove(group))
         return group
 
 

@@ -9,11 +9,20 @@ import re
 import threading
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dpar.errors import JobError
 
 FIX = "Make all its calls from one thread, or give each thread a communicator from comm.split(0)."
-ANY_THREAD = 0
+AUTOGRAD_THREAD = 0  # It works for whoever called backward(), so it may meet any other.
+
+
+class Caller(NamedTuple):
+    """The thread that is calling on one rank."""
+
+    name: str  # Empty for one of autograd's.
+    known_roles: set[str]  # Of the rank's threads that are running or have called.
+    has_seen_a_clash: bool
 
 
 class ThreadGuard:
@@ -21,7 +30,8 @@ class ThreadGuard:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._callers: set[str] = set()
+        self._roles: set[str] = set()
+        self._has_seen_a_clash = False
         self._this_thread = threading.local()
         self.is_open = True
 
@@ -29,38 +39,46 @@ class ThreadGuard:
         if not self.is_open:
             raise JobError("this communicator is closed. Create another, or close it later.")
         if not self._lock.acquire(blocking=False):
-            self.identify_caller()
+            self._has_seen_a_clash = True
             raise JobError(f"two threads are using one communicator at once. {FIX}")
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
-    def identify_caller(self) -> int:
-        """A number for the calling thread, which its twin on another rank gets too."""
+    def caller_checksum(self) -> int:
+        """A number for the calling thread's name. Only if the ranks' differ is `caller` needed."""
         try:
-            return self._this_thread.number
+            return self._this_thread.checksum
         except AttributeError:
-            role, self._this_thread.number = _role(threading.current_thread().name)
-            self._callers.add(role)
-            return self._this_thread.number
+            name = _name_of_this_thread()
+            self._roles.add(_role(name))
+            self._this_thread.checksum = (
+                zlib.crc32(ascii(name).encode()) if name else AUTOGRAD_THREAD
+            )
+            return self._this_thread.checksum
 
-    def describe(self) -> tuple[str, set[str]]:
-        """The calling thread's role, and those of all threads that run or have called."""
-        running = {_role(thread.name)[0] for thread in threading.enumerate()}
-        return _role(threading.current_thread().name)[0], running | self._callers
+    def caller(self) -> Caller:
+        running = {_role(thread.name) for thread in threading.enumerate()}
+        return Caller(_name_of_this_thread(), running | self._roles, self._has_seen_a_clash)
 
 
-def have_crossed(descriptions: Sequence[tuple[str, set[str]]]) -> bool:
-    """Whether the ranks' callers differ though every rank has them all.
+def have_crossed(callers: Sequence[Caller]) -> bool:
+    """Whether threads of different names, one from each rank, have met by mistake.
 
-    A thread that only one rank has, such as a server's, may rightly meet the others' main thread.
+    They may rightly meet if they are workers of one pool, or if one, such as a server's, exists on
+    only some ranks. That is no longer believed once a rank has seen two threads clash.
     """
-    callers = {caller for caller, _ in descriptions if caller}
-    return len(callers) > 1 and all(callers <= known for _, known in descriptions)
+    if any(caller.has_seen_a_clash for caller in callers):
+        return True
+    roles = {_role(caller.name) for caller in callers if caller.name}
+    return len(roles) > 1 and all(roles <= caller.known_roles for caller in callers)
 
 
-def _role(name: str) -> tuple[str, int]:
-    if name.startswith("Dummy-"):  # One of autograd's, working for whoever called backward().
-        return "", ANY_THREAD
-    role = re.sub(r"_\d+$", "", name)  # A pool gives a task to any of its workers.
-    return role, zlib.crc32(role.encode(errors="replace"))
+def _name_of_this_thread() -> str:
+    name = threading.current_thread().name
+    return "" if name.startswith("Dummy-") else name  # Python's word for a thread from C++.
+
+
+def _role(name: str) -> str:
+    """The name without the counters that Python adds, as in "Thread-3 (log)" and "asyncio_0"."""
+    return re.sub(r"(?<=^Thread)-\d+|(?<=Executor)-\d+|_\d+$", "", name)

@@ -40,6 +40,7 @@ class Bucket:
         # Dividing before the sum, rather than after it, keeps the sum in range.
         self.scale = 1 / group.size
         self._flat: Buffer | None = None
+        self._owner: object = None  # Keeps `_flat` allocated.
 
     def scope(self) -> AbstractContextManager[None]:
         """Where to call `pack` and `unpack`."""

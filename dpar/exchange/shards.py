@@ -29,6 +29,7 @@ class ShardGather:
         ]
         self._longest = max(kernels.table.flat_elements for kernels in self._kernels)
         self._flat: Buffer | None = None
+        self._owner: object = None  # Keeps `_flat` allocated.
 
     def run(self) -> None:
         """Overwrite this process's copy of every other rank's shard with that rank's."""

@@ -27,7 +27,13 @@ _LAUNCHERS = (
 )
 _LAUNCHERS_WITHOUT_SIZE = ("PMI_ID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
 _PARENTS_OF_RANKS = ("hydra", "mpiexec", "mpirun", "prte", "orte", "slurmstepd", "pals", "apinit")
-_RANK_PID = "DPAR_RANK_PID"
+# Together, these tell one job's rank from another's.
+_IDENTITY = (
+    *(size for _, size, _ in _LAUNCHERS),
+    *_LAUNCHERS_WITHOUT_SIZE,
+    *("PMI_FD", "PMIX_NAMESPACE", "SLURM_STEP_ID", "PALS_APID"),
+)
+_MARK = "DPAR_TAKEN_RANK"
 
 
 def detect_launch() -> Launch | None:
@@ -44,20 +50,24 @@ def detect_launch() -> Launch | None:
 
 def mark_as_rank() -> None:
     """Tell the programs that this rank will run, which inherit its variables, that it is taken."""
-    os.environ[_RANK_PID] = str(os.getpid())
+    os.environ[_MARK] = f"{os.getpid()}:{_identity()}"
 
 
 def was_started_by_a_rank() -> bool:
     """Whether this process descends from a rank, with no other launcher between the two."""
-    rank = int(os.environ.get(_RANK_PID, os.getpid()))
-    if rank == os.getpid():
+    rank, _, identity = os.environ.get(_MARK, "").partition(":")
+    if identity != _identity() or rank == str(os.getpid()):
         return False
     for pid, name in ancestors():
-        if pid == rank:
+        if str(pid) == rank:
             return True
         if name.startswith(_PARENTS_OF_RANKS):
             return False
     return True  # Its parent has ended, and left it to init.
+
+
+def _identity() -> str:
+    return ",".join(os.environ.get(name, "") for name in _IDENTITY)
 
 
 def mpi_is_running() -> bool:

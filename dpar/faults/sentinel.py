@@ -13,8 +13,8 @@ import time
 from contextlib import suppress
 
 _USAGE_ERROR = 2
-# How long a shell script around a failed program may take to end too.
-_WRAPPER_S = 2
+# Places in the list that `_stat` returns.
+_STATE, _WAIT_STATUS = 0, 49
 
 
 def watch_deadline(rank: str, delay_s: str, message: str) -> None:
@@ -29,17 +29,15 @@ def watch_deadline(rank: str, delay_s: str, message: str) -> None:
 def watch_exit(rank: str, hydra: str, message: str) -> None:
     """Read an exit code from the pipe. If it is a failure and `rank` ends with it, end the job."""
     code = int.from_bytes(os.read(sys.stdin.fileno(), 1))
-    give_up_at = time.monotonic() + _WRAPPER_S
-    while code and time.monotonic() < give_up_at:
-        if _stat(int(rank))[:1] in ([], ["Z"]):
-            # Hydra hangs up once MPI is finalised: a later program of the script has run the job.
-            if select.select([int(hydra)], [], [], 0)[0]:
-                return
+    # A shell script may outlive its failed program, and run another. If Hydra has anything to say,
+    # that one has started MPI.
+    while code and not select.select([int(hydra)], [], [], 0.05)[0]:
+        fields = _stat(int(rank))
+        if not fields or fields[_STATE] == "Z":
             if message and code != _USAGE_ERROR:
                 _say(message)
             _abort(int(hydra), code)
             return
-        time.sleep(0.01)
 
 
 def watch_ranks(record_format: str, *ranks: str) -> None:
@@ -56,7 +54,7 @@ def watch_ranks(record_format: str, *ranks: str) -> None:
     for lifeline in by_lifeline:
         poller.register(lifeline, select.EPOLLIN)
     pid, journal, hydra = by_lifeline[poller.poll()[0][0]]
-    wait_status = _stat(pid)[49:50]
+    wait_status = int(fields[_WAIT_STATUS]) if (fields := _stat(pid)) else 0
 
     record = struct.Struct(record_format)
     records = {
@@ -72,9 +70,10 @@ def watch_ranks(record_format: str, *ranks: str) -> None:
         "A signal, a crash, os._exit or the out-of-memory killer ended it: see the launcher's "
         "report and dmesg."
     )
-    # After `os._exit(0)` Hydra kills the other ranks, and then exits with 0 itself.
-    if hydra and wait_status in ([], ["0"]):
-        _abort(hydra[0], 1)
+    # Hydra reports a signal itself. After `os._exit(0)` it would exit with 0, and since this
+    # process holds the rank's connection open, it may overlook other exits altogether.
+    if hydra and not os.WIFSIGNALED(wait_status):
+        _abort(hydra[0], os.WEXITSTATUS(wait_status) or 1)
 
 
 def _stat(pid: int) -> list[str]:

@@ -73,12 +73,19 @@ def _pass_on_exit_code(importer: int) -> None:
     with suppress(AttributeError, OSError):
         sentinel = start_sentinel("watch_exit", rank, hydra, message, keep=[hydra])
         assert sentinel.stdin is not None
-        # Python does not tell its exit handlers the exit code, but the C library tells its own:
-        # it will call fputc(code, pipe), which sends the code to the sentinel.
-        libc = ctypes.CDLL(None)
-        libc.fdopen.restype = ctypes.c_void_p
-        pipe = libc.fdopen(os.dup(sentinel.stdin.fileno()), b"w")
-        libc.on_exit(libc.fputc, ctypes.c_void_p(pipe))
+        _write_exit_code_to(sentinel.stdin.fileno())
+
+
+def _write_exit_code_to(descriptor: int) -> None:
+    """Have the exit code written as one byte, after Python has shut down.
+
+    Python does not tell its exit handlers the code. The C library does: `on_exit(f, x)` calls
+    `f(code, x)` at the very end, and `fputc(byte, file)` is a function of just that shape.
+    """
+    libc = ctypes.CDLL(None)
+    libc.fdopen.restype = ctypes.c_void_p
+    file = ctypes.c_void_p(libc.fdopen(os.dup(descriptor), b"w"))
+    libc.on_exit(libc.fputc, file)
 
 
 def _process_that_hydra_started() -> int | None:

@@ -45,16 +45,16 @@ def a_closed_communicator_refuses_every_collective(comm):
 
 
 @suite.case(ranks=[2, 3], gpu=False)
-def an_error_closes_it_only_if_every_rank_has_it(comm):
+def an_error_leaves_the_block_without_waiting_for_the_others(comm):
     def fail():
         raise dpar.InputError("bad file")
 
-    with pytest.raises(KeyError), comm.split(0) as own:
-        raise KeyError
-    with pytest.raises(dpar.InputError, match=r"rank 0 on .*: bad file"), own:
+    own, alone = comm.split(0), comm.split(comm.rank)
+    if comm.rank == 0:  # The error is on every rank of `alone`, but not of `own`.
+        with pytest.raises(dpar.InputError), own:
+            alone.on_rank_0("reading", fail)
+    with own, alone, pytest.raises(dpar.InputError, match=r"rank 0 on .*: bad file"):
         own.on_rank_0("reading", fail)
-    with pytest.raises(dpar.JobError, match="closed"):
-        own.barrier()
 
 
 @suite.case(ranks=[2, 3], gpu=False)
@@ -70,17 +70,19 @@ def a_second_thread_is_refused_at_once(comm):
         if comm.rank != 0:
             result = in_a_thread(lambda: own.allreduce(np.ones(1)), "first")
         assert result() == comm.size
+        # Now that threads are known to clash, even a pool's must pair up by name.
+        assert isinstance(in_a_thread(own.barrier, f"pool_{comm.rank}")(), dpar.MismatchError)
 
 
-@suite.case(ranks=[2, 3], gpu=False)
-def one_ranks_logger_cannot_meet_anothers_loop(comm):
+@suite.case(ranks=[2, 3], gpu=False, each=["logger", "Thread-{rank} (log)"])
+def one_ranks_logger_cannot_meet_anothers_loop(comm, name):
     """Neither rank has two threads inside at once, and the calls look alike."""
     with comm.split(0) as own:
-        in_a_thread(own.barrier, "logger")()
-        array = np.ones(1)
-        with pytest.raises(dpar.MismatchError, match=r"the thread .*\n.*: logger\n.*: MainThread"):
+        array, name = np.ones(1), name.format(rank=comm.rank)
+        in_a_thread(own.barrier, name)()
+        with pytest.raises(dpar.MismatchError, match=r"the thread .*\n.*: .*log.*\n.*: MainThread"):
             if comm.rank == 0:
-                raise in_a_thread(lambda: own.allreduce(array), "logger")()
+                raise in_a_thread(lambda: own.allreduce(array), name)()
             own.allreduce(array)
         assert array == 1
 
@@ -94,8 +96,9 @@ def threads_may_take_turns(comm):
 
         assert in_a_thread(add, "trainer")() == comm.size
         assert (in_a_thread(add, "server")() if comm.rank == 0 else add()) == comm.size
-        for turn in range(2):  # A pool's workers may differ between the ranks.
-            assert in_a_thread(add, f"pool_{(comm.rank + turn) % 2}")() == comm.size
+        for name in ("pool_{}", "Thread-{} (worker)"):  # Its workers may differ between the ranks.
+            for turn in range(2):
+                assert in_a_thread(add, name.format((comm.rank + turn) % 2))() == comm.size
 
 
 @suite.case(ranks=[2], gpu=False)

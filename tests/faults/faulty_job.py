@@ -46,6 +46,7 @@ FAULTS = {
     "exit-unawaited": exit_from_a_with_block,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "hard-exit": lambda: os._exit(0),
+    "hard-exit-7": lambda: os._exit(7),
     "stall": stuck_in_user_code,
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hold-gil": lambda: ctypes.PyDLL(None).sleep(600),

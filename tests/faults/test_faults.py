@@ -64,6 +64,11 @@ def test_rarer_faults_are_named_too(fault, pattern):
     assert re.search(pattern, the_message(run(fault)))
 
 
+@pytest.mark.parametrize("attempt", range(3))  # Left to itself, MPICH misses about half of these.
+def test_a_hard_exit_with_an_error_code_ends_the_job(attempt):
+    assert re.search(rf"{RANK_1} was killed", the_message(run("hard-exit-7")))
+
+
 @both_mpis
 def test_a_stall_is_warned_of_and_then_shown(mpi):
     result = run("stall", mpi, timeout=6)

@@ -1,9 +1,11 @@
 """dpar lives in someone else's process, beside their hooks, test runners and child processes."""
 
+import os
 import sys
 
 import pytest
 
+from dpar.faults import launcher
 from tests.faults.test_faults import both_mpis, the_message
 from tests.support import launch
 
@@ -61,6 +63,16 @@ def test_a_rank_may_start_a_job_of_its_own():
     run(program, *launch.launcher(2)[0], sys.executable, "-c", inner).succeeded()
 
 
+def test_a_rank_of_an_inner_job_is_a_rank_even_if_its_launcher_cannot_be_seen(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PMI_SIZE": "2", "PMI_RANK": "0"})
+    launcher.mark_as_rank()
+    monkeypatch.setattr(os, "getpid", lambda: 1)  # As in a container.
+    monkeypatch.setattr(launcher, "ancestors", list)
+    assert launcher.detect_launch() is None
+    os.environ["PMI_RANK"] = "1"
+    assert launcher.detect_launch().size == 2
+
+
 FAILS_EARLY = """
 import os, sys, dpar
 os.environ["PMI_RANK"] == "1" and sys.exit(3)
@@ -69,7 +81,7 @@ dpar.create_communicator()
 
 
 def test_a_failure_before_start_up_gets_out_of_a_shell_script(tmp_path):
-    (script := tmp_path / "run.sh").write_text('"$@"\ncode=$?\nexit $code\n')
+    (script := tmp_path / "run.sh").write_text('"$@"\nsleep 3\n')
     words = launch.launcher(2)[0]
     result = launch.run(None, "-c", FAILS_EARLY, prefix=[*words, "sh", script], timeout=90)
     assert "failed before start-up" in the_message(result)

@@ -20,7 +20,7 @@ class Overlap:
     """Starts the buckets of `layout` in a fixed order, each once its gradients have all come."""
 
     def __init__(self, group: Group, layout: Layout) -> None:
-        self._exchange, self._layout = group.shared(Exchange), layout
+        self._exchange, self._layout, self._guard = group.shared(Exchange), layout, group.guard
         self._gpu = None if group.gpu is None else group.gpu.index
         # Where all ranks share memory, the cores that would communicate are those that compute.
         self.is_worthwhile = group.gpu is not None or group.shm is None
@@ -51,7 +51,8 @@ class Overlap:
             self._streams.add(torch.cuda.current_stream(self._gpu))
         if self._exchange.background(self._gpu).overlaps:
             while self.started < len(self._plan) and self._awaited[self.started] <= 0:
-                self._start_next()
+                with self._guard:
+                    self._start_next()
 
     def catch_up(self, started: int) -> None:
         """Start as many buckets as another rank has, whether or not they are ready."""

@@ -147,14 +147,17 @@ class Reducer:
             flags, is_unanimous, is_any_rank_late = layout.agree(mine, is_late=is_late)
             kinds, handles = set(flags), self._overlap.end_pass()
             if any(flag & MISFIT for flag in kinds):
-                for handle in handles.values():
-                    handle.wait()
+                _abandon(handles)
                 flags = layout.rebuild(flags)
                 self._by_id = {id(each.parameter()): each for each in layout.tracked}
                 addresses = [each.address(each.gradient()) for each in layout.tracked]
 
-            for bucket in layout.buckets:  # Early ones are unpacked while later ones still travel.
-                self._average(bucket, flags, addresses, handles.get(bucket))
+            try:  # Early buckets are unpacked while later ones still travel.
+                for bucket in layout.buckets:
+                    self._average(bucket, flags, addresses, handles.get(bucket))
+            except Exception:
+                _abandon(handles)
+                raise
 
             ranks_were_alike = is_unanimous and not is_late
             if not (repeated and ranks_were_alike):
@@ -246,3 +249,9 @@ class Reducer:
                 each.hook.remove()
         self._overlap.end_pass()
         self._layout.buckets = []
+
+
+def _abandon(handles: dict[Bucket, Handle]) -> None:
+    """Let transfers end unread, so that their buckets can be packed again."""
+    while handles:
+        handles.popitem()[1].wait()

@@ -45,7 +45,7 @@ class Console(View):
     """Shows the run on standard output."""
 
     def __init__(self, job: Job, progress: Progress) -> None:
-        self._epochs, self._step = job.config.epochs, progress.step
+        self._epochs = job.config.epochs
         self._columns = terminal_columns()
         self._bar: tqdm[Any] | None = None
         self._last_line_at = time.monotonic()

@@ -1,6 +1,7 @@
 """Buckets leave while backward runs, and a wrong guess about the pass never shows in a result."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dpar import JobError
 from tests.nn.cases import batch_norm, batches, loops, models, parameters
 from tests.support import oracle
 from tests.support.oracle import OVERLAPPING, Parallel, Topic, mlp, sgd
@@ -38,6 +40,19 @@ def buckets_start_during_backward(comm):
     if comm.device == "cpu" or comm.backend == "nccl":
         # The first pass makes the plan. After it, the three later layers leave before the first.
         assert started[0] == 0 and min(started[1:]) >= 6, started
+
+
+@topic.case(only=["mpi"], ranks=[2], gpu=False)
+def no_bucket_starts_while_another_thread_is_in_the_communicator(comm):
+    with comm.split(0) as own, oracle.a_bucket_for_each_tensor(), ThreadPoolExecutor(1) as logger:
+        job = Parallel(own)
+        model = job.place(mlp())
+        job.train(model, job.wrap(sgd(model)), 2)
+        logger.submit(own._group.guard.__enter__).result()
+        with pytest.raises(JobError, match="two threads"):
+            model[-1].bias.sum().backward()
+        assert own._group._early_buckets.started == 0
+        logger.submit(own._group.guard.__exit__).result()
 
 
 @topic.case(only=["nccl"], ranks=[2, 3])
