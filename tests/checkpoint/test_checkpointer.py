@@ -19,7 +19,6 @@ from torch import nn
 
 import dpar
 from dpar import InputError, JobError
-from dpar.checkpoint import format
 from dpar.checkpoint.encoding import Encoder, decode
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -216,7 +215,7 @@ def test_a_failed_write_leaves_the_older_ones(tmp_path, comm, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     save_values(tmp_path, comm, [1], keep=1)
-    monkeypatch.setattr(format, "sync", full)
+    monkeypatch.setattr("dpar.util.files.sync", full)
     with pytest.raises(JobError, match=r"step 2 .* No space left on device"):
         save_values(tmp_path, comm, [2], keep=1)
     assert saved_steps(tmp_path) == ["1"]
