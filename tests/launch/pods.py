@@ -135,7 +135,8 @@ class Pod:
         return [
             *self.host.enter(),
             *("unshare", f"--map-user={self._user}", f"--map-group={self._user}"),
-            *("env", "--ignore-environment", "--chdir=/mnt/dpar"),
+            # An ignored signal is inherited, as under nohup, and the scripts must still work.
+            *("env", "--ignore-signal=HUP,PIPE", "--ignore-environment", "--chdir=/mnt/dpar"),
             *(f"{name}={value}" for name, value in env.items()),
             *command,
         ]
