@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint dev gpu-sim gpu-kit gpu-check
+.PHONY: train test test-integration lint dev gpu-sim gpu-kit gpu-check
 
 train: $(VENV)/.train
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m dpar.train configs/digits.yaml
@@ -11,7 +11,10 @@ train: $(VENV)/.train
 # Ranks that work in lockstep crawl when another test competes for the cores, so they run alone.
 test: dev
 	$(BIN)/python -m pytest -m lockstep
-	$(BIN)/python -m pytest -m 'not lockstep' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'not lockstep and not integration' --numprocesses 2 --dist loadfile
+
+test-integration: dev
+	$(BIN)/python -m pytest -m integration
 
 # The train command on the simulated GPU. `make test` includes it.
 gpu-sim: dev

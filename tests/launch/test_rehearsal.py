@@ -98,6 +98,7 @@ def train_alone(folder):
     return load_file(folder / "alone" / "model.safetensors")
 
 
+@pytest.mark.integration
 def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
     launcher, (first, second) = cluster.launcher, cluster.workers
 
