@@ -1,4 +1,4 @@
-"""Exact, fault-tolerant data-parallel training. Only `__all__` and `dpar.host` are public."""
+"""Exact, fault-tolerant data-parallel training. Public: `__all__`, here and in `dpar.host`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,10 @@
-"""What a process can learn about its launcher and its host, without a communicator. All public."""
+"""What a process can learn about its launcher and its host, without a communicator."""
 
+from collections.abc import Sequence
+
+from dpar.comm import devices
 from dpar.comm.cores import container_quota, my_cores
-from dpar.comm.devices import assign_gpus, visible_gpus
+from dpar.comm.devices import visible_gpus
 from dpar.faults.launcher import detect_launch
 from dpar.kernels.self_check import check_kernels
 
@@ -13,3 +16,11 @@ __all__ = [
     "my_cores",
     "visible_gpus",
 ]
+
+
+def assign_gpus(usable: Sequence[Sequence[str]], *, nccl_host_ids: Sequence[str] = ()) -> list[str]:
+    """The GPU that each of a host's ranks would take for NCCL, or JobError if there are too few.
+
+    For each rank, `usable` has the GPUs that it can use, and `nccl_host_ids` its NCCL_HOSTID.
+    """
+    return devices.assign_gpus(usable, nccl_host_ids=nccl_host_ids)
