@@ -93,6 +93,26 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply each in place by a number on their device. Those of one dtype take one launch."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def norms(
+    tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, ...]:
+    """The norm of each, computed in `dtype`. Those of one dtype take one launch."""
+    return torch._foreach_norm(tensors, order, dtype) if tensors else ()
+
+
+def update_loss_scale(
+    scale: torch.Tensor, streak: torch.Tensor, found_inf: torch.Tensor, *rule: Any
+) -> None:
+    """GradScaler's update, in place. `rule` is its growth factor, backoff factor and interval."""
+    torch._amp_update_scale_(scale, streak, found_inf, *rule)
+
+
 def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values, without coalescing."""
     return tensor._indices(), tensor._values()
