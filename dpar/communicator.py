@@ -267,7 +267,7 @@ class Communicator:
 
     def _check_layout(self, layout: list[str]) -> None:
         group, digest = self._group, zlib.crc32(";".join(layout).encode())
-        if len(set(group.begin(f"mean_gradients of {len(layout)} arrays", digest))) > 1:
+        if group.begin(f"mean_gradients of {len(layout)} arrays", digest).differ:
             columns = zip(*group.allgather_object(layout), strict=True)
             index, texts = next(each for each in enumerate(columns) if len(set(each[1])) > 1)
             fix = "Pass the same list on every rank."

@@ -126,7 +126,7 @@ class Checkpointer:
             self._listening = True
         if self._failure is not None:
             self._finish_writing()
-        return any(self._group.check("looking for a stop signal", stop_signals.received()))
+        return self._group.check("looking for a stop signal", stop_signals.received()).high > 0
 
     def wait(self) -> None:
         """Return once the last checkpoint is safe on the disk, or raise why it is not."""

@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from dpar.comm import threads
 from dpar.comm.arrays import BYTE, buffer_of
 from dpar.comm.backends.alone import AloneBackend
-from dpar.comm.backends.base import Backend, HostBackend
+from dpar.comm.backends.base import HEADER, Backend, HostBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
 from dpar.comm.gpu import Gpu
@@ -33,6 +33,21 @@ Result = TypeVar("Result")
 ONE_RANK_IS_PLAIN = True
 
 NO_SCOPE = nullcontext()
+
+
+# Below the complement of every checksum, so a rank that sends it has no say in the minimum.
+_NO_SAY = -(1 << 32) - 1
+
+
+class Notes(NamedTuple):
+    """The least and the greatest of the numbers that the ranks sent with a check."""
+
+    low: int
+    high: int
+
+    @property
+    def differ(self) -> bool:
+        return self.low != self.high
 
 
 class EarlyBuckets(Protocol):
@@ -128,16 +143,20 @@ class Group:
         self._shared.clear()
         self.host, self.shm, self.nccl, self._early_buckets = AloneBackend(), None, None, None
 
-    def check(self, collective: str, note: int = 0) -> list[int]:
+    def check(self, collective: str, note: int = 0) -> Notes:
         """Raise on all ranks unless all are about to do what `collective` describes.
 
-        A number can travel with the check at no cost: this returns each rank's `note`.
+        A number can travel with the check at no cost: this returns the range of the ranks' `note`.
         """
         with self.guard:
             return self.begin(collective, note)
 
-    def begin(self, collective: str, note: int = 0) -> list[int]:
-        """As `check`, for a caller that holds `guard` because it will go on to move data."""
+    def begin(self, collective: str, note: int = 0) -> Notes:
+        """As `check`, for a caller that holds `guard` because it will go on to move data.
+
+        The work is the same at any number of ranks: one maximum over a fixed header, in which the
+        complement of a field gives its minimum. Details are gathered only after a mismatch.
+        """
         waiter, encoded = self.waiter, collective.encode("utf-8", "replace")
         waiter.collective = collective
         waiter.sequence += 1
@@ -145,23 +164,29 @@ class Group:
 
         early = self._early_buckets
         started = early.started if early else 0
-        mine = (zlib.crc32(encoded), self.guard.caller_checksum(), started, note)
-        headers = self.host.exchange(mine)
-        if headers.count(mine) == self.size:
-            return [note] * self.size
-
-        digests, callers, starts, notes = zip(*headers, strict=True)
-        if len(set(digests)) > 1:
+        digest, caller = zlib.crc32(encoded), self.guard.caller_checksum()
+        not_caller = _NO_SAY if caller == threads.AUTOGRAD_THREAD else ~caller
+        note = int(note)
+        digest, not_digest, caller, not_caller, most_started, high, not_low = self.host.combine(
+            (digest, ~digest, caller, not_caller, started, note, ~note)
+        )
+        if digest != ~not_digest:
             raise self.mismatch(
                 f"collective {waiter.sequence}",
                 self._allgather_unchecked(collective),
                 "Every rank must run the same collectives in the same order.",
             )
-        if len(set(callers) - {threads.AUTOGRAD_THREAD}) > 1:
+        if caller > ~not_caller:
             self._check_threads(collective)
-        if early and max(starts) > started:
-            early.catch_up(max(starts))
-        return list(notes)
+        if early and most_started > started:
+            early.catch_up(most_started)
+        return Notes(~not_low, high)
+
+    def gather_notes(self, note: int) -> list[int]:
+        """Every rank's `note`, where their range is not enough. The caller has called `begin`."""
+        mine, notes = np.array([note], np.int64), np.empty(self.size, np.int64)
+        self.host.allgather(buffer_of(mine), buffer_of(notes))
+        return notes.tolist()
 
     def _check_threads(self, collective: str) -> None:
         everyone = self._allgather_unchecked(self.guard.caller())
@@ -177,7 +202,7 @@ class Group:
 
     def require_same(self, subject: str, items: list[str], fix: str) -> None:
         """See `Communicator.require_same`."""
-        if len(set(self.check(f"comparing {subject}", zlib.crc32(repr(items).encode())))) > 1:
+        if self.check(f"comparing {subject}", zlib.crc32(repr(items).encode())).differ:
             columns = zip_longest(*self.allgather_object(items), fillvalue="nothing more")
             raise self.mismatch(subject, next(each for each in columns if len(set(each)) > 1), fix)
 
@@ -201,7 +226,7 @@ class Group:
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b""
         with self.guard:
-            length = self.begin(f"broadcast_object from rank {root}", len(data))[root]
+            length = self.begin(f"broadcast_object from rank {root}", len(data)).high
             payload = np.frombuffer(data, BYTE) if self.rank == root else np.empty(length, BYTE)
             self.host.broadcast(buffer_of(payload), root)
         return value if self.rank == root else pickle.loads(payload.data)
@@ -209,12 +234,12 @@ class Group:
     def allgather_object(self, value: Any, label: str = "allgather_object") -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         with self.guard:
-            return self._allgather_pickles(data, max(self.begin(label, len(data))))
+            return self._allgather_pickles(data, self.begin(label, len(data)).high)
 
     def _allgather_unchecked(self, value: Any) -> list[Any]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        headers = self.host.exchange((0, 0, 0, len(data)))
-        return self._allgather_pickles(data, max(length for *_, length in headers))
+        longest, *_ = self.host.combine((len(data),) * (HEADER.size // 8))
+        return self._allgather_pickles(data, longest)
 
     def _allgather_pickles(self, data: bytes, longest: int) -> list[Any]:
         mine, rows = np.zeros(longest, BYTE), np.empty((self.size, longest), BYTE)

@@ -78,7 +78,7 @@ def take_gpu(
 ) -> None:
     """Give each rank a GPU, if any rank sees one or one is `required`. Collective."""
     visible = group.together("start-up", devices.visible_gpus)
-    if not required and not any(group.check("looking for GPUs", len(visible))):
+    if not required and not group.check("looking for GPUs", len(visible)).high:
         return
 
     def check() -> None:

@@ -91,7 +91,7 @@ def start_workers(group: Group) -> list[Worker]:
     from dpar.comm.backends.host import connect_host_backend
     from dpar.faults.supervisor import supervisor
 
-    if min(group.check("background set-up", MPI.Query_thread())) < MPI.THREAD_MULTIPLE:
+    if group.check("background set-up", MPI.Query_thread()).low < MPI.THREAD_MULTIPLE:
         return []
 
     def connect(wait: Wait) -> Backend:

@@ -63,7 +63,7 @@ def global_batch_norm(
     mine = _local_moments(input, dtype, local_count)
     # Counts come from shapes, so they also travel on the host and the GPU is never waited for.
     counts, moments = stack_over_ranks(group, label, mine, local_count)
-    count = sum(counts)
+    count = sum(group.gather_notes(local_count)) if counts.differ else counts.high * group.size
     if count == 1:
         raise InputError(
             f"Expected more than 1 value per channel when training, but batch norm {name} got one "

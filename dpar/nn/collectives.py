@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dpar.comm.arrays import buffer_of, empty_like
-from dpar.comm.group import Group
+from dpar.comm.group import Group, Notes
 from dpar.nn.vectors import Vector, as_vector
 from dpar.util.torch_private import is_profiling
 
@@ -33,9 +33,7 @@ class Communicating:
         self._guard.__exit__()
 
 
-def sum_over_ranks(
-    group: Group, label: str, mine: Vector, note: int = 0
-) -> tuple[list[int], Vector]:
+def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
     """`group.begin`'s notes, and the sum of a contiguous vector, which it may overwrite."""
     with Communicating(group, label):
         notes, rows = _begin_with(group, label, mine, note)
@@ -48,9 +46,7 @@ def sum_over_ranks(
         return notes, mine
 
 
-def stack_over_ranks(
-    group: Group, label: str, mine: Vector, note: int = 0
-) -> tuple[list[int], Vector]:
+def stack_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
     """`group.begin`'s notes, and every rank's contiguous vector."""
     with Communicating(group, label):
         notes, rows = _begin_with(group, label, mine, note)
@@ -67,7 +63,7 @@ def gather_rows(group: Group, mine: Vector) -> Vector:
 
 def _begin_with(
     group: Group, label: str, mine: Vector, note: int
-) -> tuple[list[int], np.ndarray | None]:
+) -> tuple[Notes, np.ndarray | None]:
     """In shared memory a small array travels with the check, which saves a barrier."""
     shm = group.shm
     if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):

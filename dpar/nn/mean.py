@@ -51,7 +51,7 @@ def global_mean(
     kind = _KINDS.index((total.requires_grad and torch.is_grad_enabled(), total.dtype))
     mine = _total_and_count(total, count, comm)
     kinds, sums = sum_over_ranks(group, f"global_mean of shape {list(total.shape)}", mine, kind)
-    needs_gradient, dtype = _KINDS[max(kinds)]
+    needs_gradient, dtype = _KINDS[kinds.high]
     if needs_gradient and not total.requires_grad:
         total = total.detach().requires_grad_()
     return _GlobalMean.apply(total, sums, dtype, comm.device, group)

@@ -71,7 +71,7 @@ class Wrapper:
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adopt_new_parameters()
-        if self._is_stale and hasattr(self._optimizer, "found_inf"):
+        if self._is_stale and hasattr(self._optimizer, "grad_scale"):
             raise JobError(
                 "GradScaler cannot work with double_buffering, which shows it only this rank's "
                 "gradients. Use bf16, which needs no scaling, or turn double_buffering off."
@@ -182,7 +182,7 @@ class Wrapper:
     def _share_state(self, options: str) -> None:
         """A program may have loaded a saved state on rank 0 alone."""
         optimizer, comm = self._optimizer, self._comm
-        if any(self._group.check("wrapping an optimizer", len(optimizer.state))):
+        if self._group.check("wrapping an optimizer", len(optimizer.state)).high:
             state: Any = comm.broadcast_object(
                 map_tensors(Tensor.cpu, optimizer.state_dict()) if comm.rank == 0 else None
             )

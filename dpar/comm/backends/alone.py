@@ -7,8 +7,8 @@ from dpar.comm.backends.base import Header
 class AloneBackend:
     """Every collective is a copy, or nothing."""
 
-    def exchange(self, header: Header) -> list[Header]:
-        return [header]
+    def combine(self, header: Header) -> Header:
+        return header
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
         """One rank's values are already the result."""

@@ -18,9 +18,9 @@ OPERATIONS: dict[str, np.ufunc] = {
 }
 HALF_DTYPES = frozenset(DTYPES[:2])
 
-# What `Group.begin` swaps.
-Header = tuple[int, int, int, int]
-HEADER = struct.Struct("4q")
+# What `Group.begin` reduces.
+Header = tuple[int, ...]
+HEADER = struct.Struct("7q")
 
 
 class Backend(Protocol):
@@ -38,8 +38,8 @@ class Backend(Protocol):
 class HostBackend(Backend, Protocol):
     """A back end for host memory. It also carries the check that opens every collective."""
 
-    def exchange(self, header: Header) -> list[Header]:
-        """Every rank's header. It has a fixed size, so ranks that disagree can still swap it."""
+    def combine(self, header: Header) -> Header:
+        """Each field's maximum over the ranks. The size is fixed, so it works in a mismatch too."""
 
 
 def reduce_rows(rows: np.ndarray | Sequence[np.ndarray], op: str, out: np.ndarray) -> None:

@@ -21,11 +21,12 @@ class MpiBackend:
         self._size = comm.size
         self._wait = wait
         self._scratch = np.empty(0, BYTE)
+        self._header = memoryview(bytearray(HEADER.size)).cast("q")
 
-    def exchange(self, header: Header) -> list[Header]:
-        headers = bytearray(HEADER.size * self._size)
-        self._wait(self._comm.Iallgather(HEADER.pack(*header), headers).Test)
-        return list(HEADER.iter_unpack(headers))
+    def combine(self, header: Header) -> Header:
+        HEADER.pack_into(self._header, 0, *header)
+        self._wait(self._comm.Iallreduce(MPI.IN_PLACE, self._header, MPI.MAX).Test)
+        return HEADER.unpack(self._header)
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
         # MPI has no portable 16-bit floats, and its max and min treat NaN differently on each rank.

@@ -58,11 +58,12 @@ class Segment:
         self._fence.release()
         self._fence.acquire()
 
-    def exchange(self, header: Header) -> list[Header]:
+    def combine(self, header: Header) -> Header:
         starts = self._header_starts[self._passed % 2]
         HEADER.pack_into(self._memory, starts[self.rank], *header)
         self.barrier()
-        return [HEADER.unpack_from(self._memory, start) for start in starts]
+        headers = [HEADER.unpack_from(self._memory, start) for start in starts]
+        return header if headers.count(header) == self.size else tuple(map(max, *headers))
 
     def _all_arrived(self) -> bool:
         return min(self._counters) >= self._passed

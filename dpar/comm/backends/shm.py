@@ -19,7 +19,7 @@ class ShmBackend:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._rank, self._size = segment.rank, segment.size
-        self.exchange = segment.exchange
+        self.combine = segment.combine
 
     def post(self, mine: np.ndarray) -> bool:
         """Send an array with the next header, if it is small. `posted` then has every rank's."""

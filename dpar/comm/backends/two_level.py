@@ -13,7 +13,7 @@ class TwoLevelBackend:
     ) -> None:
         """`host` is None on a host with one rank, and `leaders` on all but a host's first rank."""
         self._host, self._leaders = host, leaders
-        self.exchange = everyone.exchange
+        self.combine = everyone.combine
         self.broadcast = everyone.broadcast
         self.allgather = everyone.allgather
         self.reduce_scatter = everyone.reduce_scatter

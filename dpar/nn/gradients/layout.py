@@ -45,7 +45,7 @@ class Layout:
         message = flags + bytes([is_late])
         # The ranks nearly always agree, and a digest of that travels with the check.
         digest = int.from_bytes(hashlib.blake2b(message, digest_size=7).digest())
-        if len(set(self._group.begin(label, digest))) == 1:
+        if not self._group.begin(label, digest).differ:
             return Agreement(flags, True, is_late)
         bits = np.unpackbits(np.frombuffer(message, np.uint8))
         self._group.host.allreduce(buffer_of(bits), "max")

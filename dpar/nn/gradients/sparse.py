@@ -14,8 +14,8 @@ def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
         raise TypeError(f"{name} has a {gradient.layout} gradient; dpar takes dense or sparse COO")
     mine = None if gradient is None else gradient.coalesce()
     label = f"sparse gradient of {name}"
-    sparse_dims = max(group.begin(label, 0 if mine is None else mine.sparse_dim()))
-    counts = group.begin(label, 0 if mine is None else len(mine.values()))
+    sparse_dims = group.begin(label, 0 if mine is None else mine.sparse_dim()).high
+    counts = group.gather_notes(0 if mine is None else len(mine.values()))
 
     wide = torch.promote_types(parameter.dtype, torch.float32)
     indices = parameter.new_zeros((max(counts), sparse_dims), dtype=torch.int64)
