@@ -14,7 +14,7 @@ from dpar.comm.arrays import Buffer, buffer_of, contiguous, copy_back, empty_lik
 from dpar.comm.backends.base import OPERATIONS
 from dpar.comm.group import NO_SCOPE, Group
 from dpar.errors import JobError
-from dpar.exchange.bucket import Bucket, make_buckets
+from dpar.exchange.bucket import Bucket, wire_dtype_for
 from dpar.exchange.exchange import Exchange
 from dpar.util.uncompiled import uncompiled
 
@@ -286,9 +286,8 @@ class Communicator:
         if key not in self._buckets:
             if len(self._buckets) == _BUCKETS_KEPT:
                 del self._buckets[next(iter(self._buckets))]
-            (self._buckets[key],) = make_buckets(
-                group, buffers, several=False, torch_stream=is_torch
-            )
+            dtype = wire_dtype_for(buffers)
+            self._buckets[key] = Bucket(group, buffers, dtype, torch_stream=is_torch)
         return self._buckets[key]
 
 

@@ -1,4 +1,4 @@
-"""The one path by which tensors are averaged: pack a bucket, sum it over the ranks, unpack it.
+"""The one path by which tensors are exchanged: pack a bucket, run its collective, unpack it.
 
     handle = exchange.start(bucket, sources)
     handle.wait(targets)
@@ -19,24 +19,33 @@ from dpar.comm.gpu import Gpu
 from dpar.comm.group import Group
 from dpar.exchange.bucket import Bucket
 from dpar.exchange.worker import Worker, start_workers
-from dpar.kernels.cpu import CpuKernels
 
 
 class Handle:
-    """A bucket on its way. `finish` returns once later work may read the sum."""
+    """A bucket on its way. `finish` returns once later work may read the result."""
 
     def __init__(self, bucket: Bucket, finish: Callable[[], object] = lambda: None) -> None:
         self._bucket, self._finish = bucket, finish
 
     def wait(self, targets: Sequence[int] | None = None) -> None:
-        """Put the mean at the addresses in `targets`, or with None, only let the transfer end.
+        """Put the result at the addresses in `targets`, or with None, only let the transfer end.
 
         On a GPU it is the current stream that waits, and not the host.
         """
         with self._bucket.scope():
             self._finish()
-            if targets is not None:
+            if targets is not None and not self._bucket.is_streamed:
                 self._bucket.unpack(targets)
+
+
+class _AllAtOnce(Handle):
+    """For strategies that must know the targets before they can begin."""
+
+    def __init__(self, run: Callable[[Sequence[int]], object], tensors: int) -> None:
+        self._run, self._tensors = run, tensors
+
+    def wait(self, targets: Sequence[int] | None = None) -> None:
+        self._run(targets or [0] * self._tensors)
 
 
 class Exchange:
@@ -49,11 +58,21 @@ class Exchange:
         self._background: dict[int | None, Blocking] = {}
 
     def start(self, bucket: Bucket, sources: Sequence[int], *, background: bool = False) -> Handle:
-        """Begin to average the tensors at the addresses in `sources`.
+        """Begin to exchange the tensors at the addresses in `sources`.
 
         With `background`, they are packed now and travel while the caller goes on. Without it, the
         caller waits for the handle before it changes them or starts anything else.
+
+        A bucket that `is_streamed` has nowhere to keep its result. In the background it therefore
+        overwrites its sources, which nothing may touch until the handle has been waited for.
         """
+        if bucket.is_streamed:
+            stream = partial(
+                cast(OnSideStream, self.background(bucket.gpu)).stream, bucket, sources
+            )
+            if background:
+                return stream(sources)
+            return _AllAtOnce(lambda targets: stream(targets).wait(), len(sources))
         if background:
             strategy = self.background(bucket.gpu)
         else:
@@ -65,9 +84,9 @@ class Exchange:
         """The strategy for background transfers on `gpu`. The first call for it is collective."""
         if gpu not in self._background:
             group = self._group
-            if gpu is not None and group.nccl is not None:
+            if gpu is not None:
                 self._background[gpu] = OnSideStream(group, group.gpu_at(gpu))
-            elif gpu is None and (workers := start_workers(group)):
+            elif workers := start_workers(group):
                 self._background[gpu] = OnThreads(group, workers)
             else:
                 self._background[gpu] = self._blocking
@@ -80,7 +99,7 @@ class Exchange:
 
 
 class Blocking:
-    """The plain strategy, which the others refine: `start` packs and sums, `wait` unpacks."""
+    """The plain strategy, which the others refine: `start` packs and sends, `wait` unpacks."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -91,7 +110,7 @@ class Blocking:
         return False
 
     def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        self._group.backend_for(bucket.gpu).allreduce(bucket.pack(sources), "sum")
+        bucket.transfer(bucket.pack(sources), self._group.backend_for(bucket.gpu))
         return Handle(bucket)
 
     def drain(self) -> None:
@@ -99,34 +118,24 @@ class Blocking:
 
 
 class ThroughSharedMemory(Blocking):
-    """On one CPU host: `wait` packs, sums and unpacks one cache-sized window after another."""
+    """On one CPU host: `wait` packs, sends and unpacks one cache-sized window after another."""
 
     def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        return _StreamingHandle(self._group, bucket, sources)
-
-
-class _StreamingHandle(Handle):
-    def __init__(self, group: Group, bucket: Bucket, sources: Sequence[int]) -> None:
-        self._shm, self._bucket, self._sources = group.shm, bucket, sources
-
-    def wait(self, targets: Sequence[int] | None = None) -> None:
-        assert self._shm is not None
-        kernels = cast(CpuKernels, self._bucket.kernels)
-        targets = targets or [0] * len(self._sources)
-        self._shm.allreduce_packed(kernels, self._sources, targets, self._bucket.scale)
+        assert self._group.shm is not None
+        return _AllAtOnce(partial(bucket.through, self._group.shm, sources), len(sources))
 
 
 class OnSideStream(Blocking):
-    """NCCL on a stream of its own. It is the group's one communicator, so calls keep one order."""
+    """A GPU's second stream. It uses the group's one NCCL communicator, so calls keep one order."""
 
     def __init__(self, group: Group, gpu: Gpu) -> None:
         super().__init__(group)
         self._gpu = gpu
-        # Oldest first, each with the event that follows its sum. Holding a bucket keeps its memory
-        # from being reused while the side stream works on it.
+        # Oldest first, each with the event that follows its transfer. Holding a bucket keeps its
+        # memory from being reused while the side stream works on it.
         self._in_flight: dict[Any, Bucket] = {}
         with gpu.scope(torch_stream=False):
-            self._stream, self._packed = gpu.side_stream(), gpu.event()
+            self._stream, self._ready = gpu.side_stream(), gpu.event()
         group.on_close(self.drain)
 
     @property
@@ -136,23 +145,45 @@ class OnSideStream(Blocking):
     def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
         if not self.overlaps:
             return super().start(bucket, sources)
-        flat, summed = bucket.pack(sources), self._gpu.event()
-        self._packed.record(self._gpu.current_stream())
-        self._stream.wait_event(self._packed)
-        with self._stream:
-            self._group.backend_for(bucket.gpu).allreduce(flat, "sum")
-        summed.record(self._stream)
+        backend = self._group.backend_for(bucket.gpu)
+        return self._queue(bucket, partial(bucket.transfer, bucket.pack(sources), backend))
 
-        self._in_flight[summed] = bucket
-        return Handle(bucket, partial(self._finish, summed))
+    def stream(self, bucket: Bucket, sources: Sequence[int], targets: Sequence[int]) -> Handle:
+        """Pack, send and unpack one window after another, all on the side stream.
+
+        That stream orders every use of the shared buffer, so backward never waits for it to free.
+        """
+        backend = self._group.backend_for(bucket.gpu)
+
+        def work() -> None:
+            for window in range(bucket.table.windows):
+                bucket.transfer(bucket.pack(sources, window), backend)
+                bucket.unpack(targets, window)
+
+        with bucket.scope():
+            bucket.flat.address()  # From torch's pool, which only torch's stream can reach.
+            handle = self._queue(bucket, work)
+        if not self.overlaps:
+            handle.wait()
+        return handle
 
     def drain(self) -> None:
-        for summed, bucket in list(self._in_flight.items()):
-            Handle(bucket, partial(self._finish, summed)).wait()
+        for done, bucket in list(self._in_flight.items()):
+            Handle(bucket, partial(self._finish, done)).wait()
 
-    def _finish(self, summed: Any) -> None:
-        self._gpu.current_stream().wait_event(summed)
-        while summed in self._in_flight:  # The earlier ones have ended too.
+    def _queue(self, bucket: Bucket, work: Callable[[], None]) -> Handle:
+        self._ready.record(self._gpu.current_stream())
+        self._stream.wait_event(self._ready)
+        with self._stream:
+            work()
+        done = self._gpu.event()
+        done.record(self._stream)
+        self._in_flight[done] = bucket
+        return Handle(bucket, partial(self._finish, done))
+
+    def _finish(self, done: Any) -> None:
+        self._gpu.current_stream().wait_event(done)
+        while done in self._in_flight:  # The earlier ones have ended too.
             del self._in_flight[next(iter(self._in_flight))]
 
 
@@ -169,7 +200,8 @@ class OnThreads(Blocking):
 
     def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
         self._workers.rotate()
-        return Handle(bucket, self._workers[0].submit(bucket.pack(sources), owner=bucket))
+        transfer = partial(bucket.transfer, bucket.pack(sources))
+        return Handle(bucket, self._workers[0].submit(transfer))
 
     def drain(self) -> None:
         for worker in self._workers:

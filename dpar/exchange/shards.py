@@ -1,50 +1,62 @@
-"""The allgather of a sharded optimizer: each rank passes the parameters it updated to the rest."""
+"""The buckets of a sharded optimizer, in which every element belongs to one rank."""
 
 from collections.abc import Sequence
-from typing import cast
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dpar.comm.arrays import Buffer
-from dpar.comm.group import Group
-from dpar.exchange.bucket import allocate
-from dpar.kernels.choose import make_kernels
+from dpar.comm.backends.base import Backend
+from dpar.exchange.bucket import Bucket
+from dpar.kernels.choose import Kernels
 from dpar.kernels.cpu import CpuKernels
 
+if TYPE_CHECKING:
+    from dpar.comm.backends.shm import ShmBackend
 
-class ShardGather:
-    """`shards[rank]` is this process's copy of what `rank` owns, all of one dtype and device."""
 
-    def __init__(self, group: Group, shards: Sequence[Sequence[Buffer]]) -> None:
-        self._group = group
-        first = next(tensor for shard in shards for tensor in shard)
-        self._dtype, self._gpu = first.dtype, first.gpu
-        self._addresses = [[tensor.address for tensor in shard] for shard in shards]
-        self._kernels = [
-            make_kernels(
-                [tensor.elements for tensor in shard],
-                [self._dtype] * len(shard),
-                self._dtype,
-                on_gpu=self._gpu is not None,
-            )
-            for shard in shards
-        ]
-        self._longest = max(kernels.table.flat_elements for kernels in self._kernels)
-        self._flat: Buffer | None = None
-        self._owner: object = None  # Keeps `_flat` allocated.
+class _InParts(Bucket):
+    """Made with `parts`: the spans that each rank owns."""
 
-    def run(self) -> None:
-        """Overwrite this process's copy of every other rank's shard with that rank's."""
-        group, longest = self._group, self._longest
-        if group.shm is not None and self._gpu is None:
-            group.shm.allgather_packed(cast(list[CpuKernels], self._kernels), self._addresses)
-            return
-        with group.scope(self._gpu, torch_stream=True):
-            if self._flat is None:
-                elements = longest * group.size
-                self._flat, self._owner = allocate(group, elements, self._dtype, self._gpu)
-            mine = self._flat.part(group.rank * longest, longest)
-            self._kernels[group.rank].memcpy_gather(self._addresses[group.rank], mine.address)
-            group.backend_for(self._gpu).allgather(mine, self._flat)
-            for rank, kernels in enumerate(self._kernels):
-                if rank != group.rank:
-                    theirs = self._flat.part(rank * longest, longest)
-                    kernels.memcpy_scatter(self._addresses[rank], theirs.address)
+    @cached_property
+    def _own_kernels(self) -> Kernels:
+        return self._kernels_for(self.table.part(self._group.rank))
+
+    @cached_property
+    def _kernels_by_rank(self) -> list[CpuKernels]:
+        return [CpuKernels(self.table.part(rank), self._dtype) for rank in range(self._group.size)]
+
+    def _own_part(self, flat: Buffer) -> Buffer:
+        width = flat.elements // self._group.size
+        return flat.part(self._group.rank * width, width)
+
+
+class ScatterBucket(_InParts):
+    """A reduce-scatter: each rank gets the mean of its own spans, and keeps the rest as it was."""
+
+    def transfer(self, flat: Buffer, backend: Backend) -> None:
+        backend.reduce_scatter(flat, self._own_part(flat), "sum")
+
+    def unpack(self, targets: Sequence[int], window: int | None = None) -> None:
+        own = self._own_part(self._buffer(window))
+        self._own_kernels.memcpy_scatter(targets, own.address, 1.0, window)
+
+    def through(self, shm: "ShmBackend", sources: Sequence[int], targets: Sequence[int]) -> None:
+        shm.reduce_scatter_packed(self._kernels_by_rank, sources, targets, self._scale)
+
+    def _parts_in_a_slot(self) -> int:
+        return self._group.size - 1
+
+
+class GatherBucket(_InParts):
+    """An allgather: each rank's spans overwrite the other ranks' copies of them."""
+
+    def pack(self, sources: Sequence[int], window: int | None = None) -> Buffer:
+        flat = self._buffer(window)
+        self._own_kernels.memcpy_gather(sources, self._own_part(flat).address, 1.0, window)
+        return flat
+
+    def transfer(self, flat: Buffer, backend: Backend) -> None:
+        backend.allgather(self._own_part(flat), flat)
+
+    def through(self, shm: "ShmBackend", sources: Sequence[int], targets: Sequence[int]) -> None:
+        shm.allgather_packed(self._kernels_by_rank, sources)

@@ -1,4 +1,4 @@
-"""Threads that sum host buffers over the ranks while the caller goes on computing."""
+"""Threads that run collectives on host buffers while the caller goes on computing."""
 
 import queue
 import threading
@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from dpar.comm.arrays import Buffer
 from dpar.comm.backends.base import Backend
 from dpar.comm.group import Group
 from dpar.faults.waiter import Wait, Waiter
+
+Transfer = Callable[[Backend], None]
 
 # The thread shares its core with backward, and only has to keep the socket buffers filled.
 _NAP_S = 0.001
@@ -24,17 +25,17 @@ class Worker:
 
     def __init__(self, connect: Callable[[Wait], Backend], waiter: Waiter) -> None:
         self._backend, self._waiter = connect(self._poll), waiter
-        self._queue: queue.SimpleQueue[tuple[Buffer, object, Future[None]] | None]
+        self._queue: queue.SimpleQueue[tuple[Transfer, Future[None]] | None]
         self._queue = queue.SimpleQueue()
         self._latest: Future[None] | None = None
         self._is_awaited = self._has_given_up = False
         self._thread = threading.Thread(target=self._run, name="dpar-exchange", daemon=True)
         self._thread.start()
 
-    def submit(self, buffer: Buffer, owner: object) -> Callable[[], None]:
-        """Queue a sum, and return a function that waits for it. `owner` lives until it ends."""
+    def submit(self, transfer: Transfer) -> Callable[[], None]:
+        """Queue a call of `transfer` with the back end, and return what waits for it."""
         self._latest = Future()
-        self._queue.put((buffer, owner, self._latest))
+        self._queue.put((transfer, self._latest))
         return partial(self._wait_for, self._latest)
 
     def drain(self) -> None:
@@ -56,15 +57,15 @@ class Worker:
         self._is_awaited = False
 
     def _run(self) -> None:
-        error = None  # After one, the ranks' calls no longer match, so all later sums fail too.
+        error = None  # After one, the ranks' calls no longer match, so all later ones fail too.
         while task := self._queue.get():
-            buffer, _, future = task
+            transfer, future = task
             try:
                 if error is None:
-                    self._backend.allreduce(buffer, "sum")
+                    transfer(self._backend)
             except Exception as failure:
                 error = failure
-            del task, _  # Or the owner would live until the next sum.
+            del task, transfer  # Or its bucket would live until the next one comes.
             if error is None:
                 future.set_result(None)
             else:

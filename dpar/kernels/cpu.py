@@ -4,7 +4,7 @@ Both compute `destination = source * scale` in float64 if either side is float64
 and reach a 16-bit destination by way of float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,38 +42,39 @@ def host_array(address: int, count: int, dtype: np.dtype) -> np.ndarray:
 class CpuKernels:
     """Runs one table on host memory.
 
-    The flat buffer is cut into windows of `table.chunk_elements`. Moving one window at a time lets
-    a caller stream any number of tensors through a buffer that stays in the cache.
+    Moving one of the table's windows at a time lets a caller stream any number of tensors through
+    a buffer that stays in the cache.
     """
 
     def __init__(self, table: SegmentTable, flat_dtype: np.dtype) -> None:
         self.table = table
         self.flat_dtype = flat_dtype
-        size = table.chunk_elements
-        self.windows = [
-            range(start, min(start + size, table.flat_elements))
-            for start in range(0, table.flat_elements, size)
+        self.windows = [table.window(index) for index in range(table.windows)]
+        chunks = table.chunks.tolist()
+        self._chunks: list[list[tuple[int, int, int, int, np.dtype]]] = [
+            [
+                (tensor, start * DTYPES[code].itemsize, at - window.start, count, DTYPES[code])
+                for at, start, tensor, count, code, _ in map(chunks.__getitem__, table.chunks_in(i))
+            ]
+            for i, window in enumerate(self.windows)
         ]
-        self._chunks: list[list[tuple[int, int, int, int, np.dtype]]] = [[] for _ in self.windows]
-        for flat_offset, tensor_offset, tensor, count, code, _ in table.chunks.tolist():
-            window, start = divmod(flat_offset, size)
-            dtype = DTYPES[code]
-            self._chunks[window].append(
-                (tensor, tensor_offset * dtype.itemsize, start, count, dtype)
-            )
         self._raw = [self._as_byte_copies(index) for index in range(len(self.windows))]
 
-    def memcpy_gather(self, addresses: Sequence[int], flat: int, scale: float = 1.0) -> None:
-        """Pack the tensors into the flat buffer at address `flat`."""
+    def memcpy_gather(
+        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+    ) -> None:
+        """Pack the tensors into the flat buffer at address `flat`, or into one `window` there."""
         with np.errstate(all="ignore"):
-            for index in range(len(self.windows)):
-                self.gather_window(addresses, index, self._window(flat, index), scale)
+            for index, values in self._windows_at(flat, window):
+                self.gather_window(addresses, index, values, scale)
 
-    def memcpy_scatter(self, addresses: Sequence[int], flat: int, scale: float = 1.0) -> None:
-        """Unpack the flat buffer at address `flat` into the tensors."""
+    def memcpy_scatter(
+        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+    ) -> None:
+        """Unpack the flat buffer at address `flat`, or one `window` there, into the tensors."""
         with np.errstate(all="ignore"):
-            for index in range(len(self.windows)):
-                self.scatter_window(addresses, index, self._window(flat, index), scale)
+            for index, values in self._windows_at(flat, window):
+                self.scatter_window(addresses, index, values, scale)
 
     def gather_window(
         self, addresses: Sequence[int], index: int, window: np.ndarray, scale: float = 1.0
@@ -110,18 +111,19 @@ class CpuKernels:
                 target = host_array(address + byte_offset, count, dtype)
                 _convert(window[start : start + count], target, scale)
 
-    def _window(self, flat: int, index: int) -> np.ndarray:
-        window = self.windows[index]
-        address = flat + window.start * self.flat_dtype.itemsize
-        return host_array(address, len(window), self.flat_dtype)
+    def _windows_at(self, flat: int, only: int | None) -> Iterator[tuple[int, np.ndarray]]:
+        for index in range(len(self.windows)) if only is None else [only]:
+            length = len(self.windows[index])
+            yield index, host_array(flat, length, self.flat_dtype)
+            flat += length * self.flat_dtype.itemsize
 
     def _as_byte_copies(self, index: int) -> list[tuple[int, int, int, int, int]]:
-        """Byte ranges for a window of many short chunks with no cast and no padding, else []."""
-        chunks, elements = self._chunks[index], len(self.windows[index])
+        """Byte ranges for a window of many short chunks with no cast and no alignment, else []."""
+        chunks = self._chunks[index]
         if (
-            elements > len(chunks) * _SHORT_CHUNK_ELEMENTS
+            len(self.windows[index]) > len(chunks) * _SHORT_CHUNK_ELEMENTS
             or any(dtype != self.flat_dtype for *_, dtype in chunks)
-            or sum(count for *_, count, _ in chunks) != elements
+            or self.table.alignment > 1
         ):
             return []
         size = self.flat_dtype.itemsize

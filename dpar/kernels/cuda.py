@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpar.kernels.table import DTYPES, SegmentTable
+from dpar.kernels.table import CHUNK, DTYPES, SegmentTable
 
 # A block's share: enough to hide its table look-up, and little enough to spread over every SM.
 CHUNK_ELEMENTS = 8192
@@ -50,29 +50,41 @@ class CudaKernels:
         # The keys hold the streams, so no handle can be destroyed and then given to a new stream.
         self._uploads: dict[tuple[int, Any], _Uploads] = {}
 
-    def memcpy_gather(self, addresses: Sequence[int], flat: int, scale: float = 1.0) -> None:
-        """Pack the tensors into the flat buffer at address `flat`."""
-        self._launch(self._gather, addresses, flat, scale)
+    def memcpy_gather(
+        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+    ) -> None:
+        """Pack the tensors into the flat buffer at address `flat`, or into one `window` there."""
+        self._launch(self._gather, addresses, flat, scale, window)
 
-    def memcpy_scatter(self, addresses: Sequence[int], flat: int, scale: float = 1.0) -> None:
-        """Unpack the flat buffer at address `flat` into the tensors."""
-        self._launch(self._scatter, addresses, flat, scale)
+    def memcpy_scatter(
+        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+    ) -> None:
+        """Unpack the flat buffer at address `flat`, or one `window` there, into the tensors."""
+        self._launch(self._scatter, addresses, flat, scale, window)
 
-    def _launch(self, kernel: Any, addresses: Sequence[int], flat: int, scale: float) -> None:
+    def _launch(
+        self, kernel: Any, addresses: Sequence[int], flat: int, scale: float, window: int | None
+    ) -> None:
         import cupy
 
-        if len(addresses) != len(self.table.counts):
-            raise ValueError(f"got {len(addresses)} addresses for {len(self.table.counts)} tensors")
-        blocks = len(self.table.chunks)
-        if blocks == 0:  # CuPy would round an empty grid up to one block.
+        table = self.table
+        if len(addresses) != len(table.counts):
+            raise ValueError(f"got {len(addresses)} addresses for {len(table.counts)} tensors")
+        blocks = range(len(table.chunks)) if window is None else table.chunks_in(window)
+        if not blocks:  # CuPy would round an empty grid up to one block.
             return
         place = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
         uploads = self._uploads.get(place)
         if uploads is None:
-            uploads = self._uploads[place] = _Uploads(self.table)
+            uploads = self._uploads[place] = _Uploads(table)
+        chunks = uploads.chunks
+        if window:
+            # The kernel adds each chunk's offset in the whole buffer, which undoes this.
+            flat -= table.window(window).start * self.flat_dtype.itemsize
+            chunks = np.uint64(chunks.data.ptr + blocks.start * CHUNK.itemsize)
         # CuPy checks no signature: an int scale would reach the kernel as the bits of an int64.
-        args = uploads.chunks, uploads.addresses(addresses), np.uint64(flat), np.float64(scale)
-        kernel((blocks,), (THREADS,), args)
+        args = chunks, uploads.addresses(addresses), np.uint64(flat), np.float64(scale)
+        kernel((len(blocks),), (THREADS,), args)
 
 
 class _Uploads:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
         def prepare_gradients(self) -> None: ...
 
+        def gradient_shard(self) -> list[torch.Tensor]: ...
+
 
 _WIRE_DTYPES = {
     "fp16": torch.float16,
@@ -44,6 +46,7 @@ def create_multi_node_optimizer(
     model: torch.nn.Module | None = None,
     wire_dtype: torch.dtype | str | None = None,
     shard: bool | Literal["tensors"] = False,
+    shard_gradients: bool = False,
     double_buffering: bool = False,
 ) -> "MultiNodeOptimizer":
     """Make `optimizer` data-parallel, in place, and return it. Collective.
@@ -59,6 +62,8 @@ def create_multi_node_optimizer(
         wire_dtype: "fp16" or "bf16" sends gradients in 16 bits.
         shard: Each rank keeps the state of, and updates, its share of the parameters. "tensors"
             does so for a class that dpar does not know, and vouches that it treats each alone.
+        shard_gradients: With `shard`, each rank gets the mean only where `gradient_shard()` points,
+            and the updated parameters arrive during the next forward pass.
         double_buffering: `step()` applies the previous step's gradient, while this one's travels.
     """
     if not isinstance(optimizer, Optimizer):
@@ -69,19 +74,23 @@ def create_multi_node_optimizer(
         raise ValueError(f'shard must be True, False or "tensors", not {shard!r}')
     if double_buffering and isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS needs current gradients; turn double_buffering off")
+    if shard_gradients and (not shard or double_buffering):
+        raise ValueError("shard_gradients needs shard, and cannot go with double_buffering")
     wire = _parse_wire_dtype(wire_dtype)
 
     if group_of(comm).is_plain and not double_buffering:
         vars(optimizer).update(no_sync=nullcontext, prepare_gradients=_do_nothing)
+        vars(optimizer)["gradient_shard"] = MethodType(_all_gradients, optimizer)
         return cast("MultiNodeOptimizer", optimizer)
 
     sharded = comm.size > 1 and _can_shard(optimizer, shard, warn=comm.rank == 0)
-    wrapper = Wrapper(optimizer, comm, model, wire, sharded, double_buffering)
+    wrapper = Wrapper(optimizer, comm, model, wire, sharded, shard_gradients, double_buffering)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
-    vars(optimizer).update(no_sync=wrapper.no_sync, prepare_gradients=wrapper.prepare_gradients)
+    for name in ("no_sync", "prepare_gradients", "gradient_shard"):
+        vars(optimizer)[name] = getattr(wrapper, name)
     vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
-    if double_buffering:
+    if double_buffering or (sharded and shard_gradients):
         # Makes GradScaler call step() even on an overflow, so that it is refused on every rank.
         take_over_loss_scaling(optimizer)
     return cast("MultiNodeOptimizer", optimizer)
@@ -89,6 +98,11 @@ def create_multi_node_optimizer(
 
 def _do_nothing() -> None:
     """One rank's gradients are always ready."""
+
+
+def _all_gradients(optimizer: Optimizer) -> list[torch.Tensor]:
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return [each.grad for each in parameters if each.grad is not None]
 
 
 def _copy_unwrapped(optimizer: Optimizer, sharded: bool, memo: dict[int, Any]) -> Optimizer:

@@ -1,18 +1,15 @@
 """shard=True: each rank runs the user's optimizer on its shard, then the shards are gathered."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from dpar.comm.arrays import Buffer, buffer_of
 from dpar.comm.group import Group
-from dpar.errors import JobError
-from dpar.exchange.shards import ShardGather
-from dpar.nn.collectives import Communicating
+from dpar.nn.gradients.tracked import Piece
+from dpar.nn.parameter_gather import ParameterGather, is_dense, rows_are_dense
 from dpar.util.torch_private import map_tensors
 
 # Exact classes only: a subclass may add anything, such as a norm over all parameters.
@@ -31,12 +28,8 @@ ELEMENT_WISE = (
 )
 TENSOR_WISE = (optim.Adafactor, optim.Muon, optim.SparseAdam)
 
-
-class Piece(NamedTuple):
-    """The rows of a parameter that one rank updates."""
-
-    rank: int
-    rows: slice | None  # None for the whole tensor.
+# Cutting a tensor finer than this would cost more in padding and calls than it evens out.
+_SMALLEST_PIECE = 4096
 
 
 class Sharding:
@@ -45,19 +38,37 @@ class Sharding:
     `optimizer.state` then holds only this rank's pieces, under the parameters they belong to.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, ranks: Group) -> None:
+    def __init__(
+        self, optimizer: optim.Optimizer, ranks: Group, arrival: Callable[[Tensor], int] | None
+    ) -> None:
+        """`arrival`, a parameter's place in backward, is given if the gradients are sharded too."""
         self._optimizer, self._ranks = optimizer, ranks
+        # Any bucket that is to be scattered needs an equal share from every rank.
+        self._cuts_every_tensor = arrival is not None
         self._split = type(optimizer) in ELEMENT_WISE
         self._load = [0] * ranks.size
         self._pieces: dict[Tensor, list[Piece]] = {}
         self._mine: dict[Tensor, slice | None] = {}
-        self._gathers: list[ShardGather] = []
-        self._gathers_key: list[object] = []
-        ranks.on_close(self._gathers.clear)
+        self._gather = ParameterGather(ranks, self._pieces, arrival)
+        self.finish_gathering = self._gather.finish
+
+    def pieces_of(self, parameter: Tensor) -> list[Piece] | None:
+        """None for one that stays with every rank."""
+        return self._pieces.get(parameter)
+
+    def own_gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The gradients of this rank's pieces. Rank 0 answers for what stays with every rank."""
+        gradients = []
+        for parameter in parameters:
+            is_mine = parameter in self._mine if parameter in self._pieces else not self._ranks.rank
+            if is_mine and (gradient := parameter.grad) is not None:
+                rows = self._mine.get(parameter)
+                gradients.append(gradient if rows is None else _take_rows(gradient, rows))
+        return gradients
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
         """Deal out new parameters. Those that are not dense in memory stay with every rank."""
-        dense = [each for each in parameters if _is_dense(each)]
+        dense = [each for each in parameters if is_dense(each)]
         trainable = self._ranks.broadcast_object([each.requires_grad for each in dense])
         for kind in (True, False):  # Frozen ones have no state, so must not fill a rank's share.
             self._deal([each for each, flag in zip(dense, trainable, strict=True) if flag == kind])
@@ -74,11 +85,14 @@ class Sharding:
         share = -(-(sum(load) + sum(each.numel() for each in parameters)) // size)
         for parameter in sorted(parameters, key=Tensor.numel, reverse=True):
             pieces = self._pieces[parameter] = []
-            rows = len(parameter) if self._split and _rows_are_dense(parameter) else 1
+            rows = len(parameter) if self._split and rows_are_dense(parameter) else 1
             row_elements, start = parameter.numel() // rows, 0
+            even = max(-(-parameter.numel() // size), _SMALLEST_PIECE)
+            least_loaded = iter(sorted(range(size), key=load.__getitem__))
             while start < rows:
-                rank = load.index(min(load))
-                stop = min(rows, start + max(1, -(-(share - load[rank]) // max(1, row_elements))))
+                rank = next(least_loaded)
+                room = even if self._cuts_every_tensor else share - load[rank]
+                stop = min(rows, start + max(1, -(-room // max(1, row_elements))))
                 pieces.append(Piece(rank, None if stop - start == rows else slice(start, stop)))
                 load[rank] += (stop - start) * row_elements
                 start = stop
@@ -138,8 +152,7 @@ class Sharding:
             for parameter, view in views.items():
                 if state := states.pop(view, None):
                     states[parameter] = state
-        with Communicating(self._ranks, "parameter gather"):
-            self._gather(updated)
+        self._gather.run(updated)
 
     def _piece_of(self, parameter: Tensor, views: dict[Tensor, Tensor]) -> Tensor:
         rows = self._mine.get(parameter)
@@ -151,38 +164,6 @@ class Sharding:
         if parameter in self._optimizer.state:
             self._optimizer.state[view] = self._optimizer.state.pop(parameter)
         return view
-
-    def _gather(self, updated: list[Tensor]) -> None:
-        key: list[object] = [(p.data_ptr(), p.dtype, p.shape, p.stride()) for p in updated]
-        if key != self._gathers_key:
-            self._gathers[:], self._gathers_key = self._plan_gathers(updated), key
-        self._ranks.begin(f"gathering {len(updated)} updated parameters")
-        for gather in self._gathers:
-            gather.run()
-
-    def _plan_gathers(self, updated: list[Tensor]) -> list[ShardGather]:
-        kinds: dict[Any, list[list[Buffer]]] = defaultdict(lambda: [[] for _ in self._load])
-        for parameter in updated:
-            for rank, rows in self._pieces[parameter]:
-                piece = parameter if rows is None else parameter.detach()[rows]
-                if not _is_dense(piece):
-                    raise JobError(
-                        f"a sharded parameter of shape {list(parameter.shape)} has changed its "
-                        "strides; lay the model out before wrapping its optimizer"
-                    )
-                buffer = buffer_of(piece).as_real()
-                kinds[buffer.gpu, buffer.dtype][rank].append(buffer)
-        return [ShardGather(self._ranks, shards) for shards in kinds.values()]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one block of memory, in any order."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).is_contiguous()
-
-
-def _rows_are_dense(tensor: Tensor) -> bool:
-    return tensor.numel() > 1 and tensor.stride(0) * len(tensor) == tensor.numel()
 
 
 def _has_rows(value: object) -> bool:

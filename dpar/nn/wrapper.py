@@ -22,6 +22,7 @@ from dpar.nn.sharding import Sharding
 from dpar.util.torch_private import map_tensors, step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
+_ORDER = "dpar_gradient_order"
 
 
 class Wrapper:
@@ -37,6 +38,7 @@ class Wrapper:
         model: nn.Module | None,
         wire_dtype: np.dtype | None,
         shard: bool,
+        shard_gradients: bool,
         double_buffering: bool,
     ) -> None:
         self._optimizer, self._comm, self._model = optimizer, comm, model
@@ -45,8 +47,10 @@ class Wrapper:
         self._reducer = StaleReducer(self._group) if self._is_stale else self._group.shared(Reducer)
         self._record = TrackedOptimizer(wire_dtype)
         self._sharding: Sharding | None = None
+        self._shards_gradients = shard and shard_gradients
         self._tracked: dict[Tensor, Tracked] = {}
         self._member_ids: list[int] = []
+        self._share: list[Tensor] = []  # What `gradient_shard` covers if nothing is sharded.
 
         if model is not None:
             require_supported_layers(model)
@@ -62,19 +66,22 @@ class Wrapper:
                 for name, parameter in model.named_parameters()
                 if parameter not in self._tracked
             ]
-        self._share_state(f"shard={shard}, double_buffering={double_buffering}")
+        options = f"shard={shard}, double_buffering={double_buffering}"
+        self._share_state(options + ", shard_gradients=True" * self._shards_gradients)
         if shard:
-            self._sharding = Sharding(optimizer, self._group)
-            self._sharding.adopt(self._parameters())
+            arrival = self._arrival_of if shard_gradients else None
+            self._sharding = Sharding(optimizer, self._group, arrival)
+            self._shard(self._parameters())
         self._reducer.begin_step(self._record)
 
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adopt_new_parameters()
-        if self._is_stale and hasattr(self._optimizer, "grad_scale"):
+        if (self._is_stale or self._shards_gradients) and hasattr(self._optimizer, "grad_scale"):
+            option = "double_buffering" if self._is_stale else "shard_gradients"
             raise JobError(
-                "GradScaler cannot work with double_buffering, which shows it only this rank's "
-                "gradients. Use bf16, which needs no scaling, or turn double_buffering off."
+                f"GradScaler cannot work with {option}, which shows it only this rank's "
+                f"gradients. Use bf16, which needs no scaling, or turn {option} off."
             )
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
@@ -101,15 +108,22 @@ class Wrapper:
         """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""
         self._reducer.prepare(self._record)
 
+    def gradient_shard(self) -> list[Tensor]:
+        """Parts of the mean gradients. Between the ranks, they hold every element once."""
+        if self._sharding is not None:
+            return self._sharding.own_gradients(self._parameters())
+        gradients = (each.grad for each in self._share)
+        return [each for each in gradients if each is not None]
+
     def no_sync(self) -> AbstractContextManager[None]:
         """A block in which backward accumulates gradients without averaging them."""
         return self._reducer.no_sync(self._record)
 
     @torch.compiler.disable
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        zero_grad(*args, **kwargs)
         self._adopt_new_parameters()
-        self._reducer.forget(self._record)
+        self._reducer.forget(self._record, zeroing=True)
+        zero_grad(*args, **kwargs)
 
     def add_param_group(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         add(*args, **kwargs)
@@ -126,6 +140,8 @@ class Wrapper:
                 for index, each in enumerate(self._record.members)
                 if each in arrived
             }
+        elif any(each.arrival >= 0 for each in self._record.members):
+            result[_ORDER] = [each.arrival for each in self._record.members]
         return result
 
     def load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any]) -> None:
@@ -135,10 +151,13 @@ class Wrapper:
         if isinstance(self._reducer, StaleReducer):
             saved, members = state_dict.get(_IN_FLIGHT, {}), self._record.members
             self._reducer.restore({members[index]: saved[index].clone() for index in saved})
+        else:
+            self._reducer.restore_order(self._record, state_dict.get(_ORDER, ()))
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._sharding is None:
             return step(*args, **kwargs)
+        self._sharding.finish_gathering()
         return step_within(self._sharding.own_shard_only, self._optimizer, step, args, kwargs)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
@@ -175,9 +194,20 @@ class Wrapper:
         copy_from_rank_0({name: parameter for parameter, name in new.items()}, self._comm)
         for parameter, name in new.items():
             self._tracked[parameter] = self._reducer.track(parameter, name, self._record)
-        if self._sharding is not None:
-            self._sharding.adopt(list(new))
+        self._shard(list(new))
+        largest_first = sorted(dict.fromkeys(parameters), key=Tensor.numel, reverse=True)
+        self._share = largest_first[self._comm.rank :: self._comm.size]
         self._record.members, self._member_ids = [self._tracked[each] for each in parameters], ids
+
+    def _shard(self, parameters: list[Tensor]) -> None:
+        if self._sharding is not None:
+            self._sharding.adopt(parameters)
+            for each in parameters if self._shards_gradients else ():
+                if pieces := self._sharding.pieces_of(each):
+                    self._record.pieces[self._tracked[each]] = pieces
+
+    def _arrival_of(self, parameter: Tensor) -> int:
+        return self._tracked[parameter].arrival
 
     def _share_state(self, options: str) -> None:
         """A program may have loaded a saved state on rank 0 alone."""

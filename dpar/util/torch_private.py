@@ -1,17 +1,20 @@
 """Every use of torch's private API, so that a new release is checked in one place."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 BatchNorm = _BatchNorm
+_splitters: list["_GraphSplitter"] = []  # One for each open communicator that overlaps.
 current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -70,6 +73,68 @@ def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check
+
+
+def never_traced(function: Function) -> Function:
+    """Like torch.compiler.disable, at no cost a call. What `function` calls is still traced."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    return torch._dynamo.convert_frame.FRAME_COUNTER > 0
+
+
+class _GraphSplitter(NamedTuple):
+    """What the compiler reads of the DistributedDataParallel module that is running."""
+
+    bucket_bytes_cap: int
+
+    def __bool__(self) -> bool:
+        return torch.is_grad_enabled()
+
+
+@contextmanager
+def compiled_graphs_split(bucket_bytes: int) -> Iterator[None]:
+    """Have torch.compile cut each training graph after that many bytes of parameters."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    splitter = _GraphSplitter(max(bucket_bytes, 1 << 20))  # The compiler's first cut is at 1 MiB.
+    _splitters.append(splitter)
+    ddp._active_ddp_module = splitter
+    try:
+        yield
+    finally:
+        _splitters.remove(splitter)
+        ddp._active_ddp_module = _splitters[-1] if _splitters else None
+
+
+def has_several_gradient_hooks(parameter: torch.Tensor) -> bool:
+    """Whether more than one hook runs after its gradient is accumulated."""
+    return len(parameter._post_accumulate_grad_hooks or ()) > 1
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything is registered to run before or after its `step()`."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares its memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage`.
+
+
+def without_subclass_overrides() -> AbstractContextManager[None]:
+    """A block in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def tensors_among(tree: object) -> list[torch.Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def is_profiling() -> bool:

@@ -208,5 +208,7 @@ def collectives_of(comm):
         yield labels
 
 
-def a_bucket_for_each_tensor():
-    return mock.patch.multiple("dpar.exchange.bucket", _HOST_BUCKET_BYTES=8, _GPU_BUCKET_BYTES=8)
+def a_bucket_for_each_tensor(streamed_from=0):
+    """Treats a small model as a large one: on a GPU, its buckets also share one window."""
+    sizes = {"HOST_BUCKET_BYTES": 8, "GPU_BUCKET_BYTES": 8, "STREAMED_FROM_BYTES": streamed_from}
+    return mock.patch.multiple("dpar.exchange.sizes", **sizes)

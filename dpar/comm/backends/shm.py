@@ -89,25 +89,53 @@ class ShmBackend:
                 self._reduce_slots(slot, "sum")
                 kernels.scatter_window(targets, index, slot)
 
-    def allgather_packed(
-        self, kernels: Sequence[CpuKernels], addresses: Sequence[Sequence[int]]
+    def reduce_scatter_packed(
+        self,
+        kernels: Sequence[CpuKernels],
+        sources: Sequence[int],
+        targets: Sequence[int],
+        scale: float,
     ) -> None:
-        """Copy each rank's tensors over the other ranks' copies, a window at a time."""
-        segment, dtype = self._segment, kernels[0].flat_dtype
-        mine = kernels[self._rank]
-        slots = segment.outgoing(dtype)
-        for index in range(max(len(each.windows) for each in kernels)):
-            if index < len(mine.windows):
-                slot = slots[self._rank, : len(mine.windows[index])]
-                mine.gather_window(addresses[self._rank], index, slot)
+        """Sum each rank's spans, which its `kernels` move, on that rank, a window at a time.
+
+        A slot holds what its rank sends to each of the others, beginning with the next rank.
+        """
+        segment, rank, size = self._segment, self._rank, self._size
+        mine = kernels[rank]
+        dtype, width = mine.flat_dtype, mine.table.width
+        slots, own = segment.outgoing(dtype), np.empty(width, dtype)
+
+        def place(sender: int, owner: int, length: int) -> np.ndarray:
+            start = (owner - sender - 1) % size * width
+            return own[:length] if sender == owner else slots[sender, start : start + length]
+
+        with np.errstate(all="ignore"):
+            for index, window in enumerate(mine.windows):
+                for owner, theirs in enumerate(kernels):
+                    theirs.gather_window(sources, index, place(rank, owner, len(window)), scale)
+                segment.barrier()
+                rows = [place(sender, rank, len(window)) for sender in range(size)]
+                reduce_rows(rows, "sum", rows[0])
+                mine.scatter_window(targets, index, rows[0])
+                slots = self._next_slots(slots)
+        segment.barrier()
+
+    def allgather_packed(self, kernels: Sequence[CpuKernels], addresses: Sequence[int]) -> None:
+        """Copy each rank's spans over the other ranks' copies, a window at a time."""
+        segment, mine = self._segment, kernels[self._rank]
+        slots = segment.outgoing(mine.flat_dtype)
+        for index, window in enumerate(mine.windows):
+            mine.gather_window(addresses, index, slots[self._rank, : len(window)])
             segment.barrier()
             for rank, theirs in enumerate(kernels):
-                if rank != self._rank and index < len(theirs.windows):
-                    slot = slots[rank, : len(theirs.windows[index])]
-                    theirs.scatter_window(addresses[rank], index, slot)
-            # Two ranks trade slots, so that each writes lines it has just read.
-            slots = slots[::-1] if self._size == 2 else segment.outgoing(dtype)
+                if rank != self._rank:
+                    theirs.scatter_window(addresses, index, slots[rank, : len(window)])
+            slots = self._next_slots(slots)
         segment.barrier()
+
+    def _next_slots(self, slots: np.ndarray) -> np.ndarray:
+        """Two ranks trade slots, so that each writes lines it has just read."""
+        return slots[::-1] if self._size == 2 else self._segment.outgoing(slots.dtype)
 
     def _allreduce_in_a_pair(self, buffer: Buffer, op: str) -> None:
         """Two ranks can add each other's piece straight into their own, trading slots each time."""

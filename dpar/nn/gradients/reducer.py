@@ -6,7 +6,7 @@ which gradients exist, and average the buckets that hold any.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from typing import NamedTuple, cast
@@ -16,14 +16,22 @@ from torch import Tensor
 
 from dpar.comm.group import Group
 from dpar.errors import JobError
+from dpar.exchange import sizes
 from dpar.exchange.bucket import Bucket
 from dpar.exchange.exchange import Exchange, Handle
+from dpar.exchange.shards import ScatterBucket
 from dpar.nn.collectives import Communicating
 from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, SPARSE, Layout
 from dpar.nn.gradients.overlap import Overlap
 from dpar.nn.gradients.sparse import mean_sparse
 from dpar.nn.gradients.tracked import Seal, Tracked, TrackedOptimizer
-from dpar.util.torch_private import after_outermost_backward, current_backward_id, same_forms
+from dpar.util.torch_private import (
+    after_outermost_backward,
+    compiled_graphs_split,
+    current_backward_id,
+    never_traced,
+    same_forms,
+)
 
 
 class _LastPass(NamedTuple):
@@ -38,7 +46,7 @@ class Reducer:
 
     def __init__(self, group: Group) -> None:
         self._group, self._exchange = group, group.shared(Exchange)
-        self._layout = Layout(group, several_buckets=True)
+        self._layout = Layout(group)
         self._overlap = Overlap(group, self._layout)
         self._by_id: dict[int, Tracked] = {}
         self._backward_ids: set[int] = set()  # The passes that will end in an exchange.
@@ -46,6 +54,11 @@ class Reducer:
         self._pauses = 0
         self._last_pass: _LastPass | None = None
         group.on_close(self._close)
+        if self._overlap.is_worthwhile:
+            # A compiled graph's gradients all come at its end, when nothing is left to overlap.
+            splitting = ExitStack()
+            splitting.enter_context(compiled_graphs_split(sizes.GPU_BUCKET_BYTES))
+            group.on_close(splitting.close)
 
     def track(self, parameter: Tensor, name: str, optimizer: TrackedOptimizer | None) -> Tracked:
         """Average the gradient of `parameter` from now on, for `optimizer` if one applies it."""
@@ -55,14 +68,21 @@ class Reducer:
             tracked = self._by_id[id(parameter)] = Tracked(parameter, name)
             self._layout.tracked.append(tracked)
             if parameter.is_floating_point() or parameter.is_complex():
-                # torch refuses a hook on a frozen parameter, but keeps one across freezing.
-                trainable, hook = parameter.requires_grad, partial(self._on_gradient, tracked)
-                parameter.requires_grad_(True)
-                tracked.hook = parameter.register_post_accumulate_grad_hook(hook)
-                parameter.requires_grad_(trainable)
+                hook = partial(self._on_gradient, tracked)
+                with _unfrozen(parameter):
+                    tracked.hook = parameter.register_post_accumulate_grad_hook(hook)
         if optimizer is not None:
+            tracked.unscatter(self._group.rank, self._group.size)
+            tracked.has_several_optimizers |= tracked.optimizer is not None
             tracked.optimizer, tracked.form = optimizer, None
         return tracked
+
+    def restore_order(self, optimizer: TrackedOptimizer, arrivals: Sequence[int]) -> None:
+        """Lay the buckets out as a saved run did, since the layout decides how sums are rounded."""
+        if self._overlap.is_worthwhile and len(arrivals) == len(optimizer.members):
+            for each, arrival in zip(optimizer.members, arrivals, strict=True):
+                if each.arrival != arrival:
+                    each.arrival, each.form, self._last_pass = arrival, None, None
 
     @contextmanager
     def no_sync(self, optimizer: TrackedOptimizer) -> Iterator[None]:
@@ -106,23 +126,34 @@ class Reducer:
         if optimizer in self._without_exchange or any(each.is_local for each in optimizer.members):
             self._reduce(optimizer.members)
 
-    def forget(self, optimizer: TrackedOptimizer) -> None:
+    def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None:
         """Whatever is in `.grad` at the next update may have been written there by hand."""
+        if zeroing and self._backward_ids:
+            self._overlap.in_place.forget(optimizer.members)
+        if zeroing and self._layout.scatters:
+            for each in optimizer.members:
+                each.scattered = None
         for each in optimizer.members:
             each.is_local, each.global_gradient, each.seal = False, None, None
 
     @torch.compiler.disable
+    def _before_gradient(self, tracked: Tracked, term: Tensor) -> None:
+        """Autograd is about to add to a gradient that an exchange may have overwritten."""
+        self._overlap.in_place.wait_for(tracked)
+        tracked.unscatter(self._group.rank, self._group.size)
+
+    @never_traced
     def _on_gradient(self, tracked: Tracked, parameter: Tensor) -> None:
         tracked.is_local = True
         if tracked.pauses:
-            gradient = parameter.grad
-            tracked.seal = None if gradient is None else Seal(gradient)
+            _seal(tracked, parameter.grad)
             return
         if current_backward_id() not in self._backward_ids:
             self._exchange_after_backward()
         if self._overlap.is_worthwhile:
-            self._overlap.on_gradient(tracked)
+            self._overlap.on_gradient(tracked, parameter)
 
+    @torch.compiler.disable
     def _exchange_after_backward(self) -> None:
         backward_id = current_backward_id()
         if backward_id not in self._backward_ids:
@@ -146,10 +177,11 @@ class Reducer:
 
             flags, is_unanimous, is_any_rank_late = layout.agree(mine, is_late=is_late)
             kinds, handles = set(flags), self._overlap.end_pass()
-            if any(flag & MISFIT for flag in kinds):
+            has_new_gradients = self._overlap.in_place.finish(layout.tracked, flags)
+            if has_misfits := any(flag & MISFIT for flag in kinds):
                 _abandon(handles)
-                flags = layout.rebuild(flags)
-                self._by_id = {id(each.parameter()): each for each in layout.tracked}
+                flags = self._rebuild(flags)
+            if has_new_gradients or has_misfits:
                 addresses = [each.address(each.gradient()) for each in layout.tracked]
 
             try:  # Early buckets are unpacked while later ones still travel.
@@ -172,10 +204,23 @@ class Reducer:
             self._overlap.plan_next(flags, ranks_were_alike=ranks_were_alike)
             self._without_exchange.clear()
 
+    def _rebuild(self, flags: bytes) -> bytes:
+        layout = self._layout
+        flags = layout.rebuild(flags, self._overlap.arrivals)
+        self._by_id = {id(each.parameter()): each for each in layout.tracked}
+        for bucket in layout.buckets:
+            if bucket.is_streamed or isinstance(bucket, ScatterBucket):
+                for each in layout.members(bucket):
+                    if each.pre_hook is None and (parameter := each.parameter()) is not None:
+                        with _unfrozen(parameter):
+                            hook = partial(self._before_gradient, each)
+                            each.pre_hook = parameter.register_hook(hook)
+        return flags
+
     def _survey(self, stepping: Sequence[Tracked]) -> tuple[bytes, list[int]]:
         """This rank's flags and addresses. `step()` sends its parameters even inside no_sync()."""
         flags, addresses = bytearray(), []
-        forced, has_started = set(stepping), self._overlap.started > 0
+        forced, overlap = set(stepping), self._overlap
         for each in self._layout.tracked:
             gradient = each.gradient()
             address, flag = each.address(gradient), 0
@@ -189,8 +234,8 @@ class Reducer:
                 flag = DENSE if address or gradient.layout is torch.strided else SPARSE
             if address < 0 and (flag or each.form is not None):
                 flag |= MISFIT
-            if has_started and self._overlap.must_resend(each, address):
-                flag |= RESEND
+            if overlap.is_worthwhile:
+                flag |= overlap.flag(each, gradient, address)
             flags.append(flag)
             addresses.append(address)
         return bytes(flags), addresses
@@ -223,13 +268,21 @@ class Reducer:
                     targets[place] = sources[place]
 
         is_needed = any(flag & DENSE for flag in kinds)
-        if early is not None:
-            if is_needed and not any(flag & (RESEND | SPARSE) for flag in kinds):
-                early.wait(targets)
-                return
-            early.wait()
-        if is_needed:
+        is_sent = early is not None and not any(flag & (RESEND | SPARSE) for flag in kinds)
+        if early is not None and not bucket.is_streamed:
+            early.wait(targets if is_needed and is_sent else None)
+        if not is_needed:
+            return
+        averaged = []
+        if self._layout.scatters:
+            averaged = [self._layout.tracked[i] for i in bucket.indices if flags[i] & DENSE]
+        if not is_sent:
+            for each in averaged:
+                each.unscatter(self._group.rank, self._group.size)
             self._exchange.start(bucket, sources).wait(targets)
+        if isinstance(bucket, ScatterBucket):
+            for each in averaged:
+                each.scattered = weakref.ref(cast(Tensor, each.gradient()))
 
     def _average_sparse(self, flags: bytes) -> None:
         for each, flag in zip(self._layout.tracked, flags, strict=True):
@@ -245,10 +298,24 @@ class Reducer:
 
     def _close(self) -> None:
         for each in self._layout.tracked:
-            if each.hook is not None:
-                each.hook.remove()
+            for hook in filter(None, (each.hook, each.pre_hook)):
+                hook.remove()
         self._overlap.end_pass()
         self._layout.buckets = []
+
+
+@contextmanager
+def _unfrozen(parameter: Tensor) -> Iterator[None]:
+    """torch refuses a hook on a frozen parameter, but keeps one across freezing."""
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    yield
+    parameter.requires_grad_(trainable)
+
+
+@torch.compiler.disable
+def _seal(tracked: Tracked, gradient: Tensor | None) -> None:
+    tracked.seal = None if gradient is None else Seal(gradient)
 
 
 def _abandon(handles: dict[Bucket, Handle]) -> None:

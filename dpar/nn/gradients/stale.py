@@ -18,8 +18,7 @@ class StaleReducer:
 
     def __init__(self, group: Group) -> None:
         self._group, self._exchange = group, group.shared(Exchange)
-        # A host's link need not wait until all is packed. A GPU packs all in one launch.
-        self._layout = Layout(group, several_buckets=group.gpu is None)
+        self._layout = Layout(group, is_stale=True)
         # Each handle, with the parameters that it brings a gradient for and None for the others.
         self._in_flight: list[tuple[Handle, list[Tracked | None]]] = []
         self._arrived: dict[Tracked, Tensor] = {}
@@ -60,7 +59,7 @@ class StaleReducer:
                     self._spare[each] = parameter.grad
                 parameter.grad = previous[each].to(parameter) if each in previous else None
 
-    def forget(self, optimizer: TrackedOptimizer) -> None:
+    def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None:
         self._is_prepared = False
 
     def arrived(self) -> dict[Tracked, Tensor]:

@@ -36,6 +36,10 @@ class Form(NamedTuple):
             0, math.prod(self.shape), numpy_dtype(self.dtype), gpu_of(parameter)
         ).as_real()
 
+    def has_dense_rows(self) -> bool:
+        """Whether each run of rows is one block of memory."""
+        return self.strides[0] * self.shape[0] == math.prod(self.shape)
+
     def significant(self, strides: tuple[int, ...]) -> list[int]:
         """The strides that affect the layout: those of dimensions longer than 1."""
         return [stride for stride, length in zip(strides, self.shape, strict=True) if length > 1]
@@ -55,6 +59,13 @@ class Seal:
         return self._gradient() is gradient and self._version == version(gradient)
 
 
+class Piece(NamedTuple):
+    """The rows of a parameter that one rank updates."""
+
+    rank: int
+    rows: slice | None  # None for the whole tensor.
+
+
 class TrackedOptimizer:
     """A wrapped optimizer, whose gradients travel as `wire_dtype` in buckets of their own."""
 
@@ -62,6 +73,8 @@ class TrackedOptimizer:
         self.wire_dtype = wire_dtype
         self.members: list[Tracked] = []
         self.bystanders: list[Tracked] = []  # The other parameters of its model.
+        # With `shard_gradients`: the ranks that need each part of a gradient's mean.
+        self.pieces: dict[Tracked, list[Piece]] = {}
 
 
 class Tracked:
@@ -73,12 +86,23 @@ class Tracked:
         # Weak, so that a model which the program has dropped is freed.
         self.parameter = weakref.ref(parameter)
         self.name, self.optimizer = name, optimizer
+        self.has_several_optimizers = False
         self.hook: RemovableHandle | None = None
+        self.pre_hook: RemovableHandle | None = None
+        self.arrival = -1  # Its gradient's place in a backward pass, once the ranks have agreed it.
         self.form: Form | None = None  # None while it has no place in a bucket.
         self.pauses = 0  # The no_sync() blocks that it is in.
         self.is_local = False  # The gradient holds something that the other ranks lack.
         self.global_gradient: weakref.ref[Tensor] | None = None
         self.seal: Seal | None = None  # If set, changing the gradient would break exactness.
+        self.scattered: weakref.ref[Tensor] | None = None  # It is the mean in our piece alone.
+
+    @property
+    def pieces(self) -> list[Piece] | None:
+        """None if every rank needs the whole mean."""
+        if self.optimizer is None or self.has_several_optimizers:
+            return None
+        return self.optimizer.pieces.get(self)
 
     @property
     def wire_dtype(self) -> np.dtype | None:
@@ -114,6 +138,25 @@ class Tracked:
         dense = self.form.new_gradient().zero_()
         parameter.grad = dense if parameter.grad is None else dense.add_(parameter.grad)
         return dense.data_ptr()
+
+    def unscatter(self, rank: int, size: int) -> None:
+        """After a reduce-scatter, make the gradient a local one that has the same mean."""
+        scattered, self.scattered = self.scattered, None
+        gradient = self.gradient()
+        if scattered is not None and gradient is not None and scattered() is gradient:
+            self.keep_own_piece(gradient.detach(), rank, size)
+            self.is_local = True
+
+    def keep_own_piece(self, gradient: Tensor, rank: int, size: int) -> None:
+        assert self.optimizer is not None
+        own = [piece.rows for piece in self.optimizer.pieces[self] if piece.rank == rank]
+        if not own:
+            gradient.zero_()
+            return
+        if own[0] is not None:
+            gradient[: own[0].start].zero_()
+            gradient[own[0].stop :].zero_()
+        gradient.mul_(size)
 
     def gradient(self) -> Tensor | None:
         parameter = self.parameter()
