@@ -49,7 +49,7 @@ class _Arriving(nn.Parameter):
             if id(each) in cls.waiting:
                 arrivals, transfer = cls.waiting[id(each)]
                 arrivals.before_use(transfer)
-            else:  # A copy of one.
+            else:  # Made by code that copies the class of a parameter.
                 each.__class__ = nn.Parameter
         if any(isinstance(kind, type) and kind is not cls for kind in types):
             return _without_watching(used, partial(function, *args, **kwargs or {}))
@@ -60,6 +60,9 @@ class _Arriving(nn.Parameter):
                     if id(each) in cls.waiting:
                         cls.waiting[id(each)][0].note_use(each)
         return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))
 
 
 def _without_watching(parameters: list[Tensor], call: Any) -> Any:

@@ -36,3 +36,46 @@ def test_offsets_do_not_wrap_at_32_bits():
     assert table.flat_elements == 2**32 + 16
     assert table.chunks["count"].sum(dtype=np.int64) == 2**32 + 8
     assert table.chunks[-2:].tolist() == [(2**32, 2**32, 0, 5, 0, 0), (2**32 + 8, 0, 1, 3, 1, 0)]
+
+
+@st.composite
+def tables_in_parts(draw):
+    """Each tensor is cut into one span for each rank, and many of those are empty."""
+    counts, ranks = draw(st.lists(st.integers(0, 50), max_size=5)), draw(st.integers(1, 4))
+    parts = [[] for _ in range(ranks)]
+    for tensor, count in enumerate(counts):
+        cuts = draw(st.lists(st.integers(0, count), min_size=ranks - 1, max_size=ranks - 1))
+        edges = [0, *sorted(cuts), count]
+        for part, start, stop in zip(parts, edges, edges[1:], strict=False):
+            part.append((tensor, start, stop - start))
+    options = {name: draw(st.integers(1, 9)) for name in ("chunk_elements", "chunks_a_window")}
+    alignment = draw(st.sampled_from([1, 4]))
+    dtypes = [DTYPES[2]] * len(counts)
+    return SegmentTable(counts, dtypes, alignment=alignment, parts=parts, **options), parts
+
+
+def elements_in(table, window):
+    """The tensor and element at each place in the window."""
+    places = [None] * len(table.window(window))
+    for at, first, tensor, count, *_ in table.chunks[table.chunks_in(window)].tolist():
+        at -= table.window(window).start
+        assert at >= 0 and places[at : at + count] == [None] * count
+        places[at : at + count] = [(tensor, first + each) for each in range(count)]
+    return places
+
+
+@given(tables_in_parts())
+def test_each_window_holds_the_next_elements_of_every_part_in_rank_order(case):
+    table, parts = case
+    found = [[] for _ in parts]
+    for window in range(table.windows):
+        own = [elements_in(table.part(rank), window) for rank in range(len(parts))]
+        assert len(set(map(len, own))) == 1
+        assert elements_in(table, window) == [place for each in own for place in each]
+        for rank, places in enumerate(own):
+            found[rank] += filter(None, places)
+
+    assert found == [
+        [(tensor, start + each) for tensor, start, count in part for each in range(count)]
+        for part in parts
+    ]

@@ -3,6 +3,7 @@
 from tests.nn.cases import (
     batch_norm,
     batches,
+    buckets,
     closing,
     conversion,
     double_buffering,
@@ -13,6 +14,7 @@ from tests.nn.cases import (
     parameters,
     pitfalls,
     replicas,
+    sharded_gradients,
     sharding,
     specification,
     streams,
@@ -23,7 +25,8 @@ from tests.support.oracle import suite_of
 suite = suite_of(
     __file__,
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
-    *(sharding, wire_dtype, overlap, double_buffering, streams, specification, closing),
+    *(sharding, sharded_gradients, wire_dtype, overlap, buckets, double_buffering, streams),
+    *(specification, closing),
 )
 
 test_case, test_case_on_gpu = suite.tests()

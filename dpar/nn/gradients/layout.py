@@ -122,7 +122,7 @@ class Layout:
 
         self.buckets = []
         for (optimizer, gpu, has_arrived, scatters), members in kinds.items():
-            dtype = wire_dtype_for(members, optimizer and optimizer.wire_dtype)
+            dtype = wire_dtype_for(members, optimizer.wire_dtype if optimizer else None)
             wire = {index: each.elements * dtype.itemsize for index, each in members.items()}
             runs = sizes.cut(wire, on_gpu=gpu is not None, small_ends=has_arrived)
             # Stale gradients leave together. A host's link still gains by an early start.

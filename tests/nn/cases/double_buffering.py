@@ -134,16 +134,14 @@ def two_optimizers(comm):
 
 @topic.case(ranks=[2], only=["mpi"], gpu=False)
 def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
-    class Owner:
-        """Stands for the memory, which the test itself keeps so that it cannot crash."""
-
     memory, owners, alive, dropped = [], weakref.WeakSet(), [], threading.Event()
-    allocate, backend = bucket.allocate, type(comm._group.host)
+    backend = type(comm._group.host)
 
-    def watched_allocate(*arguments):
-        memory.append(allocate(*arguments))
-        owners.add(owner := Owner())
-        return memory[-1][0], owner
+    def watched_address(flat, address=bucket.Flat.address):
+        address(flat)
+        memory.append(flat._owner)  # Kept, so that the test cannot crash.
+        owners.add(flat)
+        return address(flat)
 
     def slow_allreduce(*arguments, allreduce=backend.allreduce):
         if threading.current_thread() is not threading.main_thread():
@@ -152,7 +150,7 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         allreduce(*arguments)
 
     with (
-        mock.patch.object(bucket, "allocate", watched_allocate),
+        mock.patch.object(bucket.Flat, "address", watched_address),
         mock.patch.object(backend, "allreduce", slow_allreduce),
     ):
         job = Parallel(comm, double_buffering=True)

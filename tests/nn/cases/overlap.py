@@ -63,8 +63,11 @@ def nccl_buckets_use_the_side_stream(comm):
         streams.append(comm._group.gpu.current_stream().ptr)
         call(buffer, op)
 
-    with mock.patch.object(backend, "allreduce", allreduce):
-        assert_exact_in_buckets(comm, batches.uneven_and_empty_batches.program)
+    with (
+        mock.patch.object(backend, "allreduce", allreduce),
+        oracle.a_bucket_for_each_tensor(streamed_from=1 << 30),
+    ):
+        oracle.assert_exact(comm, batches.uneven_and_empty_batches.program)
     assert len(list(filter(None, streams))) == 2 * 4  # Two planned passes, of four tensors each.
 
 

@@ -1,0 +1,178 @@
+"""The order, size and memory of the buckets. The counts are those of the simulated GPU."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func, nop
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+
+from dpar import JobError
+from dpar.nn.gradients.reducer import Reducer
+from tests import simulated_gpu
+from tests.nn.cases import overlap
+from tests.simulated_gpu import counts
+from tests.support import oracle
+from tests.support.oracle import OVERLAPPING, Parallel, Plain, Topic, mlp, sgd
+
+topic = Topic()
+ON_NCCL = {"only": ["nccl"], "ranks": [2]}
+
+
+def deep(width, layers):
+    middle = [part for _ in range(layers) for part in (nn.Linear(width, width), nn.Tanh())]
+    return nn.Sequential(nn.Linear(4, width), *middle, nn.LayerNorm(width), nn.Linear(width, 3))
+
+
+def with_decay_groups(model):
+    decayed = [each for each in model.parameters() if each.ndim > 1]
+    others = [each for each in model.parameters() if each.ndim < 2]
+    groups = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, weight_decay=0.1)
+
+
+def buckets_of(comm):
+    return comm._group.shared(Reducer)._layout.buckets
+
+
+def started_before_the_last_gradient(comm, model, train):
+    """In the last pass that `train` runs."""
+    started = []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda _: started.append(comm._group._early_buckets.started))
+    train()
+    return started[-1]
+
+
+@topic.case(only=OVERLAPPING, ranks=[2, 3])
+def all_but_the_last_leave_early_with_decay_groups(comm):
+    sizes = dict.fromkeys(["HOST_BUCKET_BYTES", "GPU_BUCKET_BYTES"], 4000)
+    sizes |= dict.fromkeys(["_HOST_END_BUCKET_BYTES", "_END_BUCKET_BYTES"], 700)
+
+    def program(job):
+        model = job.place(deep(16, 10))
+        optimizer = job.wrap(with_decay_groups(model))
+        if not isinstance(job, Parallel):
+            job.train(model, optimizer)
+            return model
+        early = started_before_the_last_gradient(comm, model, lambda: job.train(model, optimizer))
+        first, *middle, last = (each.table.counts.sum() * 8 for each in buckets_of(comm))
+        assert early == len(middle) + 1 >= 5
+        assert first < 1000 and last < 1000 and min(middle[:-1]) >= 4000
+        if comm.device != "cpu" and simulated_gpu.is_on():
+            assert counts.steps[-1].buckets - 1 == counts.steps[-1].early_buckets == early
+        return model
+
+    with mock.patch.multiple("dpar.exchange.sizes", **sizes):
+        oracle.assert_exact(comm, program)
+
+
+@topic.case(only=["mpi"], ranks=[2])
+def buckets_leave_during_a_compiled_backward(comm):
+    started = []  # As each compiled backward graph begins.
+
+    def watch(graph, inputs):
+        def run(*arguments):
+            started.append(comm._group._early_buckets.started)
+            return graph(*arguments)
+
+        return make_boxed_func(run)
+
+    def program(job):
+        forward = model = job.place(deep(384, 4))
+        optimizer = job.wrap(with_decay_groups(model))
+        if isinstance(job, Parallel):
+            torch.compiler.reset()
+            forward = torch.compile(model, backend=aot_autograd(fw_compiler=nop, bw_compiler=watch))
+        job.train(forward, optimizer, samples=6 * comm.size, steps=2)
+        return model
+
+    sizes = dict.fromkeys(["HOST_BUCKET_BYTES", "GPU_BUCKET_BYTES"], 1 << 20)
+    with mock.patch.multiple("dpar.exchange.sizes", **sizes):
+        oracle.assert_exact(comm, program)
+    second_pass = started[len(started) // 2 :]
+    assert len(second_pass) >= 4 and second_pass[-1] >= len(buckets_of(comm)) - 2, started
+    assert len(set(second_pass)) >= 4, started
+
+
+def peak_of_a_step(job):
+    def allocated():
+        return counts.allocated if simulated_gpu.is_on() else torch.cuda.memory_allocated()
+
+    gc.collect()
+    before = allocated()
+    model = job.place(deep(1024, 17), torch.float32)
+    optimizer = job.wrap(torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
+    job.train(model, optimizer, 1, dtype=torch.float32)
+    if not simulated_gpu.is_on():
+        torch.cuda.reset_peak_memory_stats()
+    job.train(model, optimizer, 1, dtype=torch.float32)
+    on_simulator = simulated_gpu.is_on()
+    peak = counts.steps[-1].peak_memory if on_simulator else torch.cuda.max_memory_allocated()
+    return peak - before, sum(each.nbytes for each in model.parameters())
+
+
+@topic.case(**ON_NCCL)
+def a_large_model_needs_under_a_tenth_of_its_gradients_more(comm):
+    plain, gradients = peak_of_a_step(Plain(comm.device))
+    parallel, _ = peak_of_a_step(Parallel(comm))
+    assert plain >= 2 * gradients > 128 << 20, plain
+    assert 0 < parallel - plain < 0.1 * gradients, (parallel - plain) / gradients
+
+
+@topic.case(only=["nccl"], ranks=[3], each=["steps", "ranks"])
+def buckets_with_memory_of_their_own_when_the_pass_changes_between(comm, kind):
+    with oracle.a_bucket_for_each_tensor(streamed_from=1 << 30):
+        oracle.assert_exact(comm, lambda job: overlap.wandering(job, 5, kind == "ranks"))
+
+
+@topic.case(only=["mpi"], ranks=[3])
+def a_resumed_optimizer_keeps_the_order_of_the_buckets(comm):
+    """The order decides how sums are rounded, and the first pass after a resume may be unusual."""
+    job, orders, saved = Parallel(comm), [], None
+    for first, second in [(0, 1), (1, 0)]:
+        comm._group._shared.pop(Reducer, None)
+        model = job.place(nn.ModuleList([mlp(), mlp()]))
+        optimizer = job.wrap(sgd(model))
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+        job.train(lambda x, m=model, a=first, b=second: m[a](x) + m[b](x), optimizer, 1)
+        saved = copy.deepcopy(optimizer.state_dict())
+        orders.append([index for bucket in buckets_of(comm) for index in bucket.indices])
+    assert orders[0] == orders[1] and orders[0][0] >= 4
+
+
+@topic.case(**ON_NCCL)
+def a_change_to_a_gradient_that_is_being_overwritten_is_refused(comm):
+    with oracle.a_bucket_for_each_tensor():
+        job = Parallel(comm)
+        model = job.place(mlp())
+        optimizer = job.wrap(sgd(model), model)
+        job.train(model, optimizer, 2)
+
+        def halve_another(_):
+            torch.cuda.synchronize()
+            model[-1].weight.grad.mul_(0.5)
+
+        model[0].weight.register_hook(halve_another)
+        with pytest.raises(JobError, match=r"2\.weight was zeroed or changed while its mean"):
+            job.train(model, optimizer, 1)
+
+
+@topic.case(only=OVERLAPPING, ranks=[3])
+def a_hook_that_always_changes_another_gradient_stays_exact(comm):
+    def program(job):
+        model = job.place(mlp())
+        optimizer = job.wrap(sgd(model), model)
+
+        def halve_another(_):
+            model[-1].weight.grad.mul_(0.5)
+
+        model[0].weight.register_hook(halve_another)
+        job.train(model, optimizer)
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
