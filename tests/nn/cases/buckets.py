@@ -102,6 +102,7 @@ def peak_of_a_step(job):
     def allocated():
         return counts.allocated if simulated_gpu.is_on() else torch.cuda.memory_allocated()
 
+    torch.cuda.synchronize()
     gc.collect()
     before = allocated()
     model = job.place(deep(1024, 17), torch.float32)
