@@ -76,11 +76,18 @@ def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:
 
 
 def never_traced(function: Function) -> Function:
-    """Like torch.compiler.disable, at no cost a call. What `function` calls is still traced."""
-    from torch._dynamo.eval_frame import skip_code
+    """torch.compiler.disable at no cost a call, for a function that only autograd calls."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    skip_code(function.__code__)
+    # The second action is for the functions that it calls.
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+def current_stream_id(gpu: int) -> int:
+    """Tells streams apart at a fraction of the cost of `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def has_compiled() -> bool:

@@ -20,6 +20,7 @@ class ShmBackend:
         self._segment = segment
         self._rank, self._size = segment.rank, segment.size
         self.combine = segment.combine
+        self._scratch = np.empty(SLOT_BYTES, BYTE)
 
     def post(self, mine: np.ndarray) -> bool:
         """Send an array with the next header, if it is small. `posted` then has every rank's."""
@@ -103,7 +104,7 @@ class ShmBackend:
         segment, rank, size = self._segment, self._rank, self._size
         mine = kernels[rank]
         dtype, width = mine.flat_dtype, mine.table.width
-        slots, own = segment.outgoing(dtype), np.empty(width, dtype)
+        slots, own = segment.outgoing(dtype), self._scratch.view(dtype)
 
         def place(sender: int, owner: int, length: int) -> np.ndarray:
             start = (owner - sender - 1) % size * width

@@ -12,14 +12,16 @@ from dpar.exchange.bucket import Bucket
 from dpar.exchange.exchange import Exchange, Handle
 from dpar.nn.gradients.in_place import InPlace
 from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, WRITTEN, Layout
+from dpar.nn.gradients.ledger import Ledger
 from dpar.nn.gradients.tracked import Seal, Tracked
-from dpar.util.torch_private import has_several_gradient_hooks, version
+from dpar.util.torch_private import current_stream_id, has_several_gradient_hooks, version
 
 
 class Overlap:
     """Starts the buckets of `layout` in a fixed order, each once its gradients have all come."""
 
-    def __init__(self, group: Group, layout: Layout) -> None:
+    def __init__(self, group: Group, layout: Layout, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._group, self._exchange, self._layout = group, group.shared(Exchange), layout
         self._gpu = None if group.gpu is None else group.gpu.index
         # Where all ranks share memory, the cores that would communicate are those that compute.
@@ -35,31 +37,32 @@ class Overlap:
         self._handles: dict[Bucket, Handle] = {}
         self._sent_from: dict[Tracked, tuple[int, int] | None] = {}
         # A layer's backward runs on the CUDA stream that its forward ran on.
-        self._streams: set[torch.cuda.Stream] = set()
+        self._streams: dict[int, torch.cuda.Stream] = {}
         group.keep_in_order(self)
 
     @property
     def started(self) -> int:
         return len(self._handles)
 
-    @torch.compiler.disable
     def on_gradient(self, tracked: Tracked, parameter: Tensor) -> None:
-        self.arrivals[tracked] = self.arrivals.pop(tracked, 0) + 1
+        """Runs for every tensor in every pass, so it does as little as it can."""
+        arrivals, gpu, started = self.arrivals, self._gpu, len(self._handles)
+        arrivals[tracked] = arrivals.pop(tracked, 0) + 1
         has_other_hooks = has_several_gradient_hooks(parameter)
-        if self._gpu is not None and not has_other_hooks and parameter.grad is not None:
+        if gpu is not None and not has_other_hooks and parameter.grad is not None:
             self._as_it_arrived[tracked] = Seal(parameter.grad)
         position = self._position.get(tracked)
         if position is None:
             return
-        if position < self.started:
+        if position < started:
             self._sent_from[tracked] = None
             return
         self._awaited[position] -= 1
-        if self._gpu is not None:
-            self._streams.add(torch.cuda.current_stream(self._gpu))
-        # A user's hook may still read or change this gradient, so its bucket waits for the next.
-        end = position if has_other_hooks else len(self._plan)
-        if self._exchange.background(self._gpu).overlaps:
+        if gpu is not None and (stream_id := current_stream_id(gpu)) not in self._streams:
+            self._streams[stream_id] = torch.cuda.current_stream(gpu)
+        if self._awaited[started] <= 0 and self._exchange.background(gpu).overlaps:
+            # A user's hook may still read or change this gradient, so its bucket waits.
+            end = position if has_other_hooks else len(self._plan)
             while self.started < end and self._awaited[self.started] <= 0:
                 with self._group.guard:
                     self._start_next()
@@ -110,13 +113,12 @@ class Overlap:
 
     def _start_next(self) -> None:
         bucket = self._plan[self.started]
-        for stream in self._streams:
+        for stream in self._streams.values():
             if stream != (current := torch.cuda.current_stream(stream.device)):
                 current.wait_stream(stream)
         members, addresses = self._layout.members(bucket), {}
         for each in members:
-            if each.scattered is not None:
-                each.unscatter(self._group.rank, self._group.size)
+            self._ledger.unscatter(each)
             if each in self._expected or not bucket.is_streamed:
                 addresses[each] = each.address(each.gradient())
                 self._sent_from[each] = _mark(each.gradient(), max(0, addresses[each]))

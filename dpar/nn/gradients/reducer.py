@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import compress
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,23 +21,17 @@ from dpar.exchange.exchange import Exchange, Handle
 from dpar.exchange.shards import ScatterBucket
 from dpar.nn.collectives import Communicating
 from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, SPARSE, Layout
+from dpar.nn.gradients.ledger import Ledger
 from dpar.nn.gradients.overlap import Overlap
+from dpar.nn.gradients.replay import Replay
 from dpar.nn.gradients.sparse import mean_sparse
-from dpar.nn.gradients.tracked import Seal, Tracked, TrackedOptimizer
+from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer, gradients_of
 from dpar.util.torch_private import (
     after_outermost_backward,
     compiled_graphs_split,
     current_backward_id,
     never_traced,
-    same_forms,
 )
-
-
-class _LastPass(NamedTuple):
-    """A pass with nothing but well-placed dense gradients, which the next is likely to repeat."""
-
-    flags: bytes
-    has_same_forms: Callable[..., bool]
 
 
 class Reducer:
@@ -47,12 +40,14 @@ class Reducer:
     def __init__(self, group: Group) -> None:
         self._group, self._exchange = group, group.shared(Exchange)
         self._layout = Layout(group)
-        self._overlap = Overlap(group, self._layout)
+        self._ledger = Ledger(group.rank, group.size)
+        self._local = self._ledger.local
+        self._overlap = Overlap(group, self._layout, self._ledger)
         self._by_id: dict[int, Tracked] = {}
         self._backward_ids: set[int] = set()  # The passes that will end in an exchange.
         self._without_exchange: set[TrackedOptimizer] = set()  # Since their step began.
         self._pauses = 0
-        self._last_pass: _LastPass | None = None
+        self._replay: Replay | None = None
         group.on_close(self._close)
         if self._overlap.is_worthwhile:
             # A compiled graph's gradients all come at its end, when nothing is left to overlap.
@@ -62,17 +57,17 @@ class Reducer:
 
     def track(self, parameter: Tensor, name: str, optimizer: TrackedOptimizer | None) -> Tracked:
         """Average the gradient of `parameter` from now on, for `optimizer` if one applies it."""
-        self._last_pass = None
+        self._replay = None
         tracked = self._by_id.get(id(parameter))
         if tracked is None or tracked.parameter() is not parameter:
             tracked = self._by_id[id(parameter)] = Tracked(parameter, name)
             self._layout.tracked.append(tracked)
             if parameter.is_floating_point() or parameter.is_complex():
-                hook = partial(self._on_gradient, tracked)
+                hook = self._hook_for(tracked)
                 with _unfrozen(parameter):
                     tracked.hook = parameter.register_post_accumulate_grad_hook(hook)
         if optimizer is not None:
-            tracked.unscatter(self._group.rank, self._group.size)
+            self._ledger.unscatter(tracked)
             tracked.has_several_optimizers |= tracked.optimizer is not None
             tracked.optimizer, tracked.form = optimizer, None
         return tracked
@@ -82,7 +77,7 @@ class Reducer:
         if self._overlap.is_worthwhile and len(arrivals) == len(optimizer.members):
             for each, arrival in zip(optimizer.members, arrivals, strict=True):
                 if each.arrival != arrival:
-                    each.arrival, each.form, self._last_pass = arrival, None, None
+                    each.arrival, each.form, self._replay = arrival, None, None
 
     @contextmanager
     def no_sync(self, optimizer: TrackedOptimizer) -> Iterator[None]:
@@ -109,21 +104,7 @@ class Reducer:
 
     def prepare(self, optimizer: TrackedOptimizer) -> None:
         """Before an update, average what no backward pass has: hand-made or unsynchronised."""
-        for each in optimizer.members:
-            gradient = each.gradient()
-            if gradient is None:
-                each.is_local = False
-            elif each.global_gradient is None or each.global_gradient() is not gradient:
-                each.is_local = True
-            if each.seal is not None:
-                seal, each.seal = each.seal, None
-                if gradient is not None and not seal.is_intact(gradient):
-                    raise JobError(
-                        f"the gradient of {each.name} was clipped or scaled before it was global "
-                        "on every rank. Run the last backward before step() on every rank, "
-                        "outside no_sync(), on a loss from dpar.global_mean."
-                    )
-        if optimizer in self._without_exchange or any(each.is_local for each in optimizer.members):
+        if self._ledger.has_local(optimizer.members) or optimizer in self._without_exchange:
             self._reduce(optimizer.members)
 
     def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None:
@@ -133,25 +114,30 @@ class Reducer:
         if zeroing and self._layout.scatters:
             for each in optimizer.members:
                 each.scattered = None
-        for each in optimizer.members:
-            each.is_local, each.global_gradient, each.seal = False, None, None
+        self._ledger.forget(optimizer.members)
 
-    @torch.compiler.disable
+    @never_traced
     def _before_gradient(self, tracked: Tracked, term: Tensor) -> None:
         """Autograd is about to add to a gradient that an exchange may have overwritten."""
         self._overlap.in_place.wait_for(tracked)
-        tracked.unscatter(self._group.rank, self._group.size)
+        self._ledger.unscatter(tracked)
 
-    @never_traced
-    def _on_gradient(self, tracked: Tracked, parameter: Tensor) -> None:
-        tracked.is_local = True
-        if tracked.pauses:
-            _seal(tracked, parameter.grad)
-            return
-        if current_backward_id() not in self._backward_ids:
-            self._exchange_after_backward()
-        if self._overlap.is_worthwhile:
-            self._overlap.on_gradient(tracked, parameter)
+    def _hook_for(self, tracked: Tracked) -> Callable[[Tensor], None]:
+        """A closure, because it is the cheapest thing that autograd can call for every tensor."""
+        note_local, backward_ids = self._local.add, self._backward_ids
+        overlap = self._overlap if self._overlap.is_worthwhile else None
+
+        def on_gradient(parameter: Tensor) -> None:
+            note_local(tracked)
+            if tracked.pauses:
+                self._ledger.seal(tracked)
+                return
+            if current_backward_id() not in backward_ids:
+                self._exchange_after_backward()
+            if overlap is not None:
+                overlap.on_gradient(tracked, parameter)
+
+        return never_traced(on_gradient)
 
     @torch.compiler.disable
     def _exchange_after_backward(self) -> None:
@@ -171,9 +157,13 @@ class Reducer:
         """`stepping` are the parameters of the optimizer that asks, or None at a pass's end."""
         with Communicating(self._group, "gradient exchange"):
             layout, is_late = self._layout, stepping is not None
-            gradients = [each.gradient() for each in layout.tracked]
-            repeated = None if is_late else self._survey_a_repeat(gradients)
-            mine, addresses = repeated or self._survey(stepping or ())
+            replay, repeated = self._replay, None
+            if replay is not None and not (is_late or self._pauses or self._overlap.started):
+                repeated = replay.gradients(self._local)
+            if replay is not None and repeated is not None:
+                mine, addresses = replay.flags, replay.addresses(repeated)
+            else:
+                mine, addresses = self._survey(stepping or ())
 
             flags, is_unanimous, is_any_rank_late = layout.agree(mine, is_late=is_late)
             kinds, handles = set(flags), self._overlap.end_pass()
@@ -192,15 +182,14 @@ class Reducer:
                 raise
 
             ranks_were_alike = is_unanimous and not is_late
-            if not (repeated and ranks_were_alike):
+            if replay is not None and repeated is not None and ranks_were_alike:
+                self._ledger.note_means(replay.members, repeated)
+            else:
                 self._average_sparse(flags)
-                gradients = [each.gradient() for each in layout.tracked]
-                self._last_pass = None
-                if ranks_were_alike and kinds - {0} == {DENSE}:
-                    present = cast(list[Tensor], list(compress(gradients, flags)))
-                    self._last_pass = _LastPass(flags, same_forms(present))
-            # A late rank has gone past any clipping, so the others must not clip either.
-            self._note_global(gradients, flags, seal=is_any_rank_late and not is_late)
+                # A late rank has gone past any clipping, so the others must not clip either.
+                self._note_means(flags, seal=is_any_rank_late and not is_late)
+                is_regular = ranks_were_alike and kinds - {0} == {DENSE}
+                self._replay = Replay(layout.tracked, flags) if is_regular else None
             self._overlap.plan_next(flags, ranks_were_alike=ranks_were_alike)
             self._without_exchange.clear()
 
@@ -220,11 +209,11 @@ class Reducer:
     def _survey(self, stepping: Sequence[Tracked]) -> tuple[bytes, list[int]]:
         """This rank's flags and addresses. `step()` sends its parameters even inside no_sync()."""
         flags, addresses = bytearray(), []
-        forced, overlap = set(stepping), self._overlap
+        forced, overlap, local = set(stepping), self._overlap, self._local
         for each in self._layout.tracked:
             gradient = each.gradient()
             address, flag = each.address(gradient), 0
-            if gradient is not None and each.is_local and (not each.pauses or each in forced):
+            if gradient is not None and each in local and (not each.pauses or each in forced):
                 if gradient.requires_grad:
                     raise JobError(
                         f"the gradient of {each.name} is itself differentiable, and dpar does not "
@@ -240,26 +229,12 @@ class Reducer:
             addresses.append(address)
         return bytes(flags), addresses
 
-    def _survey_a_repeat(self, gradients: list[Tensor | None]) -> tuple[bytes, list[int]] | None:
-        """What `_survey` would find, at a fraction of its cost, if all is as in the last pass."""
-        last = self._last_pass
-        if last is None or self._pauses or self._overlap.started:
-            return None
-        # Gradients that this pass did not reach must be absent, as they then need no checks.
-        present = bytes([DENSE if gradient is not None else 0 for gradient in gradients])
-        reached = bytes([DENSE if each.is_local else 0 for each in self._layout.tracked])
-        if not (present == reached == last.flags):
-            return None
-        if not last.has_same_forms(*compress(gradients, present)):
-            return None
-        return present, [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
-
     def _average(
         self, bucket: Bucket, flags: bytes, addresses: list[int], early: Handle | None
     ) -> None:
         """Leave the mean in each of the bucket's gradients that is dense on any rank."""
         sources = targets = [addresses[index] for index in bucket.indices]
-        kinds = {flags[index] for index in bucket.indices}
+        kinds = set(map(flags.__getitem__, bucket.indices))
         if kinds != {DENSE} or not all(sources):
             targets = [0] * len(sources)
             for place, index in enumerate(bucket.indices):
@@ -278,7 +253,7 @@ class Reducer:
             averaged = [self._layout.tracked[i] for i in bucket.indices if flags[i] & DENSE]
         if not is_sent:
             for each in averaged:
-                each.unscatter(self._group.rank, self._group.size)
+                self._ledger.unscatter(each)
             self._exchange.start(bucket, sources).wait(targets)
         if isinstance(bucket, ScatterBucket):
             for each in averaged:
@@ -289,12 +264,15 @@ class Reducer:
             if flag & SPARSE and not flag & DENSE and (parameter := each.parameter()) is not None:
                 mean_sparse(self._group, each.name, parameter)
 
-    def _note_global(self, gradients: list[Tensor | None], flags: bytes, *, seal: bool) -> None:
-        averaged = DENSE | SPARSE
-        for each, gradient, flag in zip(self._layout.tracked, gradients, flags, strict=True):
-            if flag & averaged and gradient is not None:
-                each.is_local, each.global_gradient = False, weakref.ref(gradient)
-                each.seal = Seal(gradient) if seal else None
+    def _note_means(self, flags: bytes, *, seal: bool) -> None:
+        averaged = [
+            each
+            for each, flag in zip(self._layout.tracked, flags, strict=True)
+            if flag & (DENSE | SPARSE) and each.gradient() is not None
+        ]
+        self._ledger.note_means(averaged, cast(list[Tensor], gradients_of(averaged)))
+        for each in averaged if seal else ():
+            self._ledger.seal(each)
 
     def _close(self) -> None:
         for each in self._layout.tracked:
@@ -311,11 +289,6 @@ def _unfrozen(parameter: Tensor) -> Iterator[None]:
     parameter.requires_grad_(True)
     yield
     parameter.requires_grad_(trainable)
-
-
-@torch.compiler.disable
-def _seal(tracked: Tracked, gradient: Tensor | None) -> None:
-    tracked.seal = None if gradient is None else Seal(gradient)
 
 
 def _abandon(handles: dict[Bucket, Handle]) -> None:

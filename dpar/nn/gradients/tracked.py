@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,19 @@ class TrackedOptimizer:
 class Tracked:
     """A parameter whose gradient is averaged. Messages call it `name`."""
 
+    __slots__ = (
+        "arrival",
+        "form",
+        "has_several_optimizers",
+        "hook",
+        "name",
+        "optimizer",
+        "parameter",
+        "pauses",
+        "pre_hook",
+        "scattered",
+    )
+
     def __init__(
         self, parameter: Tensor, name: str, optimizer: TrackedOptimizer | None = None
     ) -> None:
@@ -92,9 +106,6 @@ class Tracked:
         self.arrival = -1  # Its gradient's place in a backward pass, once the ranks have agreed it.
         self.form: Form | None = None  # None while it has no place in a bucket.
         self.pauses = 0  # The no_sync() blocks that it is in.
-        self.is_local = False  # The gradient holds something that the other ranks lack.
-        self.global_gradient: weakref.ref[Tensor] | None = None
-        self.seal: Seal | None = None  # If set, changing the gradient would break exactness.
         self.scattered: weakref.ref[Tensor] | None = None  # It is the mean in our piece alone.
 
     @property
@@ -139,14 +150,6 @@ class Tracked:
         parameter.grad = dense if parameter.grad is None else dense.add_(parameter.grad)
         return dense.data_ptr()
 
-    def unscatter(self, rank: int, size: int) -> None:
-        """After a reduce-scatter, make the gradient a local one that has the same mean."""
-        scattered, self.scattered = self.scattered, None
-        gradient = self.gradient()
-        if scattered is not None and gradient is not None and scattered() is gradient:
-            self.keep_own_piece(gradient.detach(), rank, size)
-            self.is_local = True
-
     def keep_own_piece(self, gradient: Tensor, rank: int, size: int) -> None:
         assert self.optimizer is not None
         own = [piece.rows for piece in self.optimizer.pieces[self] if piece.rank == rank]
@@ -161,3 +164,8 @@ class Tracked:
     def gradient(self) -> Tensor | None:
         parameter = self.parameter()
         return None if parameter is None else parameter.grad
+
+
+def gradients_of(tracked: Iterable[Tracked]) -> list[Tensor | None]:
+    """`each.gradient()` for them all, without a Python call for each."""
+    return [getattr(each.parameter(), "grad", None) for each in tracked]

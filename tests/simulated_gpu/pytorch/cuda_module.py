@@ -207,6 +207,7 @@ def _place_in_backward():
 
 def install():
     vars(torch.cuda).update(_REPLACEMENTS)
+    torch._C._cuda_getCurrentRawStream = lambda index: current_stream(index).cuda_stream
     # A CUDA build of torch would reach for real kernels here.
     torch.backends.cudnn.enabled = False
     for kind in ("cudnn", "flash", "mem_efficient"):
