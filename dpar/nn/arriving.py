@@ -94,7 +94,9 @@ class Arrivals:
             if transfer.parameters[0].is_cuda:
                 self._stream = torch.cuda.current_stream(transfer.parameters[0].device)
             may_wait = not has_compiled() and all(
-                type(each) is nn.Parameter and (self._safe is None or id(each) in self._safe)
+                type(each) is nn.Parameter
+                and (self._safe is None or id(each) in self._safe)
+                and not has_aliases(each)
                 for each in transfer.parameters
             )
             if self._is_trial or not may_wait:
@@ -117,14 +119,10 @@ class Arrivals:
 
     def finish(self) -> None:
         """Wait for all that is left."""
-        watched = [each for transfer in self._transfers.values() for each in transfer.parameters]
         for transfer in list(self._transfers.values()):
             self._release(transfer)
         if self._is_trial:
-            seen, self._is_trial = self._seen - self._used_elsewhere, False
-            self._safe = {
-                id(each) for each in watched if id(each) in seen and not has_aliases(each)
-            }
+            self._safe, self._is_trial = self._seen - self._used_elsewhere, False
 
     def _release(self, transfer: Transfer) -> None:
         del self._transfers[id(transfer)]

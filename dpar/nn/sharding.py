@@ -149,8 +149,8 @@ class Sharding:
         finally:
             for group, parameters in zip(groups, complete, strict=True):
                 group["params"] = parameters
-            for parameter, view in views.items():
-                if state := states.pop(view, None):
+            for parameter in list(views):  # A view left alive would stop the gather overlapping.
+                if state := states.pop(views.pop(parameter), None):
                     states[parameter] = state
         self._gather.run(updated)
 

@@ -137,9 +137,16 @@ def forward_waits_for_each_layer_only_when_it_gets_there(comm):
     oracle.assert_identical_on_all_ranks(comm, model.state_dict())
 
 
-def through_an_alias(model):
-    alias = model[0].weight.detach()
-    return lambda x: model(x + (x @ alias.T)[:, :4])
+def through_a_new_alias(model):
+    aliases = []
+
+    def forward(x):
+        if len(aliases) > 2:
+            return model(x + (x @ aliases[-1].T)[:, :4])
+        aliases.append(model[0].weight.detach() if len(aliases) == 2 else None)
+        return model(x)
+
+    return forward
 
 
 def through_torchscript(model):
@@ -167,7 +174,7 @@ def compiled_after_some_steps(model):
 @topic.case(
     only=["mpi"],
     ranks=[2],
-    each=[through_an_alias, through_torchscript, read_between_steps, compiled_after_some_steps],
+    each=[through_a_new_alias, through_torchscript, read_between_steps, compiled_after_some_steps],
 )
 def no_reader_sees_a_parameter_before_it_arrives(comm, reader):
     def program(job):
