@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from dpar.data.fetch import Fetcher, Request
 from dpar.data.workers import WorkerSetup, stop_signals_held
 from dpar.errors import InputError
 from dpar.nn.gradients.label import StepLabel
-from dpar.util.batches import is_map_style, on_device
+from dpar.util.batches import comes_from_workers, is_map_style, on_device
 
 
 def create_loader(
@@ -33,7 +34,8 @@ def create_loader(
 
     Every rank gets the same number of batches, some perhaps empty. While a sample is read, the
     global generators of torch, NumPy and Python are seeded by `seed`, the epoch and the sample's
-    index, and they are put back afterwards.
+    index, and they are put back afterwards. On a GPU, each batch is read one step early, and
+    travels while the one before it computes.
 
     Args:
         dataset: A map-style data set, the same on every rank.
@@ -57,7 +59,9 @@ def create_loader(
         pin_memory=comm.device != "cpu",
         generator=torch.Generator(),  # Or DataLoader would draw from the user's.
     )
-    return Loader(dataset, comm, sampler, batches)
+    # Only the user's own collate function, run in this process, can refill a pinned buffer.
+    never_refilled = collate_fn is None or comes_from_workers(batches)
+    return Loader(dataset, comm, sampler, batches, never_refilled)
 
 
 class Order:
@@ -131,11 +135,16 @@ class Loader:
     """
 
     def __init__(
-        self, dataset: Any, comm: Communicator, sampler: _RankSampler, batches: "DataLoader[Any]"
+        self,
+        dataset: Any,
+        comm: Communicator,
+        sampler: _RankSampler,
+        batches: "DataLoader[Any]",
+        never_refilled: bool = False,
     ) -> None:
         self.dataset, self.batch_size, self.epoch = dataset, sampler.order.batch_size, 0
         self._comm, self._order = comm, sampler.order
-        self._sampler, self._batches = sampler, batches
+        self._sampler, self._batches, self._never_refilled = sampler, batches, never_refilled
         self._batches_done = 0
         self._begun = False
 
@@ -165,14 +174,20 @@ class Loader:
         order.samples = len(self.dataset)
         sampler.begin_pass(epoch, first, micro_batches, borrow=borrow)
         with stop_signals_held():
-            fetched = on_device(map(_raise_errors, iter(self._batches)), self._comm.device)
+            fetched = map(_raise_errors, iter(self._batches))
+        to_read, to_count = tee(map(sampler.micro_batches_of, order.batches(epoch, first)))
+        steps = on_device(
+            ((next(fetched) for _ in parts) for parts in to_read),
+            self._comm.device,
+            never_refilled=self._never_refilled,
+        )
         settings = f"{order.samples} samples{_selection(self.dataset)} by {order.batch_size}"
         if order.shuffle:
             settings += f", seed {order.seed}, epoch {epoch}"
         label, description = group_of(self._comm).shared(StepLabel), ""
-        for number, batch in enumerate(order.batches(epoch, first), first + 1):
-            parts = sampler.micro_batches_of(batch)
-            step = [(next(fetched), len(sampler.run_of(part))) for part in parts]
+        for number, parts in enumerate(to_count, first + 1):
+            samples = [len(sampler.run_of(part)) for part in parts]
+            step = list(zip(next(steps), samples, strict=True))
             self._batches_done = number
             if torch.is_grad_enabled():
                 description = f"batch {number} of {settings}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dpar import Communicator, InputError
-from dpar.util.batches import checksum, map_batch, on_device, tensors_in
+from dpar.util.batches import checksum, comes_from_workers, map_batch, on_device, tensors_in
 from dpar.util.seeding import random_state_kept, seed_for_data
 
 _ENDED = object()
@@ -43,10 +43,11 @@ class StreamLoader:
     def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
         """As `dpar.Loader.steps`, but a stream's batches are never split."""
         comm, device = self._comm, self._comm.device
-        batches = on_device(islice(self._read(), self.batches_done, None), device)
+        remaining = ([batch] for batch in islice(self._read(), self.batches_done, None))
+        steps = on_device(remaining, device, never_refilled=comes_from_workers(self._stream))
         stand_in, lent = None, False
         while True:
-            batch = next(batches, _ENDED)
+            [batch] = next(steps, [_ENDED])
             live = comm.allgather(np.array(batch is not _ENDED)).tolist()
             if not any(live):
                 break
@@ -55,7 +56,7 @@ class StreamLoader:
             if not all(live) and not lent:
                 lender, lent = live.index(True), True
                 copy = map_batch(torch.Tensor.cpu, batch) if comm.rank == lender else None
-                stand_in = next(on_device(iter([comm.broadcast_object(copy, lender)]), device))
+                [[stand_in]] = on_device(iter([[comm.broadcast_object(copy, lender)]]), device)
             self.batches_done += 1
             yield [(stand_in, 0) if batch is _ENDED else (batch, _samples_in(batch))]
         if not self.batches_done:

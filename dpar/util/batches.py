@@ -3,12 +3,18 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import NoneType
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
+
+_IMMUTABLE = (NoneType, Number, str, bytes, Enum, PurePath)
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -66,30 +72,85 @@ def checksum(batch: Any) -> int:
     return digest
 
 
-def on_device(batches: Iterator[Any], device: str) -> Iterator[Any]:
-    """On a GPU, copy on a side stream, so that a batch travels while the one before computes."""
+def comes_from_workers(source: object) -> bool:
+    """Whether `source` is a DataLoader with workers, which pins each batch in new memory."""
+    return isinstance(source, DataLoader) and source.num_workers > 0
+
+
+def on_device(
+    steps: Iterator[Iterable[Any]], device: str, *, never_refilled: bool = False
+) -> Iterator[list[Any]]:
+    """The batches of each step, on `device`.
+
+    On a GPU, the next step is read and starts to travel before this one is handed over. An error
+    in reading it is kept until it is asked for. `never_refilled` promises that the source does not
+    reuse pinned memory, which saves a copy on the host.
+    """
     if device == "cpu":
-        yield from batches
+        yield from map(list, steps)
         return
     side = torch.cuda.Stream(device)
+    upload = _Upload(steps, side, never_refilled)
+    while (batches := upload.hand_over()) is not None:
+        early = _Upload(steps, side, never_refilled) if upload.allows_reading_ahead else None
+        yield batches
+        upload = early or _Upload(steps, side, never_refilled)
 
-    def move(tensor: torch.Tensor) -> torch.Tensor:
+
+class _Upload:
+    """Reads the next of `steps`, and queues its copies to the GPU on the stream `side`.
+
+    The copies start from pinned memory that the source will not touch again, and torch keeps that
+    memory until they end. So the host never has to wait for them.
+
+    Attributes:
+        allows_reading_ahead: Whether the following step may be read before this one is used. It
+            may not if this one still shares memory with the source, which could refill it. Nor
+            may it if the source draws from the GPU's generator, in turn with the model.
+    """
+
+    def __init__(
+        self, steps: Iterator[Iterable[Any]], side: torch.cuda.Stream, never_refilled: bool
+    ) -> None:
+        self._side, self._never_refilled = side, never_refilled
+        self._batches: list[Any] | None = None
+        self._error: Exception | None = None
+        self._copies: list[torch.Tensor] = []
+        self.allows_reading_ahead = True
+        random_state = torch.cuda.get_rng_state(side.device)
+        try:
+            if (step := next(steps, None)) is not None:
+                self._batches = [map_batch(self._move, batch, self._keep) for batch in step]
+        except Exception as error:
+            self._error = error
+        if not torch.equal(random_state, torch.cuda.get_rng_state(side.device)):
+            self.allows_reading_ahead = False
+
+    def hand_over(self) -> list[Any] | None:
+        """The batches, ready for use on the current stream, or None after the last step."""
+        if self._error is not None:
+            raise self._error
+        current = torch.cuda.current_stream(self._side.device)
+        current.wait_stream(self._side)
+        for tensor in self._copies:
+            tensor.record_stream(current)
+        return self._batches
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        device = self._side.device
         # Only dense tensors have `record_stream`, so the others take the caller's stream.
         if tensor.is_cuda or tensor.layout is not torch.strided or tensor.is_nested:
+            self.allows_reading_ahead = False
             return tensor.to(device)
-        main = torch.cuda.current_stream(device)
-        with torch.cuda.stream(side):
-            moved = tensor.to(device, non_blocking=True)
-        moved.record_stream(main)
-        return moved
+        is_ours = self._never_refilled and tensor.is_pinned()
+        # `empty_like` may lose a subclass or a quantisation, so those are copied while we wait.
+        if not is_ours and type(tensor) is torch.Tensor and not tensor.is_quantized:
+            tensor, is_ours = torch.empty_like(tensor, pin_memory=True).copy_(tensor), True
+        with torch.cuda.stream(self._side):
+            self._copies.append(tensor.to(device, non_blocking=is_ours))
+        return self._copies[-1]
 
-    for batch in batches:
-        moved = map_batch(move, batch)
-        torch.cuda.current_stream(device).wait_stream(side)
-        try:
-            yield moved
-        finally:
-            # The next batch, of this pass or another, may be put in the same pinned memory.
-            # This waits for the copies alone, which do not queue behind the computation.
-            if not side.query():
-                side.synchronize()
+    def _keep(self, value: object) -> object:
+        if not isinstance(value, _IMMUTABLE):
+            self.allows_reading_ahead = False
+        return value
