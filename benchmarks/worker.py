@@ -18,6 +18,8 @@ _SECTIONS = {
     "steps": "benchmarks.steps:on_one_host",
     "network": "benchmarks.steps:across_hosts",
     "trainer": "benchmarks.trainer:measure",
+    "loader": "benchmarks.loader:measure",
+    "scale": "benchmarks.scale:measure",
     "footprint": "benchmarks.footprint:measure",
 }
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from dpar.data.empty_batch import empty_batch
 from dpar.errors import InputError
-from dpar.util.seeding import random_state_kept, seed_for_data
+from dpar.util.seeding import data_seeder, random_state_kept
+
+_CONTAINERS = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
 
 
 class Request(NamedTuple):
@@ -47,11 +49,27 @@ class Fetcher(Dataset[Any]):
             return collate(self._read(request))
 
     def _read(self, request: Request) -> list[Any]:
+        dataset, indices = self._dataset, request.indices.tolist()
+        seed = data_seeder(self._seed, request.epoch)
+        if _only_looks_up(dataset):
+            seed(indices[-1])  # The collate function draws on from the last sample's seeds.
+            return [dataset[index] for index in indices]
+        # Seeding is nearly all of the loader's cost. But a draw cannot be seen until it is made,
+        # and reading that sample again would repeat whatever else the data set does.
         samples = []
-        for index in request.indices.tolist():
-            seed_for_data(self._seed, request.epoch, index)
-            samples.append(self._dataset[index])
+        for index in indices:
+            seed(index)
+            samples.append(dataset[index])
         return samples
+
+
+def _only_looks_up(dataset: Any) -> bool:
+    """Whether reading a sample runs none of the user's code. A subclass could run some."""
+    if type(dataset) is Subset:
+        return _only_looks_up(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_only_looks_up, dataset.datasets))
+    return type(dataset) in _CONTAINERS
 
 
 def _take_at_once(dataset: Any, indices: np.ndarray) -> Any:

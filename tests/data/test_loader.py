@@ -1,12 +1,14 @@
 import dataclasses
+import hashlib
 import random
+import struct
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ChainDataset, Subset, TensorDataset
+from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
 
 import dpar
 from dpar import InputError
@@ -89,6 +91,49 @@ def augmentation_depends_on_seed_epoch_and_sample_only(comm):
     assert draws(comm) == draws(comm, batch_size=4, shuffle=True) == expected
     values = np.array([expected, draws(comm, seed=1)])[..., 1:]
     assert len(np.unique(values)) == values.size
+
+
+def draw_from_all():
+    """Normal draws come in pairs, so these also show a spare one that was left over."""
+    return [torch.randn(()).item(), np.random.randn(), random.gauss()]
+
+
+class Drawing(list):
+    """Draws for the samples that it holds as true, and notes every read."""
+
+    def __init__(self, draws):
+        super().__init__(draws)
+        self.reads = []
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return draw_from_all() if super().__getitem__(index) else index
+
+
+@suite.case(only=["shm"], ranks=[1])
+def samples_and_collate_get_the_released_draws(comm):
+    def collate(samples):
+        return samples, draw_from_all()
+
+    def released(dataset, epoch, index):
+        digest = hashlib.blake2b(f"7 {epoch} {index} ".encode(), digest_size=12).digest()
+        for_torch, for_numpy, for_python = struct.unpack("<3I", digest)
+        torch.manual_seed(for_torch), np.random.seed(for_numpy), random.seed(for_python)
+        return dataset[index]
+
+    always, rarely, never = (Drawing(draws) for draws in ([1] * 6, [0, 0, 0, 0, 1, 0], [0] * 6))
+    stored = [list(range(6)), Subset(range(9), range(3, 9)), ConcatDataset([(1, 2), range(4)])]
+    mixed = ConcatDataset([[0], Subset(Drawing([1] * 5), range(5))])
+    for dataset in (always, rarely, never, *stored, mixed):
+        loader = dpar.create_loader(dataset, comm, 3, seed=7, collate_fn=collate)
+        batches = [*loader, *loader]
+        if isinstance(dataset, Drawing):
+            assert dataset.reads == 2 * list(range(6))
+        assert batches == [
+            collate([released(dataset, epoch, index) for index in range(start, start + 3)])
+            for epoch in (0, 1)
+            for start in (0, 3)
+        ]
 
 
 @suite.case(**ONCE, each=["fork", "spawn"])
