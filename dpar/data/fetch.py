@@ -12,6 +12,7 @@ from dpar.errors import InputError
 from dpar.util.seeding import data_seeder, random_state_kept
 
 _CONTAINERS = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
+_PLAIN_VALUES = (bool, int, float, str, bytes, np.ndarray, np.memmap, torch.Tensor)
 
 
 class Request(NamedTuple):
@@ -40,6 +41,11 @@ class Fetcher(Dataset[Any]):
             batch = _take_at_once(self._dataset, request.indices[: 0 if request.is_empty else None])
             if batch is not None:
                 return batch
+            if not request.is_empty and _only_looks_up(self._dataset):
+                samples = [self._dataset[index] for index in request.indices.tolist()]
+                # Then nothing can draw, and saving the generators would cost more than the batch.
+                if _is_plain(samples[0]):
+                    return default_collate(samples)
         collate = self._collate or default_collate
         with random_state_kept():
             if request.is_empty:
@@ -70,6 +76,13 @@ def _only_looks_up(dataset: Any) -> bool:
     if type(dataset) is ConcatDataset:
         return all(map(_only_looks_up, dataset.datasets))
     return type(dataset) in _CONTAINERS
+
+
+def _is_plain(sample: Any) -> bool:
+    """Whether collating samples like this one runs none of the user's code, as a lazy one would."""
+    if type(sample) in (tuple, list, dict):
+        return all(map(_is_plain, sample.values() if type(sample) is dict else sample))
+    return type(sample) in _PLAIN_VALUES or isinstance(sample, np.generic)
 
 
 def _take_at_once(dataset: Any, indices: np.ndarray) -> Any:

@@ -136,6 +136,23 @@ def samples_and_collate_get_the_released_draws(comm):
         ]
 
 
+@suite.case(only=["shm"], ranks=[1])
+def a_stored_sample_that_draws_while_it_is_collated_is_seeded(comm):
+    class Lazy(dict):
+        def __getitem__(self, key):
+            return random.random()
+
+    def draws():
+        loader = dpar.create_loader([(0, {"inner": Lazy(x=0)})] * 4, comm, 2)
+        return torch.cat([batch[1]["inner"].get("x") for batch in loader]).tolist()
+
+    before, first = random.getstate(), draws()
+    assert random.getstate() == before
+    random.random()
+    assert draws() == first
+    assert len(set(first)) == 4
+
+
 @suite.case(**ONCE, each=["fork", "spawn"])
 def workers_change_no_sample(comm, method):
     # Each spawned worker imports torch, so only one rank has one.
