@@ -14,6 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import dpar
 from benchmarks.workloads import Workload
 from dpar import Communicator
+from dpar.communicator import group_of
+from dpar.exchange.exchange import Exchange
+from dpar.nn.gradients.reducer import Reducer
 
 FLOOR = "no communication"
 ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
@@ -22,10 +25,12 @@ ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
 class Plain:
     """The floor: each rank trains alone."""
 
+    works_between_steps = False  # Whether a transfer may outlast the step that started it.
+
     def __init__(self, workload: Workload, comm: Communicator) -> None:
         self.comm, self.model = comm, workload.fresh_model(comm.device)
         self.forward: Callable[[Tensor], Tensor] = self.model
-        self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), **ADAMW)
+        self.optimizer: Any = torch.optim.AdamW(workload.parameter_groups(self.model), **ADAMW)
         self.x, self.y = workload.batch(comm.rank, comm.device)
 
     def __call__(self) -> None:
@@ -35,6 +40,9 @@ class Plain:
 
     def backward(self) -> None:
         F.cross_entropy(self.forward(self.x), self.y).backward()
+
+    def drain(self) -> None:
+        """Let such a transfer end, to keep it off the next contender's turn."""
 
 
 class PlainMpi(Plain):
@@ -72,24 +80,58 @@ class Ddp(Plain):
         if hook is not None:
             ddp.register_comm_hook(None, hook)
         if zero:
-            parameters = self.model.parameters()
+            groups = workload.parameter_groups(self.model)
             self.optimizer = ZeroRedundancyOptimizer(
-                parameters, torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+                groups, torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
             )
 
 
 class Dpar(Plain):
+    """It has a reducer of its own, as it would if it were the only model in the job.
+
+    With a shared one, each contender would pay for the others' tensors and options. A communicator
+    for each is no way out: beside a second one, NCCL's transfers do not overlap with backward.
+    """
+
     def __init__(
         self, workload: Workload, comm: Communicator, sync_batchnorm: bool = False, **options: Any
     ) -> None:
         super().__init__(workload, comm)
+        self._group = group_of(comm)
+        self._reducer = self._group._shared[Reducer] = Reducer(self._group)
+        self.works_between_steps = bool(options.keys() & {"double_buffering", "shard_gradients"})
         if sync_batchnorm:
             dpar.convert_batchnorm(self.model, comm)
         dpar.create_multi_node_optimizer(self.optimizer, comm, model=self.model, **options)
 
+    def __call__(self) -> None:
+        self._group._shared[Reducer] = self._reducer
+        self._group.keep_in_order(self._reducer._overlap)
+        super().__call__()
+
+    def drain(self) -> None:
+        self._group.shared(Exchange).drain()
+
     def backward(self) -> None:
         total = F.cross_entropy(self.forward(self.x), self.y, reduction="sum")
         dpar.global_mean(total, len(self.y), self.comm).backward()
+
+
+def compiled(make: Callable[..., Plain], workload: Workload, comm: Communicator) -> Plain:
+    """The contender that `make` gives, with its forward under torch.compile."""
+
+    # A class for each contender, or all would reuse the graph that was compiled for the first.
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = workload.model()
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.inner(x)
+
+    contender = make(workload._replace(model=Model), comm)
+    contender.forward = torch.compile(contender.forward)
+    return contender
 
 
 def ddp_settings() -> dict[str, Callable[..., Plain]]:

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import shutil
 import traceback
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -24,6 +27,8 @@ def main() -> None:
     sections: dict[str, Callable[[], Measured]] = {"kernels": _kernels, "steps": _steps}
     if torch.cuda.device_count() == 1 and sharing.gpu_backend(2) == "nccl" and mpiexec(2):
         sections["steps_sharing"] = _steps_sharing_a_gpu
+    if find_spec("triton") and shutil.which("gcc"):  # Last, since compiling takes the longest.
+        sections["steps_compiled"] = partial(_steps, "compiled")
     failed = []
     for name, measure in sections.items():
         try:
@@ -39,11 +44,11 @@ def _kernels() -> Measured:
     return f"on {torch.cuda.get_device_name()}", gpu_kernels.measure()
 
 
-def _steps() -> Measured:
+def _steps(section: str = "steps") -> Measured:
     # With one GPU, every contender runs its many-rank path on one rank, and NCCL moves nothing.
     gpus = torch.cuda.device_count()
     launcher = mpiexec(gpus) if gpus > 1 else None
-    rows = run_section(launcher or [], "steps", rounds=11, device="cuda")
+    rows = run_section(launcher or [], section, rounds=11, device="cuda")
     return f"on {gpus if launcher else 1} rank(s)", rows
 
 

@@ -10,91 +10,117 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.contenders import ADAMW, FLOOR, Ddp, Dpar, Plain, PlainMpi, ddp_settings
+from benchmarks.contenders import ADAMW, FLOOR, Ddp, Dpar, Plain, PlainMpi, compiled, ddp_settings
+from benchmarks.gpu_memory import MemoryMeter
 from benchmarks.timing import Row, interleave, summarise
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import LARGE, WORKLOADS, Workload
 from dpar import Communicator
-from dpar.communicator import group_of
-from dpar.exchange.exchange import Exchange
 
 Makers = Mapping[str, Callable[..., Plain]]
 
 # As a share of the update. Adam turns rounding in a gradient near zero into a full-sized step.
 _TOLERANCE = 0.1
 _SYNCHRONISED = "synchronised batch norm"
+_SYNC_DDP = f"DDP, {_SYNCHRONISED}"
+_SHARDED: Makers = {
+    "dpar shard": partial(Dpar, shard=True),
+    "dpar shard_gradients": partial(Dpar, shard=True, shard_gradients=True),
+}
+# The timed calls in a turn. A longer step is timed alone, without a warm-up, in more rounds.
+_CALLS_OF_SHORT_STEPS = {"mlp": 2, "tiny tensors": 6}
+_CALLS_ON_GPU = 5  # The host runs ahead of a GPU, but must wait for it at each end of a turn.
 
 
 def on_one_host(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
-    for name in only or WORKLOADS:
+    on_gpu = comm.device != "cpu"
+    for name in only or [each for each in WORKLOADS if on_gpu or each != LARGE]:
         makers = {FLOOR: Plain, **ddp_settings(), "dpar": Dpar}
-        if comm.device == "cpu":
-            makers["plain MPI"] = PlainMpi
-        if name in ("mlp", "transformer") and comm.size > 1:
-            makers["dpar shard"] = partial(Dpar, shard=True)
+        if comm.size > 1 and (on_gpu or name in ("mlp", "transformer")):
+            makers |= _SHARDED
         if name.startswith("small resnet"):
             makers[f"dpar, {_SYNCHRONISED}"] = partial(Dpar, sync_batchnorm=True)
-            if comm.device != "cpu":  # torch has none for the CPU.
-                makers[f"DDP, {_SYNCHRONISED}"] = partial(
-                    Ddp, sync_batchnorm=True, gradient_as_bucket_view=True
-                )
-        yield from compare(comm, name, makers, rounds, calls=6 if name == "tiny tensors" else 2)
+            if on_gpu:  # torch has none for the CPU.
+                makers[_SYNC_DDP] = partial(Ddp, sync_batchnorm=True, gradient_as_bucket_view=True)
+        elif not on_gpu:
+            makers["plain MPI"] = PlainMpi
+        calls = _CALLS_ON_GPU if on_gpu else _CALLS_OF_SHORT_STEPS.get(name, 1)
+        turns = rounds if calls > 1 else 2 * rounds - 1
+        yield from compare(comm, name, makers, turns, calls, decay_groups=on_gpu)
+
+
+def under_compile(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
+    # dpar comes last, because its graph splitting holds for whatever the process compiles next.
+    eager = {FLOOR: Plain, "DDP view": ddp_settings()["DDP view"], "dpar": Dpar}
+    makers = {label: partial(compiled, make) for label, make in eager.items()}
+    for name in only or [LARGE]:
+        yield from compare(comm, name, makers, rounds, _CALLS_ON_GPU, decay_groups=True)
 
 
 def across_hosts(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
     ddp = ddp_settings()
-    makers: Makers = {
+    makers = {
         FLOOR: Plain,
         **{name: ddp[name] for name in ("DDP view", "DDP view, 4 MB buckets")},
-        "DDP fp16 hook": partial(ddp["DDP view, 4 MB buckets"], hook=fp16_compress_hook),
         "dpar": Dpar,
-        "dpar fp16": partial(Dpar, wire_dtype="fp16"),
-        "dpar bf16": partial(Dpar, wire_dtype="bf16"),
-        "dpar stale": partial(_Drained, double_buffering=True),
     }
+    if comm.local_size == 1:  # What the options save does not need measuring twice.
+        makers |= {
+            "dpar shard_gradients": _SHARDED["dpar shard_gradients"],
+            "DDP fp16 hook": partial(ddp["DDP view, 4 MB buckets"], hook=fp16_compress_hook),
+            "dpar fp16": partial(Dpar, wire_dtype="fp16"),
+            "dpar bf16": partial(Dpar, wire_dtype="bf16"),
+            "dpar stale": partial(Dpar, double_buffering=True),
+        }
     for name in only or ["mlp", "transformer"]:
-        yield from compare(comm, name, makers, rounds, calls=2)
-
-
-class _Drained(Dpar):
-    """Keeps its last transfer off the next contender's turn."""
-
-    def drain(self) -> None:
-        group_of(self.comm).shared(Exchange).drain()
+        yield from compare(comm, name, makers, rounds, calls=1, decay_groups=True)
 
 
 def compare(
-    comm: Communicator, name: str, makers: Makers, rounds: int, calls: int
+    comm: Communicator, name: str, makers: Makers, rounds: int, calls: int, *, decay_groups: bool
 ) -> Iterator[Row]:
-    workload = WORKLOADS[name]
-    contenders = {label: make(workload, comm) for label, make in makers.items()}
+    workload, memory = WORKLOADS[name]._replace(decay_groups=decay_groups), MemoryMeter(comm.device)
+    contenders = {}
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        if memory.is_on:
+            Plain(workload, comm)()  # Or the floor would be charged for cuBLAS's workspace.
+        for label, make in makers.items():
+            with memory.charging(label):
+                contender = contenders[label] = make(workload, comm)
+                contender()
+                contender()
+                contender.drain()
         _check(comm, workload, contenders)
-    rests = {label: each.drain for label, each in contenders.items() if isinstance(each, _Drained)}
-    times = interleave(comm, contenders, rounds, calls, rests)
+    rests = {label: each.drain for label, each in contenders.items() if each.works_between_steps}
+    times = interleave(comm, contenders, rounds, calls, rests, warm_up=calls > 1)
 
     # Peers with the same arithmetic as the default step.
     peers = [label for label in times if label in ddp_settings()]
     best = min(peers, key=lambda label: np.median(times[label]))
     parameters = sum(each.numel() for each in contenders[FLOOR].model.parameters())
+    peaks = memory.peaks(contenders)
     for label, contender in contenders.items():
-        yield {
+        peer = _SYNC_DDP if _SYNCHRONISED in label and _SYNC_DDP in times else best
+        row = {
             "workload": name,
             "parameters": parameters,
             "contender": label,
             "best_ddp": label == best,
             **summarise(times[label]),
             "overhead_ms": float(np.median(times[label] - times[FLOOR])),
-            "speed_up": float(np.median(times[best] / times[label])),
+            "speed_up": float(np.median(times[peer] / times[label])),
             "state_mib": _state_bytes(contender) / 2**20,
         }
+        if memory.is_on:
+            row["speed_up_over"] = "SyncBatchNorm" if peer == _SYNC_DDP else "best DDP"
+            row["peak_mib"] = peaks[label] / 2**20
+            row["extra_of_gradients"] = (peaks[label] - peaks[FLOOR]) / (4 * parameters)
+        yield row
 
 
 def _check(comm: Communicator, workload: Workload, contenders: Mapping[str, Plain]) -> None:
-    """Two steps of each contender must match one process's, and the floor's must not."""
+    """After two steps, each contender must match one process, and the floor must not."""
     reference = cache(partial(_one_process, comm, workload))
     for label, contender in contenders.items():
-        contender()
-        contender()
         wire = (
             torch.float16
             if "fp16" in label
@@ -114,7 +140,7 @@ def _one_process(
     comm: Communicator, workload: Workload, whole_batch: bool, wire: torch.dtype
 ) -> list[Tensor]:
     model = workload.fresh_model(comm.device)
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    optimizer = torch.optim.AdamW(workload.parameter_groups(model), **ADAMW)
     batches = [workload.batch(rank, comm.device) for rank in range(comm.size)]
     if whole_batch:
         batches = [(torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches]))]

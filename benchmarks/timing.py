@@ -21,8 +21,12 @@ def interleave(
     rounds: int,
     calls: int = 1,
     afterwards: Mapping[str, Callable[[], object]] | None = None,
+    *,
+    warm_up: bool = True,
 ) -> dict[str, np.ndarray]:
     """Milliseconds a call in each round, on that round's slowest rank.
+
+    With `warm_up`, an untimed call refills the caches before each turn.
 
     A contender that works in the background begins and ends its timed calls with work in flight,
     as in a long run. `afterwards` then finishes that work before the next contender's turn.
@@ -31,17 +35,21 @@ def interleave(
     times = np.zeros((len(names), rounds))
     for round_ in range(rounds):
         for index in shuffler.sample(range(len(names)), len(names)):
-            call = contenders[names[index]]
-            call()  # Refills the caches.
+            call, finish = contenders[names[index]], (afterwards or {}).get(names[index])
+            if warm_up and not finish:
+                call()
             _settle(comm)
             comm.barrier()
+            if finish:  # After the barrier, during which its transfers would advance for free.
+                call()
+                _settle(comm)
             start = time.perf_counter()
             for _ in range(calls):
                 call()
             _settle(comm)
             times[index, round_] = 1000 * (time.perf_counter() - start) / calls
-            if afterwards and names[index] in afterwards:
-                afterwards[names[index]]()
+            if finish:
+                finish()
     return dict(zip(names, comm.allreduce(times, "max"), strict=True))
 
 

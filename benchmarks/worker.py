@@ -16,6 +16,7 @@ from dpar.comm import group
 _SECTIONS = {
     "allreduce": "benchmarks.allreduce:measure",
     "steps": "benchmarks.steps:on_one_host",
+    "compiled": "benchmarks.steps:under_compile",
     "network": "benchmarks.steps:across_hosts",
     "trainer": "benchmarks.trainer:measure",
     "loader": "benchmarks.loader:measure",

@@ -1,7 +1,7 @@
 """The models that are timed, each with one rank's batch."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from dpar.train.convolutional import residual_network
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
+    decay_groups: bool = False
 
     def batch(self, rank: int, device: str) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(rank)
@@ -21,6 +22,16 @@ class Workload(NamedTuple):
     def fresh_model(self, device: str) -> nn.Module:
         torch.manual_seed(0)
         return self.model().to(device)
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """With `decay_groups`, the usual two: biases and norms' scales have no weight decay."""
+        parameters = list(model.parameters())
+        if not self.decay_groups:
+            return [{"params": parameters}]
+        return [
+            {"params": [each for each in parameters if each.ndim > 1]},
+            {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
+        ]
 
 
 def mlp(width: int, layers: int) -> nn.Module:
@@ -60,6 +71,8 @@ def small_resnet() -> nn.Sequential:
     return residual_network(3, 10, blocks=3, width=16)
 
 
+# Enough gradients to pass through one window on a GPU, and to fill several of its buckets.
+LARGE = "large mlp"
 WORKLOADS = {
     "mlp": Workload(lambda: mlp(1024, 10), (16, 1024)),
     "transformer": Workload(Transformer, (2, 64, 384)),
@@ -67,4 +80,5 @@ WORKLOADS = {
     "tiny tensors": Workload(TinyTensors, (16, 32)),
     "small resnet": Workload(small_resnet, (32, 3, 32, 32)),
     "small resnet, NCHW": Workload(lambda: nn.Sequential(*small_resnet()), (32, 3, 32, 32)),
+    LARGE: Workload(lambda: mlp(2048, 6), (64, 2048)),
 }
