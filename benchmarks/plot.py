@@ -12,7 +12,7 @@ _COLOURS = {"dpar": "tab:blue", "DDP": "tab:orange", "gloo": "tab:orange", "plai
 
 
 def draw(results: dict[str, list[Row]], path: Path) -> None:
-    panels = [name for name in ("allreduce", "steps", "network") if name in results]
+    panels = [name for name in results if name.startswith(("allreduce", "steps", "network"))]
     if not panels:
         return
     figure = Figure(figsize=(5.5 * len(panels), 6), layout="constrained")
@@ -22,7 +22,9 @@ def draw(results: dict[str, list[Row]], path: Path) -> None:
             _allreduce(axes, results[name])
         else:
             _steps(axes, results[name])
-            axes.set_title("Steps on one host" if name == "steps" else "Steps on two hosts")
+            axes.set_title(
+                "Steps on one host" if name == "steps" else name.replace("network", "Two hosts")
+            )
     figure.savefig(path, dpi=100)
 
 

@@ -1,0 +1,48 @@
+"""The figures that dpar's speed is judged by, picked from the tables, each beside its target."""
+
+from collections.abc import Iterator
+
+from benchmarks.running import Row
+
+Results = dict[str, list[Row]]
+# What is measured, its value, and the most that it should be.
+Figure = tuple[str, float, float]
+
+
+def summary(results: Results) -> list[Row]:
+    """Sections that did not run are left out. Lower is better throughout."""
+    return [
+        {"figure": name, "measured": value, "at_most": most, "met": "no" if value > most else "yes"}
+        for name, value, most in (*_steps(results), *_others(results))
+    ]
+
+
+def _steps(results: Results) -> Iterator[Figure]:
+    rows = results.get("steps", [])
+    ddp_overheads = {row["workload"]: row["overhead_ms"] for row in rows if row["best_ddp"]}
+    for row in rows:
+        workload, contender = row["workload"], row["contender"]
+        if (workload, contender) == ("tiny tensors", "dpar"):
+            name = f"{workload}: overhead in ms, against half of the best DDP's"
+            yield name, row["overhead_ms"], ddp_overheads[workload] / 2
+        elif (workload, contender) == ("resnet", "dpar"):
+            yield f"{workload}: time over the best DDP's", 1 / row["speed_up"], 1.0
+        elif contender == "dpar, synchronised batch norm":
+            name = f"{workload}, synchronised: time over the best unsynchronised DDP's"
+            yield name, 1 / row["speed_up"], 1.05
+    for title, rows in results.items():
+        for row in rows if title.startswith("network") else ():
+            if row["contender"] == "dpar":
+                name = f"{title}, {row['workload']}: time over the best DDP's"
+                yield name, 1 / row["speed_up"], 1.0
+
+
+def _others(results: Results) -> Iterator[Figure]:
+    for row in results.get("trainer", []):
+        if (row["workload"], row["contender"]) == ("mlp, sharded", "train command"):
+            yield "mlp, sharded, train command: time over the floor's", row["time_ratio"], 1.05
+    for row in results.get("loader", []):
+        yield f"loader, {row['data set']}: µs a sample", row["own_cost_us"], 3.0
+    for row in results.get("scale", []):
+        if row["ranks"] == 1024:
+            yield f"headers at 1,024 ranks, {row['batches']} batches: ms a step", row["ms"], 1.0
