@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(_SECTIONS)} (default: all)")
     parser.add_argument("--ranks", type=int, default=2, help="on one host (default: 2)")
-    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--rate", default="1gbit", help="of the link between the two hosts")
     parser.add_argument(
         "--ranks-per-host",
