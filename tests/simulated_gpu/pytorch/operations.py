@@ -308,6 +308,10 @@ def on_lists(name):
                 for tensors in lists
                 for tensor, first in zip(tensors, lists[0], strict=False)
             )
+            # A number on the device must have the list's dtype too.
+            numbers = [a for a in arguments if isinstance(a, Tensor) and a.is_cuda]
+            alike = alike and all(number.dtype is lists[0][0].dtype for number in numbers)
+            alike = alike and not (name.startswith("_foreach_norm") and lists[0][0].is_complex())
         if not alike:
             return overload.redispatch(DispatchKeySet(DispatchKey.CPU), *arguments, **options)
         if fused.written:  # For these, the kernel does it rather than the dispatcher.

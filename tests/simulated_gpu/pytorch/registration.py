@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from tests.simulated_gpu.pytorch import copies, operations, shim, twins
+from tests.simulated_gpu.pytorch import copies, fused_optimizers, operations, shim, twins
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -45,6 +45,7 @@ def install():
     on_lists = {name[6:] for name in every_name if name.startswith("aten::_foreach_")}
     on_lists = {name for name in on_lists if not name.endswith("out")}
     special = {**dict.fromkeys(on_lists, operations.on_lists), **copies.KERNELS}
+    special |= fused_optimizers.KERNELS
     for kind in ("", "Sparse", "SparseCsr"):
         key, names = f"{kind}CUDA", _names(kind)
         if not kind:
