@@ -12,6 +12,7 @@ import dpar
 from dpar import Communicator, Loader
 from dpar.train import components, trial
 from dpar.train.config import Config
+from dpar.train.loss_scale import LossScale
 from dpar.train.measures import Sums
 from dpar.train.streams import SAME_STREAM, StreamLoader
 from dpar.util.batches import is_map_style, map_batch
@@ -53,7 +54,7 @@ class Job:
             shard=config.shard,
             double_buffering=config.double_buffering,
         )
-        self.scaler = torch.amp.GradScaler(self.device_type, enabled=config.precision == "mixed16")
+        self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
         seed_all(comm.device, config.seed, comm.rank)
 
     @property
@@ -136,6 +137,11 @@ class Job:
         self.model = components.build_model(config, self.train_data)
         self.model.to(self.comm.device, config.dtype and getattr(torch, config.dtype))
         self.dtype = next(self._floating_dtypes(), torch.float32)
+        trained = {each.dtype for each in self.model.parameters() if each.requires_grad}
+        if config.precision == "mixed16" and torch.float16 in trained:
+            raise config.error(
+                "precision", "mixed16 cannot train float16 weights. Set `dtype: float32`."
+            )
         self.objective = components.build_objective(config)
         trial.try_one_sample(config, self.model, self.train_data, self._run_first_sample)
         if config.init_weights is not None:

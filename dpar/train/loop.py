@@ -21,6 +21,7 @@ from dpar.util.seeding import random_state_kept
 
 STOPPED = 75  # EX_TEMPFAIL: run the same command again.
 _TIMING_EVERY_STEPS = 100
+_CATCH_UP_EVERY_STEPS = 20
 
 
 class _StopRequestedError(Exception):
@@ -68,6 +69,7 @@ class _Run:
         check = partial(identity.require_same_run, job, self._identity)
         resumed = checkpointer.restore(check, **self._objects) is not None
         self._stepper = Stepper(job)
+        self._failure: JobError | None = None
 
         def prepare_output() -> None:
             if not resumed:
@@ -140,22 +142,29 @@ class _Run:
             reporter.notice("The streams are cut for other ranks now, so this epoch starts again.")
             progress.restart_epoch()
         for parts in stopwatch.timed(job.train_loader.steps(self._config.micro_batches)):
-            self._comm.set_step(progress.step + 1)
-            result = self._stepper.step(parts)
-            stopwatch.step_done(result.samples)
+            step = progress.step + self._stepper.unread + 1
+            self._comm.set_step(step)
+            self._stepper.step(parts)
+            stopwatch.step_done()
             self._profiler_step()
-            progress.add(result)
-            reporter.step(result)
-            if not result.applied:
-                self._note_skipped_step(reporter)
-            if _is_due(progress.step, config.checks.drift_every_steps):
+            checks_drift = _is_due(step, config.checks.drift_every_steps)
+            saves = _is_due(step, config.checkpoint.every_steps)
+            # On the CPU nothing is queued, so there is no reason to put this off.
+            on_cpu = job.device_type == "cpu"
+            if on_cpu or checks_drift or saves or _is_due(step, _CATCH_UP_EVERY_STEPS):
+                self._catch_up(reporter, stopwatch)
+            else:
+                self._record_results(reporter, stopwatch)
+            if checks_drift:
                 self._check_for_drift()
             if _is_due(stopwatch.steps, _TIMING_EVERY_STEPS):
                 reporter.timing(stopwatch.split())
             if self._checkpointer.stop_requested():
+                self._catch_up(reporter, stopwatch)
                 raise _StopRequestedError
-            if _is_due(progress.step, config.checkpoint.every_steps):
+            if saves:
                 self._save()
+        self._catch_up(reporter, stopwatch)
         if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:
             self._check_for_drift()
 
@@ -175,18 +184,36 @@ class _Run:
             reporter.evaluating()
             if self._checkpointer.stop_requested():
                 raise _StopRequestedError
-        return means(job.measure_names, tally.over_ranks(job), "val_")
+        return means(job.measure_names, tally.over_ranks(job).tolist(), "val_")
 
     def _save(self, metric: float | None = None) -> None:
         self._checkpointer.save(
             self.progress.step, metric=metric, run=self._identity, **self._objects
         )
 
+    def _catch_up(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
+        """Record every step so far. Only then do all ranks know the same, and can fail together."""
+        with stopwatch.computing():
+            self._stepper.wait()
+        self._record_results(reporter, stopwatch)
+        if self._failure is not None:
+            raise self._failure
+
+    def _record_results(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
+        """Record the steps that the device has finished, without waiting for the others."""
+        for result in self._stepper.results():
+            stopwatch.samples += result.samples
+            self.progress.add(result)
+            reporter.step(result)
+            if not result.applied:
+                self._note_skipped_step(reporter)
+
     def _note_skipped_step(self, reporter: Reporter) -> None:
         progress = self.progress
         reporter.notice(f"Skipped step {progress.step}: the gradient is not finite.")
-        if progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps:
-            raise JobError(
+        too_many = progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps
+        if too_many and self._failure is None:
+            self._failure = JobError(
                 f"the gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to "
                 f"step {progress.step}. Check the data for NaN, or lower the learning rate "
                 "and set a new output.",

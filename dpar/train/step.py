@@ -1,17 +1,27 @@
-"""One training step: micro-batches, loss scaling, clipping, and skipping a non-finite gradient."""
+"""One training step: micro-batches, loss scaling, clipping, and skipping a non-finite gradient.
+
+On a GPU the host does not wait for a step. Its totals stay on the device, where they decide the
+clipping and whether the optimizer skips, and the host gets a copy later.
+"""
 
 import math
 import warnings
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 import dpar
+from dpar.train import gradients
+from dpar.train.fused import FusedOptimizer, can_fuse
 from dpar.train.job import Job
-from dpar.train.tally import Tally
-from dpar.util.torch_private import copy_all, sparse_entries
+from dpar.train.readback import Readback
+from dpar.train.running_statistics import RunningStatistics
+from dpar.train.tally import Tally, Totals
+
+# Places in a step's totals, which are the tally's sums, the samples and the gradient's size.
+_LOSS, _LOSS_COUNT, _GRADIENT_SIZE = 0, 1, -1
+_CLIP_EPSILON = 1e-6  # As in clip_grad_norm_.
 
 
 class StepResult(NamedTuple):
@@ -23,44 +33,50 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    """Takes the steps of `job`."""
+    """Takes the steps of `job`. Make it after loading any checkpoint. Collective."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
-        # Gradients are the same everywhere, so each rank need only inspect some.
-        largest_first = sorted(self._parameters, key=Tensor.numel, reverse=True)
-        self._inspected = largest_first[job.comm.rank :: job.comm.size]
-        self._statistics = [
-            buffer
-            for module in job.model.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers(recurse=False)
-        ]
-        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+        self._statistics = RunningStatistics(job.model)
+        self._fused = FusedOptimizer(job.optimizer, job.comm) if can_fuse(job.optimizer) else None
+        self._readback = Readback()
         # The schedule follows the data, so it steps even if the optimizer's first step is skipped.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
-    def step(self, parts: list[tuple[Any, int]]) -> StepResult:
-        """Train on one item of the loader's `steps()`. Collective."""
+    def step(self, parts: list[tuple[Any, int]]) -> None:
+        """Train on one item of the loader's `steps()`; `results` tells how it went. Collective."""
         job, tally = self._job, Tally()
         job.optimizer.zero_grad()
-        copy_all(self._statistics_before, self._statistics)
+        self._statistics.save()
         self._backward(parts, tally)
-        job.optimizer.prepare_gradients()
-        job.scaler.unscale_(job.optimizer)
-
-        own_samples = sum(samples for _, samples in parts)
-        *sums, samples, probe = tally.over_ranks(job, own_samples, self._clip_and_probe())
-        applied = math.isfinite(probe)
-        if applied:
-            job.scaler.step(job.optimizer)
-        if not (applied and math.isfinite(sums[0])):
-            copy_all(self._statistics, self._statistics_before)
-        job.scaler.update()
+        totals = self._finish_gradients(parts, tally)
+        if self._fused is not None and self._fused.can_skip_on_device():
+            self._update_on_device(totals, self._fused)
+        else:
+            self._update_on_host(totals.tolist())
         if job.schedule is not None:
             job.schedule.step()
-        return StepResult(sums, round(samples), applied)
+
+    @property
+    def unread(self) -> int:
+        """The number of steps whose results are still to come."""
+        return len(self._readback)
+
+    def wait(self) -> None:
+        """Wait for the device, so that `results` gives all that are unread."""
+        self._readback.wait()
+
+    def results(self) -> list[StepResult]:
+        """The new results that have reached the host, in order. Ranks may differ in how many."""
+        return [
+            StepResult(sums, round(samples), math.isfinite(size))
+            for *sums, samples, size in self._readback.take()
+        ]
+
+    def _gradients(self) -> list[Tensor]:
+        """What to scale. `gradient_shard()` would miss some that this rank's optimizer reads."""
+        return [gradient for each in self._parameters if (gradient := each.grad) is not None]
 
     def _backward(self, parts: list[tuple[Any, int]], tally: Tally) -> None:
         job, comm = self._job, self._job.comm
@@ -79,31 +95,63 @@ class Stepper:
                 # With several parts, the real count is known only after the last.
                 divisor = count if len(parts) == 1 else job.config.batch_size / comm.size
                 job.scaler.scale(dpar.global_mean(total, divisor, comm)).backward()
-        if len(parts) > 1:
-            correction = job.config.batch_size / (tally.over_ranks(job)[1] or 1)
-            for gradient in _values(self._parameters):
-                gradient.mul_(correction)
 
-    def _clip_and_probe(self) -> Tensor | float:
-        """A number whose sum over the ranks is finite only if every gradient is."""
-        limit = self._job.config.clip_grad_norm
+    def _finish_gradients(self, parts: list[tuple[Any, int]], tally: Tally) -> Totals:
+        """Leave in place the gradient to clip and apply, and return the step's totals."""
+        job, samples = self._job, sum(samples for _, samples in parts)
+        stale = job.config.double_buffering
+        if not stale:
+            job.optimizer.prepare_gradients()
+        if (factor := self._correction(len(parts), tally)) is not None:
+            gradients.scale(self._gradients(), factor)
+        if stale and job.device_type == "cuda":
+            # NCCL would queue a sum behind the gradient that is about to leave, and hold up the
+            # update until it has arrived. So sum first, and inspect the whole gradient here.
+            totals = tally.over_ranks(job, samples, 0)
+            job.optimizer.prepare_gradients()
+            totals[_GRADIENT_SIZE].fill_(self._size_of(self._gradients()))
+            return totals
+        if stale:  # This swaps in the last step's gradient, so the correction had to come first.
+            job.optimizer.prepare_gradients()
+        return tally.over_ranks(job, samples, self._size_of(job.optimizer.gradient_shard()))
+
+    def _correction(self, parts: int, tally: Tally) -> Tensor | float | None:
+        """The factor that undoes the loss scale and the micro-batches' guess at the count."""
+        job = self._job
+        factor = job.scaler.inverse() if job.scaler.enabled else None
+        if parts == 1:
+            return factor
+        count = tally.over_ranks(job)[_LOSS_COUNT]
+        correction = job.config.batch_size / (count + (count == 0))
+        return correction if factor is None else factor * correction
+
+    def _size_of(self, share: list[Tensor]) -> Tensor | float:
+        """Finite only if all of `share` is. With clipping, it is the squared norm."""
+        clips = self._job.config.clip_grad_norm is not None
+        return gradients.squared_norm(share) if clips else gradients.probe(share)
+
+    def _update_on_host(self, totals: list[float]) -> None:
+        job, limit = self._job, self._job.config.clip_grad_norm
+        self._readback.put(totals)
+        applied = math.isfinite(totals[_GRADIENT_SIZE])
+        if applied:
+            if limit is not None:
+                factor = limit / (math.sqrt(totals[_GRADIENT_SIZE]) + _CLIP_EPSILON)
+                if factor < 1:
+                    gradients.scale(self._gradients(), factor)
+            (self._fused or job.optimizer).step()
+        if not (applied and math.isfinite(totals[_LOSS])):
+            self._statistics.restore()
+        job.scaler.update(not applied)
+
+    def _update_on_device(self, totals: Tensor, optimizer: FusedOptimizer) -> None:
+        job, limit = self._job, self._job.config.clip_grad_norm
+        self._readback.put(totals)
+        finite = totals.abs() < math.inf  # Half the launches of isfinite.
+        found_inf = (~finite[_GRADIENT_SIZE]).float()
         if limit is not None:
-            for parameter in self._parameters:
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    parameter.grad = parameter.grad.coalesce()
-            gradients = _values(self._parameters)
-            norm = torch.nn.utils.get_total_norm(gradients)
-            factor = (limit / (norm + 1e-6)).clamp(max=1)  # As clip_grad_norm_, but for sparse too.
-            for gradient in gradients:
-                gradient.mul_(factor)
-            return norm
-        sums = [
-            each.sum(dtype=torch.float32 if each.itemsize == 2 else None)
-            for each in _values(self._inspected)
-        ]
-        return torch.stack(sums).sum().abs() if sums else 0.0
-
-
-def _values(parameters: list[Tensor]) -> list[Tensor]:
-    gradients = (parameter.grad for parameter in parameters)
-    return [sparse_entries(g)[1] if g.is_sparse else g for g in gradients if g is not None]
+            factor = limit / (totals[_GRADIENT_SIZE].sqrt() + _CLIP_EPSILON)
+            gradients.scale(self._gradients(), factor.clamp(max=1))
+        optimizer.step_unless(found_inf)
+        self._statistics.restore_unless(finite[_GRADIENT_SIZE] & finite[_LOSS])
+        job.scaler.update(found_inf)

@@ -1,12 +1,17 @@
 """Totals and counts of the loss and the metrics, over batches and then over ranks."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dpar.train.job import Job
 from dpar.train.measures import Sums
+
+# A float64 vector: a tensor on a GPU, and on the CPU a NumPy array, which is cheaper to call.
+Totals = Any
 
 
 class Tally:
@@ -21,11 +26,13 @@ class Tally:
             [a + b for a, b in zip(self._sums, values, strict=True)] if self._sums else values
         )
 
-    def over_ranks(self, job: Job, *extras: Tensor | float) -> list[float]:
+    def over_ranks(self, job: Job, *extras: Tensor | float) -> Totals:
         """The sums and then the extras, each added up over the ranks. Collective."""
         sums = self._sums or [0.0] * (2 * len(job.measure_names))
-        vector = torch.tensor([float(value) for value in (*sums, *extras)], dtype=torch.float64)
-        return job.comm.allreduce(vector).tolist()
+        values = [*sums, *map(_for_adding, extras)]
+        if job.device_type == "cpu":
+            return job.comm.allreduce(np.array([float(each) for each in values]))
+        return job.comm.allreduce(torch.stack([_on_gpu(each, job.comm.device) for each in values]))
 
 
 def means(names: Sequence[str], sums: Sequence[float], prefix: str) -> dict[str, float | None]:
@@ -39,3 +46,10 @@ def _for_adding(value: Tensor | float) -> Tensor | float:
     if not isinstance(value, Tensor):
         return value
     return value.detach().double() if value.is_cuda else value.item()
+
+
+def _on_gpu(value: Tensor | float, device: str) -> Tensor:
+    """Filling takes no wait, as copying a number to the device would."""
+    if isinstance(value, Tensor):
+        return value
+    return torch.full((), float(value), dtype=torch.float64, device=device)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -43,10 +44,16 @@ class Stopwatch:
             yield batch
             self._mark = self._now()  # Reports and checkpoints are no part of a step.
 
-    def step_done(self, samples: int) -> None:
+    def step_done(self) -> None:
         self._lap()
         self.steps += 1
-        self.samples += samples
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Counts a wait between steps, for work that they left queued on a GPU."""
+        self._mark = self._now()
+        yield
+        self._lap()
 
     def split(self) -> Split:
         """Collective."""

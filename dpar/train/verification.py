@@ -74,8 +74,11 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
         name: each.detach().to("cpu", copy=True) for name, each in job.model.named_parameters()
     }
     with ForwardTrace(job.model, comm.device) as trace:
-        results = [stepper.step(next(epochs))]
-    results += map(stepper.step, islice(epochs, steps - 1))
+        stepper.step(next(epochs))
+    for parts in islice(epochs, steps - 1):
+        stepper.step(parts)
+    stepper.wait()
+    results = stepper.results()
     total, count, *_ = results[0].sums
     state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
     buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)

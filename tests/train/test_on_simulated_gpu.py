@@ -26,6 +26,10 @@ VARIANTS = {
     "two streams": ([BRANCHES], 1e-6),
 }
 RANDOM = ["model.dropout=0.3", "precision=mixed16", "shard=true", "optimizer={name: AdamW}"]
+# A fused AdamW counts its steps on the GPU, and a plain one on the host.
+ADAMW = {"name": "AdamW", "lr": 0.01, "eps": 0.001}
+THERE_AND_BACK = [f"optimizer={json.dumps(ADAMW)}", "dtype=float64", "epochs=1"]
+DRIFT_CHECK = 200
 GPU, CPU = ["device=cuda", "backend=nccl"], ["device=cpu"]
 
 
@@ -57,6 +61,9 @@ def runs(request, tmp_path_factory):
         command("moved to the cpu", *CPU),
         command("moved to the gpu", *CPU, stop_at_call=3),
         command("moved to the gpu", *GPU),
+        command("there and back", *CPU, *THERE_AND_BACK, stop_at_call=1),
+        command("there and back", *GPU, *THERE_AND_BACK, stop_at_call=1),
+        command("there and back", *CPU, *THERE_AND_BACK),
     ]
     (folder / "plan.json").write_text(json.dumps(plan))
     variables = simulated_gpu.environment(hostile=mode == "hostile", counts=folder / "counts")
@@ -83,6 +90,13 @@ def test_the_weights_are_a_cpu_runs(runs, name):
 )
 def test_the_weights_are_plain_pytorchs(runs, name, kind):
     assert_weights(runs / name, user_job.plain_run(kind=kind)[0].float(), 1e-6)
+
+
+def test_a_fused_optimizers_checkpoint_suits_any_device(runs):
+    output = runs / "there and back"
+    assert_weights(output, user_job.plain_run(epochs=1, optimizer=ADAMW)[0])
+    (saved_on_gpu,) = output.glob("checkpoints/*-step-2/state.json")
+    assert '["fused", null]' in saved_on_gpu.read_text()
 
 
 @pytest.mark.parametrize("name", ["mixed16", "wire_dtype"])
@@ -113,5 +127,9 @@ def test_the_digits_reach_their_usual_accuracy(tmp_path):
     # Two ranks send each gradient once. Batch norm and the metrics add a little.
     gradient_bytes = sum(each.nbytes for each in weights(tmp_path / "run").values())
     assert 0.99 * gradient_bytes < steps[10]["bytes_sent"] < 1.05 * gradient_bytes
-    assert steps[10]["host_synchronisations"] <= 5
+    # A step's count includes what followed the step before: a report, or an epoch's end.
+    epoch_ends = {row["step"] for row in rows(tmp_path / "run")}
+    waits = {done: step["host_synchronisations"] for done, step in enumerate(steps)}
+    for done in waits.keys() - epoch_ends - {0, DRIFT_CHECK}:
+        assert waits[done] == (done % 20 == 0), f"after step {done}"
     assert steps[10] == steps[-10], "a step's cost changes as the run goes on"

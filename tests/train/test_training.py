@@ -1,13 +1,9 @@
 """The trainer's loop, called inside one launch. test_command.py runs the command itself."""
 
-import io
 import json
-import os
 import shutil
 import socket
-import tempfile
 import urllib.request
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -17,50 +13,16 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from dpar import InputError, JobError
-from dpar.faults import stop_signals
 from dpar.train.check import check
-from dpar.train.config import load_config
-from dpar.train.loop import train
 from dpar.train.report.console import Console
 from dpar.train.verification import verify
 from tests.support.suite import Suite
-from tests.train import user_job
+from tests.train import step_cases, user_job
+from tests.train.folders import JOB, Folder, folder, three_ranks, two_ranks
 from tests.train.runs import assert_weights, rows, weights
 
 suite = Suite(__file__)
-JOB = user_job.__file__
-two_ranks = {"only": ["shm"], "ranks": [2]}
-three_ranks = {"only": ["shm"], "ranks": [3], "gpu": False}
-
-
-class Folder:
-    def __init__(self, comm, path):
-        self.comm, self.path, self.output = comm, path, path / "run"
-
-    def call(self, command, *overrides, comm=None):
-        config = load_config(self.path / "job.yaml", [f"output={self.output}", *overrides])
-        with redirect_stdout(io.StringIO()) as printed:
-            code = command(config, comm or self.comm)
-        self.printed = (comm or self.comm).broadcast_object(printed.getvalue())
-        return code
-
-    def train(self, *overrides, comm=None):
-        assert self.call(train, *overrides, comm=comm) == 0
-
-    def stop_at_call(self, call, *overrides):
-        with mock.patch.dict(os.environ, SIGNAL_AT_CALL=f"{self.comm.size - 1}:{call}"):
-            stop_signals.catch_stop_signals()
-            assert self.call(train, *overrides) == 75
-        stop_signals._received.clear()
-
-
-@contextmanager
-def folder(comm):
-    with tempfile.TemporaryDirectory() as own:
-        Path(own, "job.yaml").write_text(user_job.CONFIG)
-        yield Folder(comm, Path(comm.broadcast_object(own)))
-        comm.barrier()
-
+suite.cases |= step_cases.suite.cases
 
 VARIANTS = {
     "default": ([], {}),
@@ -145,22 +107,6 @@ def a_changed_config_is_refused_or_harmless(comm):
             (run.output / "checkpoints").rename(run.path / "elsewhere")
         with pytest.raises(InputError, match="results of an earlier run"):
             run.train()
-
-
-@suite.case(**two_ranks)
-def a_non_finite_step_is_skipped_and_a_run_of_them_stops(comm):
-    with folder(comm) as run:
-        run.train("data.poisoned=[15]", "loader.shuffle=false")
-        x, y = user_job.tensors(user_job.SAMPLES, 0)
-        x[15] = torch.nan
-        batches = list(zip(x.split(user_job.BATCH), y.split(user_job.BATCH), strict=True))
-        assert_weights(run.output, user_job.plain_run(batches=batches)[0])
-        assert [row["skipped_steps"] for row in rows(run.output)] == [1, 1]
-        assert "Skipped step 2: the gradient is not finite" in run.printed
-    with folder(comm) as run, pytest.raises(JobError, match="not finite in 3 steps in a row"):
-        run.train(
-            "data.poisoned=[0, 8, 16]", "loader.shuffle=false", "checks.max_nonfinite_steps=3"
-        )
 
 
 @suite.case(**two_ranks)
@@ -266,6 +212,10 @@ REFUSED = {
     "a whole DataLoader": ([f"data={{name: '{JOB}:whole_loader', shuffle: true}}"], "same samples"),
     "the same stream": ([f"data={{name: '{JOB}:whole_list'}}"], "same samples"),
     "a batch of one": ([f"model={{name: '{JOB}:flat_norm'}}", "batch_size=5"], "loader.drop_last"),
+    "float16 weights to unscale": (
+        [f"model={{name: '{JOB}:half_precision'}}", "dtype=null", "precision=mixed16"],
+        "cannot train float16 weights",
+    ),
     "a schedule with a lambda": ([f"schedule={JOB}:unsavable"], "cannot save scheduler/shape"),
 }
 
@@ -302,7 +252,7 @@ def nothing_of_the_users_is_overwritten_or_ignored(comm):
         assert "nothing was trained" in run.printed
 
 
-@suite.case(**two_ranks, gpu=False)
+@suite.case(**two_ranks)
 def a_run_stored_by_version_1_resumes(comm):
     with folder(comm) as run:
         if comm.rank == 0:

@@ -130,6 +130,34 @@ class Net(nn.Module):
         return self.head(x.view(len(x), -1))  # Fails on an empty batch, as many models do.
 
 
+class Irregular(Net):
+    """What a fused optimizer trips over: odd strides, a late gradient, and a sparse one."""
+
+    def __init__(self, sparse=True):
+        super().__init__()
+        self.head.weight = nn.Parameter(self.head.weight.detach().t().contiguous().t())
+        self.late = nn.Parameter(torch.zeros(3))
+        self.table = nn.Embedding(2, 3, sparse=sparse)
+
+    def forward(self, x):
+        output, step = super().forward(x), int(self.norm.num_batches_tracked)
+        if step >= 3:
+            output = output + self.late
+        if step == 5:
+            output = output + self.table((x[:, 0, 0, 0] > 0).long())
+        return output
+
+
+def layers(pairs):
+    """A model with 7 more tensors for each of `pairs`."""
+    hidden = (layer for _ in range(pairs) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16)))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(16, 3))
+
+
+def half_precision():
+    return Net().half()
+
+
 class Branches(nn.Module):
     """On a GPU, the second branch runs on a stream of its own."""
 
@@ -166,11 +194,20 @@ def not_a_sum(output, target):
     return F.cross_entropy(output, target).sqrt()
 
 
-def plain_run(epochs=2, clip=None, loss=None, batches=None, device="cpu", kind=Net, **options):
+def batches_in_order(poisoned=()):
+    x, y = tensors(SAMPLES, 0)
+    x[list(poisoned)] = torch.nan
+    return list(zip(x.split(BATCH), y.split(BATCH), strict=True))
+
+
+def plain_run(
+    epochs=2, clip=None, loss=None, batches=None, device="cpu", kind=Net, optimizer=None, **options
+):
     """The model, and each epoch's training loss, validation loss and accuracy, with no dpar."""
     torch.manual_seed(0)
     model = kind(**options).to(device, torch.float64)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    settings = dict(optimizer or {"name": "SGD", "lr": 0.05, "momentum": 0.9})
+    optimizer = getattr(torch.optim, settings.pop("name"))(model.parameters(), **settings)
     (x, y), (held_x, held_y) = tensors(SAMPLES, 0), tensors(2, 1)
     loss = loss or (lambda output, y: (F.cross_entropy(output, y, reduction="sum"), len(y)))
     rows = []

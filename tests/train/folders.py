@@ -1,0 +1,47 @@
+"""A temporary folder with the user's job in it, for cases that call the trainer in a launch."""
+
+import io
+import os
+import tempfile
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from unittest import mock
+
+from dpar.faults import stop_signals
+from dpar.train.config import load_config
+from dpar.train.loop import train
+from tests.train import user_job
+
+JOB = user_job.__file__
+two_ranks = {"only": ["shm"], "ranks": [2]}
+two_gpus = {"only": ["nccl"], "ranks": [2]}
+three_ranks = {"only": ["shm"], "ranks": [3], "gpu": False}
+
+
+class Folder:
+    def __init__(self, comm, path):
+        self.comm, self.path, self.output = comm, path, path / "run"
+
+    def call(self, command, *overrides, comm=None):
+        config = load_config(self.path / "job.yaml", [f"output={self.output}", *overrides])
+        with redirect_stdout(io.StringIO()) as printed:
+            code = command(config, comm or self.comm)
+        self.printed = (comm or self.comm).broadcast_object(printed.getvalue())
+        return code
+
+    def train(self, *overrides, comm=None):
+        assert self.call(train, *overrides, comm=comm) == 0
+
+    def stop_at_call(self, call, *overrides):
+        with mock.patch.dict(os.environ, SIGNAL_AT_CALL=f"{self.comm.size - 1}:{call}"):
+            stop_signals.catch_stop_signals()
+            assert self.call(train, *overrides) == 75
+        stop_signals._received.clear()
+
+
+@contextmanager
+def folder(comm):
+    with tempfile.TemporaryDirectory() as own:
+        Path(own, "job.yaml").write_text(user_job.CONFIG)
+        yield Folder(comm, Path(comm.broadcast_object(own)))
+        comm.barrier()
