@@ -17,6 +17,7 @@ from dpar.train.measures import Sums
 from dpar.train.streams import SAME_STREAM, StreamLoader
 from dpar.util.batches import is_map_style, map_batch
 from dpar.util.seeding import random_state_kept, seed_all
+from dpar.util.torch_private import has_step_hooks
 
 _AUTOCAST = {"bf16": torch.bfloat16, "mixed16": torch.float16}
 
@@ -52,6 +53,8 @@ class Job:
             model=self.model,
             wire_dtype=config.wire_dtype,
             shard=config.shard,
+            # A step hook may read whole gradients. The config refuses double_buffering with shard.
+            shard_gradients=bool(config.shard) and not has_step_hooks(self.optimizer),
             double_buffering=config.double_buffering,
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
@@ -65,6 +68,14 @@ class Job:
         """Run the model, and sum the loss and the metrics over this rank's batch."""
         with self.autocast():
             return self.objective(self.model, self._in_model_dtype(batch))
+
+    def wait_for_parameters(self) -> None:
+        """With `shard`, each updated parameter is waited for only when Python code first uses it.
+
+        That is known to be enough for training, but evaluation may read them in other ways.
+        """
+        for parameter in self.model.parameters():
+            parameter.detach()
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.config.precision)
