@@ -32,6 +32,13 @@ def cuda_header_folders():
     return [runtime]
 
 
+def host_header_folders():
+    """The same for g++, which needs more of CUDA's headers than NVRTC does."""
+    wheel_file("nvidia-cuda-crt", "crt/host_defines.h")
+    wheel_file("nvidia-cuda-cccl", "nv/target")
+    return [wheel_file("nvidia-cuda-runtime", "cuda_fp16.h").parent]
+
+
 def _nvrtc():
     if util.find_spec("cupy") is None:
         pytest.skip("CuPy is not installed: it comes with the dev extra")

@@ -1,0 +1,133 @@
+"""Launches the kernels of batch_norm.cu, on CuPy's current device and stream.
+
+That file says what each one reads and writes. `dtype` is the kernel's template argument, and plain
+integers that stand for arrays are device addresses. A call only queues work, so the caller keeps
+the arrays alive until the stream has done it.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpar.kernels import table
+
+THREADS = 128
+WARP = 32
+# About as many warps as a large GPU runs at once.
+_WARPS = 8192
+# One thread adds up a channel's parts afterwards, so there must not be too many.
+_MOST_PARTS = 256
+_LEAST_VALUES_A_THREAD = 8
+
+SOURCE = files(__package__).joinpath("batch_norm.cu").read_text(encoding="utf-8")
+DTYPES = (*table.DTYPES, np.dtype(np.int64))
+_CODES = {dtype: np.int32(code) for code, dtype in enumerate(DTYPES)}
+_C_TYPES = dict(zip(table.DTYPES, ("__half", "__nv_bfloat16", "float", "double"), strict=True))
+KERNEL_NAMES = {
+    (function, dtype): f"{function}<{_C_TYPES[dtype]}>"
+    for function in ("pack_moments", "unpack_moments", "sum_gradients", "pack_gradient_sums")
+    for dtype in (table.DTYPES[:2] if function == "sum_gradients" else table.DTYPES[2:])
+}
+
+
+class Typed(NamedTuple):
+    """A contiguous vector of any of `DTYPES`."""
+
+    address: int
+    dtype: np.dtype
+
+
+class Strided(NamedTuple):
+    """Activations, with their strides between samples, channels and positions."""
+
+    address: int
+    strides: Sequence[int]
+
+
+ABSENT = Typed(0, DTYPES[0])
+
+
+def pack_moments(
+    dtype: np.dtype, channels: int, count: int, mean: int, variance: int, sums: int, batches: Typed
+) -> None:
+    """Write this rank's term of the sum over ranks, and add 1 to `batches`."""
+    arguments = np.int64(channels), np.float64(count), *map(np.uint64, (mean, variance, sums))
+    _launch("pack_moments", dtype, channels, *arguments, *_typed(batches))
+
+
+def unpack_moments(
+    dtype: np.dtype,
+    channels: int,
+    sums: int,
+    statistics: int,
+    eps: float,
+    momentum: float | Typed,
+    running: tuple[Typed, Typed],
+    affine: tuple[Typed, Typed],
+) -> None:
+    """Write the statistics, and move the running ones. `momentum` may be a count of batches."""
+    factor, batches = (0.0, momentum) if isinstance(momentum, Typed) else (momentum, ABSENT)
+    arguments = np.int64(channels), np.uint64(sums), np.uint64(statistics), np.float64(eps)
+    vectors = _typed(batches, *running, *affine)
+    _launch("unpack_moments", dtype, channels, *arguments, np.float64(factor), *vectors)
+
+
+def parts_for(channels: int, values: int) -> int:
+    """How many warps `sum_gradients` should give a channel of that many values."""
+    return max(1, min(_WARPS // channels, _MOST_PARTS, values // (WARP * _LEAST_VALUES_A_THREAD)))
+
+
+def sum_gradients(
+    dtype: np.dtype,
+    shape: Sequence[int],
+    parts: int,
+    gradient: Strided,
+    input: Strided,
+    mean: int,
+    totals: int,
+    products: int,
+) -> None:
+    """Write backward's two sums in `parts` parts. `shape` is samples, channels and positions."""
+    arguments: list[np.generic] = [*map(np.int64, (*shape, parts))]
+    for address, strides in (gradient, input):
+        arguments += np.uint64(address), *map(np.int64, strides)
+    arguments += map(np.uint64, (mean, totals, products))
+    _launch("sum_gradients", dtype, shape[1] * parts * WARP, *arguments)
+
+
+def pack_gradient_sums(
+    dtype: np.dtype,
+    channels: int,
+    parts: int,
+    totals: int,
+    products: int,
+    inverse_std: int,
+    count: int,
+    means: int,
+    one: int,
+    gradients: tuple[Typed, Typed],
+) -> None:
+    """Write this rank's term of backward's sum over ranks, and the parameters' `gradients`."""
+    addresses = map(np.uint64, (totals, products, inverse_std, count, means, one))
+    arguments = np.int64(channels), np.int64(parts), *addresses, *_typed(*gradients)
+    _launch("pack_gradient_sums", dtype, channels, *arguments)
+
+
+def _typed(*vectors: Typed) -> list[np.generic]:
+    return [each for address, dtype in vectors for each in (np.uint64(address), _CODES[dtype])]
+
+
+@cache
+def _kernels() -> dict[tuple[str, np.dtype], Any]:
+    import cupy
+
+    module = cupy.RawModule(code=SOURCE, name_expressions=tuple(KERNEL_NAMES.values()))
+    return {key: module.get_function(name) for key, name in KERNEL_NAMES.items()}
+
+
+def _launch(function: str, dtype: np.dtype, threads: int, *arguments: np.generic) -> None:
+    # CuPy checks no signature, so each argument has the very type of its parameter.
+    _kernels()[function, dtype]((-(-threads // THREADS),), (THREADS,), arguments)
