@@ -62,16 +62,11 @@ class MultiNodeBatchNormalization(BatchNorm):
         if group is None:
             return BatchNorm.forward(self, input)
         self._check_input_dim(input)
-        momentum: float | Tensor = self.momentum or 0.0
-        tracking = self.track_running_stats
-        if tracking and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                momentum = self.num_batches_tracked.double().reciprocal()
-        running = (self.running_mean, self.running_var) if tracking else (None, None)
-        return global_batch_norm(
-            group, self._name, input, *running, self.weight, self.bias, momentum, self.eps
-        )
+        mean = variance = batches = None
+        if self.track_running_stats:
+            mean, variance, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        tensors = input, mean, variance, self.weight, self.bias
+        return global_batch_norm(group, self._name, *tensors, self.momentum, self.eps, batches)
 
     def _training_group(self) -> Group | None:
         """The ranks to share statistics with, or None where torch's own layer is right."""

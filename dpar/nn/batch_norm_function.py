@@ -1,18 +1,17 @@
-"""Batch normalization by the statistics of the global batch, on torch's native kernels."""
+"""Batch normalization by the statistics of the global batch: its collectives and its autograd."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dpar.comm.arrays import gpu_of
 from dpar.comm.group import Group
 from dpar.errors import InputError
-from dpar.nn.collectives import SumOverRanks, stack_over_ranks, sum_over_ranks
-from dpar.nn.vectors import Vector, as_tensor, as_vector, full
-
-# Enough neighbouring values to keep a CPU's vector units busy.
-_LONG_RUN = 64
+from dpar.nn.batch_norm_cpu import CpuPasses
+from dpar.nn.batch_norm_cuda import CudaPasses
+from dpar.nn.batch_norm_passes import Passes, Tracking
+from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 
 
 class Layers:
@@ -27,17 +26,16 @@ class Layers:
         return self._made
 
 
-class _Batch(NamedTuple):
-    """The global batch, as one layer sees it."""
+class _Call(NamedTuple):
+    """One call of one layer."""
 
     group: Group
+    name: str
     label: str
-    values: int
+    dtype: torch.dtype  # Of the statistics.
+    values: int  # How many this rank has in each channel, or 0 if it is excluded.
     eps: float
-    counts_here: bool
-    mean: Tensor
-    variance: Tensor
-    inverse_std: Tensor
+    passes: Passes
 
 
 @torch.compiler.disable
@@ -49,95 +47,55 @@ def global_batch_norm(
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    momentum: float | Tensor,
+    momentum: float | None,
     eps: float,
+    batches: Tensor | None = None,
 ) -> Tensor:
-    """`F.batch_norm` in training mode, with one collective forward and one backward."""
-    channels = input.shape[1]
+    """`F.batch_norm` in training mode, with one collective forward and one backward.
+
+    It adds 1 to `batches`, and a `momentum` of None stands for the reciprocal of that count.
+    """
+    channels, device = input.shape[1], input.device
     for tensor in (running_mean, running_var, weight, bias):
         if tensor is not None and tensor.numel() != channels:
             raise ValueError(f"batch norm {name} has {tensor.numel()} channels, not {channels}")
-    dtype = torch.promote_types(input.dtype, torch.float32)
-    label = f"batch norm {name} ({channels} channels)"
-    local_count = 0 if group.shared(Layers).exclusions else input.numel() // channels
-    mine = _local_moments(input, dtype, local_count)
-    # Counts come from shapes, so they also travel on the host and the GPU is never waited for.
-    counts, moments = stack_over_ranks(group, label, mine, local_count)
-    count = sum(group.gather_notes(local_count)) if counts.differ else counts.high * group.size
-    if count == 1:
-        raise InputError(
-            f"Expected more than 1 value per channel when training, but batch norm {name} got one "
-            "on all ranks together. Drop a last batch of one sample with drop_last."
-        )
-
-    with np.errstate(all="ignore"):
-        mean, variance = _merged(moments, max(count, 1))
-        if count and running_mean is not None and running_var is not None:
-            _move_towards(running_mean, mean, momentum)
-            _move_towards(running_var, variance * (count / (count - 1)), momentum)
-        statistics = [as_tensor(each, dtype) for each in (mean, variance, (variance + eps) ** -0.5)]
-    return _Normalize.apply(
-        input,
-        input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype),
-        None if bias is None else bias.to(dtype),
-        _Batch(group, label, max(count, 1), eps, local_count > 0, *statistics),
-    )
-
-
-def _local_moments(input: Tensor, dtype: torch.dtype, count: int) -> Vector:
-    """Means, variances and counts, each with a row for every equal part of this rank's values."""
-    channels = input.shape[1]
-    parts = 4 if channels < _LONG_RUN else 1
-    mine = full((3, parts, channels), count / parts, input)
-    if count:
-        values = input.detach()
-        if parts > 1 and not count % parts and input.is_cpu and input.stride(1) == 1:
-            # The kernel is twice as fast on rows made of several pixels.
-            values = values.movedim(1, -1).reshape(-1, parts * channels)
-        for row, moment in enumerate(_mean_and_variance(values, dtype, count)):
-            mine[row] = as_vector(moment).reshape(-1, channels)
-    return mine
-
-
-def _mean_and_variance(input: Tensor, dtype: torch.dtype, count: int) -> tuple[Tensor, Tensor]:
-    if input.dtype != dtype:
-        # Float32 running statistics are what makes the kernel answer in float32.
-        unused = input.new_zeros(input.shape[1], dtype=dtype)
-        return torch.batch_norm_update_stats(input, unused, unused, 0.0)
-    if input.is_cpu and input.stride(1) >= _LONG_RUN and input.is_contiguous():
-        # The kernel would add these up one by one, which takes four times as long.
-        others = [0, *range(2, input.ndim)]
-        mean = input.mean(others)
-        return mean, (input - _per_channel(mean, input)).square_().sum(others).div_(count)
-    return torch.batch_norm_update_stats(input, None, None, 0.0)
-
-
-def _merged(moments: Vector, count: int) -> tuple[Vector, Vector]:
-    means, variances, shares = moments[:, 0], moments[:, 1], moments[:, 2] / count
-    # Merging deviations from the mean avoids the cancellation in E[x²] - E[x]².
-    mean = (means * shares).sum((0, 1))
-    deviations = means - mean
-    return mean, ((variances + deviations * deviations) * shares).sum((0, 1))
-
-
-def _move_towards(running: Tensor, value: Vector, momentum: float | Tensor) -> None:
-    # As in torch's own kernel, this must not count as a change to a tensor saved for backward.
-    running = running.data
-    if running.dtype in (torch.float32, torch.float64) and not isinstance(momentum, Tensor):
-        vector = as_vector(running)
-        vector += (value - vector) * momentum
+    # The GPU's kernels get bare addresses, so nothing else would notice.
+    for tensor in (running_mean, running_var, weight, bias, batches):
+        if tensor is not None and tensor.device != device:
+            raise RuntimeError(f"batch norm {name} is on {tensor.device}, its input on {device}")
+    if running_mean is None or running_var is None:
+        running_mean = running_var = None
+    dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
+    label = f"batch norm {name} ({channels} channels, {dtype})"
+    count = 0 if group.shared(Layers).exclusions else input.numel() // channels
+    passes: Passes
+    if gpu_of(input) is None:
+        passes = CpuPasses(input, dtype, count, eps)
     else:
-        running.copy_(torch.lerp(running.double(), as_tensor(value, torch.float64), momentum))
+        passes = CudaPasses(group, input, dtype, count, eps)
+    call = _Call(group, name, label, dtype, count, eps, passes)
+    tracking = Tracking(running_mean, running_var, batches, momentum)
+    return _BatchNorm.apply(input, weight, bias, call, tracking)
 
 
-class _Normalize(torch.autograd.Function):
+class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, batch: _Batch
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        call: _Call,
+        tracking: Tracking,
     ) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.batch = batch
-        return _normalized(input, weight, bias, batch) if input.numel() else torch.empty_like(input)
+        ctx.call = call
+        mine = call.passes.moments(input, tracking)
+        counts, sums = sum_over_ranks(call.group, call.label, mine, call.values)
+        # Only now can the total be 1. It is in `sums` too, but reading it would wait for the GPU.
+        if counts.high == 1 and (counts.low == 0 or call.group.size == 1):
+            _refuse_a_single_value(call)
+        return call.passes.normalize(input, weight, bias, sums, tracking)
 
     @staticmethod
     @torch.compiler.disable
@@ -146,90 +104,55 @@ class _Normalize(torch.autograd.Function):
         needed = ctx.needs_input_grad[:3]
         results: tuple[Tensor | None, ...]
         if torch.is_grad_enabled():
-            results = _differentiable_backward(gradient, input, weight, ctx.batch)
+            results = _differentiable_backward(gradient, input, weight, ctx.call)
         else:
-            results = _backward(gradient, input, weight, ctx.batch, needed[0])
+            results = _backward(gradient, input, ctx.call, needed[0])
         kept = (result if need else None for result, need in zip(results, needed, strict=True))
-        return *kept, None
+        return *kept, None, None
 
 
-def _normalized(input: Tensor, weight: Tensor, bias: Tensor | None, batch: _Batch) -> Tensor:
-    statistics = batch.mean, batch.variance
-    return torch.native_batch_norm(input, weight, bias, *statistics, False, 0, batch.eps)[0]
+def _refuse_a_single_value(call: _Call) -> None:
+    with call.group.guard:
+        counts = call.group.gather_notes(call.values)
+    if sum(counts) == 1:
+        raise InputError(
+            f"Expected more than 1 value per channel when training, but batch norm {call.name} got "
+            "one on all ranks together. Drop a last batch of one sample with drop_last."
+        )
 
 
 def _backward(
-    gradient: Tensor, input: Tensor, weight: Tensor, batch: _Batch, input_needs_gradient: bool
-) -> tuple[Tensor | None, Tensor, Tensor]:
+    gradient: Tensor, input: Tensor, call: _Call, input_needs_gradient: bool
+) -> tuple[Tensor | None, ...]:
     """The weight's and bias's gradients stay local: the optimizer wrapper averages them."""
-    mean, inverse_std, dtype = batch.mean, batch.inverse_std, weight.dtype
-    if batch.counts_here:
-        layout = _memory_format(input)
-        input, gradient = (each.contiguous(memory_format=layout) for each in (input, gradient))
-        _, weight_gradient, bias_gradient = torch.ops.aten.native_batch_norm_backward.default(
-            _for_summing(gradient), _for_summing(input), weight, None, None, mean, inverse_std,
-            True, batch.eps, [False, True, True],
-        )  # fmt: skip
-    else:
-        weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(weight)
+    gradient, input = call.passes.prepared(gradient, input)
+    mine, *of_parameters = call.passes.gradient_sums(gradient, input)
     if not input_needs_gradient:
-        return None, weight_gradient, bias_gradient
-
-    mine = as_vector(torch.stack((weight_gradient, bias_gradient)))
-    _, sums = sum_over_ranks(batch.group, f"{batch.label} backward, {dtype}", mine)
-    if not batch.counts_here:
-        return torch.zeros_like(input), weight_gradient, bias_gradient
-
-    if input.is_cuda:
-        projection, shift = sums.div_(batch.values)
-        # The kernel would divide by a 32-bit count, so it gets means and a count of one.
-        one = input.new_ones(1, dtype=torch.int32)
-        result = torch.batch_norm_backward_elemt(
-            gradient, input, mean, inverse_std, weight, shift, projection / inverse_std, one
-        )
-    else:
-        # The CPU has no such kernel, but the part that depends on the input is a normalization.
-        with np.errstate(all="ignore"):
-            scale = as_vector(weight) * as_vector(inverse_std)
-            slope, offset = (as_tensor(each, dtype) for each in sums * (scale / -batch.values))
-        result = _normalized(input, slope, offset, batch)
-        result.addcmul_(gradient, as_tensor(_per_channel(scale, input), dtype))
-    return result, weight_gradient, bias_gradient
-
-
-def _for_summing(tensor: Tensor) -> Tensor:
-    """Of CUDA's kernels for 16 bits, only the channels-last one keeps its sums in float32."""
-    if tensor.is_cpu or tensor.itemsize > 2:
-        return tensor
-    return tensor.movedim(1, -1).contiguous().flatten(0, -2)
+        return None, *of_parameters
+    _, sums = sum_over_ranks(call.group, f"{call.label} backward", mine)
+    if not call.values:
+        return torch.zeros_like(input), *of_parameters
+    return call.passes.input_gradient(gradient, input, sums), *of_parameters
 
 
 def _differentiable_backward(
-    gradient: Tensor, input: Tensor, weight: Tensor, batch: _Batch
+    gradient: Tensor, input: Tensor, weight: Tensor | None, call: _Call
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same result from ordinary operations, for gradient penalties and the like."""
-    others = [0, *range(2, input.ndim)]
+    others, counts_here = [0, *range(2, input.ndim)], call.values > 0
+    count = call.passes.global_count()
 
     def batch_mean(values: Tensor) -> Tensor:
-        local = values.sum(others, keepdim=True) * batch.counts_here
-        return SumOverRanks.apply(local, batch.group, f"{batch.label} moment") / batch.values
+        local = values.sum(others, keepdim=True) * counts_here
+        return SumOverRanks.apply(local, call.group, f"{call.label} moment") / count
 
-    values, gradient = input.to(weight.dtype), gradient.to(weight.dtype)
+    values, gradient = input.to(call.dtype), gradient.to(call.dtype)
     centred = values - batch_mean(values)
-    inverse_std = (batch_mean(centred.square()) + batch.eps).rsqrt()
-    normalized = centred * inverse_std
+    scale = (batch_mean(centred.square()) + call.eps).rsqrt()
+    normalized = centred * scale
     product = gradient * normalized
     result = gradient - batch_mean(gradient) - normalized * batch_mean(product)
-    result = result * (_per_channel(weight, input) * inverse_std * batch.counts_here)
+    if weight is not None:
+        scale = scale * weight.to(call.dtype).reshape(scale.shape)
+    result = result * (scale * counts_here)
     return result.to(input.dtype), product.sum(others), gradient.sum(others)
-
-
-def _per_channel(vector: Vector, like: Tensor) -> Vector:
-    return vector.reshape(-1, *[1] * (like.ndim - 2))
-
-
-def _memory_format(tensor: Tensor) -> torch.memory_format:
-    for layout in (torch.channels_last, torch.channels_last_3d):
-        if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout):
-            return layout
-    return torch.contiguous_format

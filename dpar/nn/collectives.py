@@ -36,21 +36,17 @@ class Communicating:
 def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
     """`group.begin`'s notes, and the sum of a contiguous vector, which it may overwrite."""
     with Communicating(group, label):
-        notes, rows = _begin_with(group, label, mine, note)
-        if rows is not None:
+        shm = group.shm
+        # In shared memory a small array travels with the check, which saves a barrier.
+        if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):
+            notes = group.begin(label, note)
             with np.errstate(all="ignore"):
-                return notes, rows.sum(0)
+                return notes, np.add.reduce(shm.posted(mine))
+        notes = group.begin(label, note)
         buffer = buffer_of(mine)
         with group.scope(buffer.gpu, torch_stream=True):
             group.backend_for(buffer.gpu).allreduce(buffer, "sum")
         return notes, mine
-
-
-def stack_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
-    """`group.begin`'s notes, and every rank's contiguous vector."""
-    with Communicating(group, label):
-        notes, rows = _begin_with(group, label, mine, note)
-        return notes, gather_rows(group, mine) if rows is None else rows
 
 
 def gather_rows(group: Group, mine: Vector) -> Vector:
@@ -59,16 +55,6 @@ def gather_rows(group: Group, mine: Vector) -> Vector:
     with group.scope(buffer.gpu, torch_stream=True):
         group.backend_for(buffer.gpu).allgather(buffer, buffer_of(rows))
     return rows
-
-
-def _begin_with(
-    group: Group, label: str, mine: Vector, note: int
-) -> tuple[Notes, np.ndarray | None]:
-    """In shared memory a small array travels with the check, which saves a barrier."""
-    shm = group.shm
-    if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):
-        return group.begin(label, note), shm.posted(mine)
-    return group.begin(label, note), None
 
 
 class SumOverRanks(torch.autograd.Function):

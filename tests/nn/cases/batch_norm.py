@@ -1,16 +1,20 @@
 """Batch normalization by the statistics of the global batch."""
 
 import math
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules._functions import SyncBatchNorm
 
 import dpar
 from dpar import InputError, MismatchError
 from dpar.nn import batch_norm_function
+from tests import simulated_gpu
+from tests.simulated_gpu import counts
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
 
@@ -82,6 +86,21 @@ def large_images_and_many_channels(comm, channels):
     """Large images have their own sums, and many channels do not fit beside the header."""
     shapes = [(2, channels, 8, 9), (1, channels, 2, 2), (0, channels, 8, 8)]
     oracle.assert_close(*run_layers(comm, random_inputs(comm, shapes[: comm.size])))
+
+
+@topic.case(ranks=[2], each=["float64", "float32", "bfloat16"])
+def channels_last_with_any_number_of_pixels(comm, name):
+    """On the CPU, several pixels share a row if their number allows it."""
+    dtype = getattr(torch, name)
+    for shape in [(8, 4, 8, 5), (3, 1, 1, 5), (3, 3, 3, 5), (2, 2, 2, 300), (2, 2, 4, 1)]:
+        inputs = [(x + 3).to(dtype).movedim(-1, 1) for x in random_inputs(comm, [shape] * 2)]
+        (*actual, _), (*expected, _) = run_layers(
+            comm, inputs, torch.promote_types(dtype, torch.float32),
+            lambda x: torch.randn(x.shape).to(x),
+        )  # fmt: skip
+        limit = {torch.float64: oracle.TOLERANCE, torch.float32: 1e-5, torch.bfloat16: 2**-6}[dtype]
+        for found, wanted in zip(actual, expected, strict=True):
+            oracle.assert_close(found.double(), wanted, limit * wanted.abs().max().item())
 
 
 @topic.case
@@ -202,6 +221,57 @@ def one_collective_forward_and_one_backward(comm):
         assert (len(labels), transfers.call_count) == (2, 2)
 
 
+@topic.case(ranks=[2, 3, 4], only=["shm"])
+def the_exchange_has_one_size_however_many_ranks_and_however_uneven(comm):
+    layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device)
+    x = torch.randn(2 * comm.rank, 3, device=comm.device, requires_grad=True)
+    exchange = batch_norm_function.sum_over_ranks
+    with (
+        mock.patch.object(batch_norm_function, "sum_over_ranks", wraps=exchange) as sums,
+        mock.patch.object(comm._group.host, "allgather") as allgather,
+    ):
+        layer(x).sum().backward()
+    assert [call.args[2].nbytes for call in sums.call_args_list] == [32 * 3 + 8, 8 * 3]
+    allgather.assert_not_called()
+
+
+def counted(function, *arguments):
+    """The result, and on the simulated GPU the operations and host synchronisations it took."""
+    now = counts.current
+    before = now.operations, now.host_synchronisations
+    result = function(*arguments)
+    return result, (now.operations - before[0], now.host_synchronisations - before[1])
+
+
+def torchs_backward(comm, x, weight, gradient):
+    """The input's gradient from SyncBatchNorm, and its cost. Every rank has the same `x`."""
+    variance, mean = torch.var_mean(rows(x).float(), 0, correction=0)
+    sizes = torch.full((comm.size,), len(rows(x)), dtype=torch.int32, device=comm.device)
+    saved = x, weight, mean, (variance + 1e-5).rsqrt(), sizes
+    ctx = SimpleNamespace(saved_tensors=saved, process_group=None, needs_input_grad=[True] * 3)
+    with mock.patch("torch.distributed.all_reduce", lambda sums, *_, **__: comm.allreduce(sums)):
+        (result, *_), cost = counted(SyncBatchNorm.backward, ctx, gradient)
+    return result, cost
+
+
+@topic.case(ranks=[2, 3], only=["nccl"], each=["float32", "float16"])
+def five_operations_forward_and_no_more_than_syncbatchnorm_backward(comm, name):
+    dtype = getattr(torch, name)
+    for layout, momentum in [(torch.contiguous_format, 0.1), (torch.channels_last, None)]:
+        layer = dpar.MultiNodeBatchNormalization(3, comm, momentum=momentum, device=comm.device)
+        x, gradient = (
+            torch.randn(4, 3, 2, 2).to(comm.device, dtype, memory_format=layout) for _ in range(2)
+        )
+        expected, torchs = torchs_backward(comm, x, layer.weight.detach(), gradient)
+        leaves = x.requires_grad_(), *layer.parameters()
+        output, forward = counted(layer, x)
+        (actual, *_), backward = counted(torch.autograd.grad, output, leaves, gradient)
+        # In 16 bits, torch rounds its sums.
+        oracle.assert_close(actual, expected, 16 * torch.finfo(dtype).eps)
+        if simulated_gpu.is_on():
+            assert (forward, backward, torchs) == ((5, 0), (4, 0), (4, 0))
+
+
 @topic.case(only=[])
 def the_host_never_waits_for_the_gpu(comm):
     """Calls the function itself, which the layer bypasses on one rank."""
@@ -251,5 +321,7 @@ def misuse_is_named(comm):
         layer(torch.ones(2, 4, device=comm.device))
     with pytest.raises(ValueError, match="at least 2D input"):
         layer(torch.ones(3, device=comm.device))
+    with pytest.raises(RuntimeError, match="is on meta, its input on"):
+        layer.to("meta")(torch.ones(2, 3, device=comm.device))
     with pytest.raises(TypeError, match="create_communicator"):
         dpar.MultiNodeBatchNormalization(3, 1e-5)

@@ -152,10 +152,17 @@ def _batch_norm(input, weight, bias, running_mean, running_var, training, moment
         _check(running_mean is not None, "running_mean must be defined in evaluation mode")
         mean, variance = (each.to(_accumulator(input)) for each in (running_mean, running_var))
     inverse_std = (variance + eps).rsqrt()
-    result = (input - _channels(mean, input)) * _channels(inverse_std, input)
+    return _elemt(input, weight, bias, mean, inverse_std, eps), mean.clone(), inverse_std
+
+
+@_twin("batch_norm_elemt")
+def _elemt(input, weight, bias, mean, invstd, eps):
+    _check_affine(input, weight, bias)
+    _expect(_accumulator(input), mean=mean, invstd=invstd)
+    result = (input - _channels(mean, input)) * _channels(invstd, input)
     result = result if weight is None else result * _channels(weight, input)
     result = result if bias is None else result + _channels(bias, input)
-    return torch.empty_like(input).copy_(result), mean.clone(), inverse_std
+    return torch.empty_like(input).copy_(result)
 
 
 def _sum_as_a_warp_does(terms, dtype):
