@@ -49,6 +49,11 @@ def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tup
         return notes, mine
 
 
+def sum_of_copies(group: Group, label: str, copy: torch.Tensor) -> Vector:
+    """The sum of a contiguous tensor, which it may overwrite. Ranks compare shapes and dtypes."""
+    return sum_over_ranks(group, f"{label} of {copy.dtype}{list(copy.shape)}", as_vector(copy))[1]
+
+
 def gather_rows(group: Group, mine: Vector) -> Vector:
     """Stack a contiguous vector over the ranks. The caller has called `group.begin`."""
     buffer, rows = buffer_of(mine), empty_like(mine, (group.size, *mine.shape))
@@ -63,8 +68,7 @@ class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Group, label: str) -> torch.Tensor:
         ctx.group, ctx.label = group, label
-        mine = as_vector(tensor.clone(memory_format=torch.contiguous_format))
-        _, total = sum_over_ranks(group, f"{label} of {tensor.dtype}{list(tensor.shape)}", mine)
+        total = sum_of_copies(group, label, tensor.clone(memory_format=torch.contiguous_format))
         return torch.as_tensor(total, device=tensor.device)
 
     @staticmethod

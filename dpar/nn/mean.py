@@ -8,7 +8,7 @@ import torch
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.nn.collectives import SumOverRanks, sum_over_ranks
+from dpar.nn.collectives import SumOverRanks, sum_of_copies, sum_over_ranks
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.vectors import Vector, as_vector
 
@@ -54,13 +54,21 @@ def global_mean(
     needs_gradient, dtype = _KINDS[kinds.high]
     if needs_gradient and not total.requires_grad:
         total = total.detach().requires_grad_()
-    return _GlobalMean.apply(total, sums, dtype, comm.device, group)
+    divisor = sums[-1]
+    if _may_be_zero(count):
+        divisor = divisor + (divisor == 0)
+    return _GlobalMean.apply(total, sums[:-1], divisor, dtype, comm.device, group)
+
+
+def _may_be_zero(count: torch.Tensor | float) -> bool:
+    """Reading a tensor to find out would wait for the GPU."""
+    return isinstance(count, torch.Tensor) or count == 0
 
 
 def _total_and_count(
     total: torch.Tensor, count: torch.Tensor | float, comm: Communicator
 ) -> Vector:
-    may_be_empty = isinstance(count, torch.Tensor) or count == 0
+    may_be_empty = _may_be_zero(count)
     if comm.device == "cpu" and not total.ndim and not may_be_empty:
         return np.array([total.item(), count], np.float64)
     mine = torch.empty(total.numel() + 1, dtype=torch.float64, device=comm.device)
@@ -72,22 +80,29 @@ def _total_and_count(
     return as_vector(mine)
 
 
+def _quotient(
+    sums: Vector, divisor: Vector, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if isinstance(sums, torch.Tensor):  # One launch divides and casts.
+        return torch.div(sums, divisor, out=torch.empty_like(sums, dtype=dtype)).to(device)
+    with np.errstate(all="ignore"):
+        return torch.as_tensor(sums / divisor, dtype=dtype, device=device)
+
+
 class _GlobalMean(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         total: torch.Tensor,
         sums: Vector,
+        divisor: Vector,
         dtype: torch.dtype,
         device: str,
         group: Group,
     ) -> torch.Tensor:
-        counts = sums[-1]
-        ctx.group, ctx.divisor = group, counts + (counts == 0)
+        ctx.group, ctx.divisor = group, divisor
         ctx.dtype, ctx.device, ctx.rank_device = total.dtype, total.device, device
-        with np.errstate(all="ignore"):
-            mean = sums[:-1].reshape(total.shape) / ctx.divisor
-        return torch.as_tensor(mean, dtype=dtype, device=total.device)
+        return _quotient(sums.reshape(total.shape), divisor, dtype, total.device)
 
     @staticmethod
     @torch.compiler.disable
@@ -101,6 +116,12 @@ class _GlobalMean(torch.autograd.Function):
             )
         # This rank must join the gradient exchange even if it reaches no parameter.
         group.shared(Reducer).expect_gradients()
-        wide = gradient.to(ctx.rank_device, torch.float64)
-        summed = SumOverRanks.apply(wide, group, "global_mean backward")
-        return (summed / ctx.divisor).to(ctx.device, ctx.dtype), None, None, None, None
+        label = "global_mean backward"
+        wide = gradient.to(ctx.rank_device, torch.float64, copy=True)
+        if torch.is_grad_enabled():
+            result = SumOverRanks.apply(wide, group, label) / ctx.divisor
+            result = result.to(ctx.device, ctx.dtype)
+        else:
+            sums = sum_of_copies(group, label, wide.contiguous())
+            result = _quotient(sums, ctx.divisor, ctx.dtype, ctx.device)
+        return result, None, None, None, None, None

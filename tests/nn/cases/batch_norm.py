@@ -272,6 +272,16 @@ def five_operations_forward_and_no_more_than_syncbatchnorm_backward(comm, name):
             assert (forward, backward, torchs) == ((5, 0), (4, 0), (4, 0))
 
 
+@topic.case(ranks=[2, 3], only=["nccl"])
+def global_mean_takes_four_operations_forward_and_three_backward(comm):
+    total, one = (torch.ones((), device=comm.device) for _ in range(2))
+    mean, forward = counted(dpar.global_mean, total.requires_grad_(), 4, comm)
+    (gradient,), backward = counted(torch.autograd.grad, mean, total, one)
+    assert (mean.item(), gradient.item()) == (0.25, 0.25)
+    if simulated_gpu.is_on():
+        assert (forward, backward) == ((4, 0), (3, 0))
+
+
 @topic.case(only=[])
 def the_host_never_waits_for_the_gpu(comm):
     """Calls the function itself, which the layer bypasses on one rank."""
