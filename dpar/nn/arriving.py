@@ -51,7 +51,7 @@ class _Arriving(nn.Parameter):
                 arrivals.before_use(transfer)
             else:  # Made by code that copies the class of a parameter.
                 each.__class__ = nn.Parameter
-        if any(isinstance(kind, type) and kind is not cls for kind in types):
+        if any(isinstance(kind, type) and kind not in (cls, Tensor) for kind in types):
             return _without_watching(used, partial(function, *args, **kwargs or {}))
         with without_subclass_overrides():
             result = function(*args, **kwargs or {})
