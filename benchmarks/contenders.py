@@ -45,6 +45,28 @@ class Plain:
         """Let such a transfer end, to keep it off the next contender's turn."""
 
 
+class Meetings(Plain):
+    """Sends nothing, but has an empty hook for each gradient and meets the others where dpar does.
+
+    That is for the loss, for the gradients, and twice for each batch-norm layer.
+    """
+
+    def __init__(self, workload: Workload, comm: Communicator) -> None:
+        super().__init__(workload, comm)
+        for parameter in self.model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda _: None)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.register_forward_hook(lambda *_: comm.barrier())
+                layer.weight.register_post_accumulate_grad_hook(lambda _: comm.barrier())
+
+    def backward(self) -> None:
+        loss = F.cross_entropy(self.forward(self.x), self.y)
+        self.comm.barrier()
+        loss.backward()
+        self.comm.barrier()
+
+
 class PlainMpi(Plain):
     """One MPI_Allreduce of a flat buffer, after backward."""
 

@@ -10,7 +10,17 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.contenders import ADAMW, FLOOR, Ddp, Dpar, Plain, PlainMpi, compiled, ddp_settings
+from benchmarks.contenders import (
+    ADAMW,
+    FLOOR,
+    Ddp,
+    Dpar,
+    Meetings,
+    Plain,
+    PlainMpi,
+    compiled,
+    ddp_settings,
+)
 from benchmarks.gpu_memory import MemoryMeter
 from benchmarks.timing import Row, interleave, summarise
 from benchmarks.workloads import LARGE, WORKLOADS, Workload
@@ -21,6 +31,7 @@ Makers = Mapping[str, Callable[..., Plain]]
 # As a share of the update. Adam turns rounding in a gradient near zero into a full-sized step.
 _TOLERANCE = 0.1
 _SYNCHRONISED = "synchronised batch norm"
+_MEETINGS = "hooks and barriers only"
 _SYNC_DDP = f"DDP, {_SYNCHRONISED}"
 _SHARDED: Makers = {
     "dpar shard": partial(Dpar, shard=True),
@@ -43,6 +54,8 @@ def on_one_host(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Ro
                 makers[_SYNC_DDP] = partial(Ddp, sync_batchnorm=True, gradient_as_bucket_view=True)
         elif not on_gpu:
             makers["plain MPI"] = PlainMpi
+        if not on_gpu and name.startswith(("tiny", "small resnet")):
+            makers[_MEETINGS] = Meetings
         calls = _CALLS_ON_GPU if on_gpu else _CALLS_OF_SHORT_STEPS.get(name, 1)
         turns = rounds if calls > 1 else 2 * rounds - 1
         yield from compare(comm, name, makers, turns, calls, decay_groups=on_gpu)
@@ -118,7 +131,7 @@ def compare(
 
 
 def _check(comm: Communicator, workload: Workload, contenders: Mapping[str, Plain]) -> None:
-    """After two steps, each contender must match one process, and the floor must not."""
+    """After two steps, each contender must match one process, unless it sends nothing."""
     reference = cache(partial(_one_process, comm, workload))
     for label, contender in contenders.items():
         wire = (
@@ -131,7 +144,7 @@ def _check(comm: Communicator, workload: Workload, contenders: Mapping[str, Plai
         start, first, second = reference(_SYNCHRONISED in label, wire)
         expected = first if "stale" in label else second
         error = ((_weights(contender) - expected).norm() / (expected - start).norm()).item()
-        should_match = label != FLOOR or comm.size == 1
+        should_match = label not in (FLOOR, _MEETINGS) or comm.size == 1
         if (error < _TOLERANCE) != should_match:
             raise AssertionError(f"{label} is {error:.1%} of the update away from one process")
 

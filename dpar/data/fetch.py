@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, defa
 
 from dpar.data.empty_batch import empty_batch
 from dpar.errors import InputError
-from dpar.util.seeding import data_seeder, random_state_kept
+from dpar.util.seeding import DataSeeder, random_state_kept
 
 _CONTAINERS = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
 _PLAIN_VALUES = (bool, int, float, str, bytes, np.ndarray, np.memmap, torch.Tensor)
@@ -29,6 +29,8 @@ class Fetcher(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
         self._dataset, self._collate, self._seed = dataset, collate, seed
+        # Whether samples draw from NumPy's or Python's generator. The first batch shows it.
+        self._needs_every_seed: bool | None = None
 
     def __getitem__(self, request: Request) -> Any:
         try:
@@ -56,17 +58,34 @@ class Fetcher(Dataset[Any]):
 
     def _read(self, request: Request) -> list[Any]:
         dataset, indices = self._dataset, request.indices.tolist()
-        seed = data_seeder(self._seed, request.epoch)
+        seeder, (*others, last) = DataSeeder(self._seed, request.epoch), indices
         if _only_looks_up(dataset):
-            seed(indices[-1])  # The collate function draws on from the last sample's seeds.
-            return [dataset[index] for index in indices]
-        # Seeding is nearly all of the loader's cost. But a draw cannot be seen until it is made,
-        # and reading that sample again would repeat whatever else the data set does.
+            samples = [dataset[index] for index in others]
+        elif others and self._needs_every_seed is False:
+            samples = self._read_with_torch_seeded(others, seeder)
+        else:
+            samples = self._read_with_all_seeded(others, seeder)
+        seeder.seed(last)  # The collate function draws on from the last sample's seeds.
+        return [*samples, dataset[last]]
+
+    def _read_with_all_seeded(self, indices: list[int], seeder: DataSeeder) -> list[Any]:
         samples = []
         for index in indices:
-            seed(index)
-            samples.append(dataset[index])
+            seeder.seed(index)
+            samples.append(self._dataset[index])
+            if not self._needs_every_seed:
+                self._needs_every_seed = seeder.has_drawn_since(index)
         return samples
+
+    def _read_with_torch_seeded(self, indices: list[int], seeder: DataSeeder) -> list[Any]:
+        """Seeding NumPy and Python is most of the loader's cost, and few data sets use them."""
+        samples = []
+        seeder.seed(indices[0])
+        for index in indices:
+            seeder.seed_torch(index)
+            samples.append(self._dataset[index])
+        self._needs_every_seed = seeder.has_drawn_since(indices[0])
+        return self._read_with_all_seeded(indices, seeder) if self._needs_every_seed else samples
 
 
 def _only_looks_up(dataset: Any) -> bool:

@@ -111,6 +111,21 @@ class CpuKernels:
                 target = host_array(address + byte_offset, count, dtype)
                 _convert(window[start : start + count], target, scale)
 
+    def views(self, addresses: Sequence[int], index: int) -> list[tuple[np.ndarray, slice]]:
+        """Each chunk of a window where it lies, with its place in the window.
+
+        The list is empty unless all are there, and are worth a NumPy call each without a cast.
+        """
+        chunks, flat = self._chunks[index], self.flat_dtype
+        if self._raw[index] or flat.itemsize == 2:
+            return []
+        if not all(addresses[tensor] and dtype == flat for tensor, *_, dtype in chunks):
+            return []
+        return [
+            (host_array(addresses[tensor] + byte_offset, count, flat), slice(start, start + count))
+            for tensor, byte_offset, start, count, _ in chunks
+        ]
+
     def _windows_at(self, flat: int, only: int | None) -> Iterator[tuple[int, np.ndarray]]:
         for index in range(len(self.windows)) if only is None else [only]:
             length = len(self.windows[index])

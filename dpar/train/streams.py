@@ -9,7 +9,7 @@ import torch
 
 from dpar import Communicator, InputError
 from dpar.util.batches import checksum, comes_from_workers, map_batch, on_device, tensors_in
-from dpar.util.seeding import data_seeder, random_state_kept
+from dpar.util.seeding import DataSeeder, random_state_kept
 
 _ENDED = object()
 SAME_STREAM = (
@@ -65,10 +65,10 @@ class StreamLoader:
 
     def _read(self) -> Iterator[Any]:
         """Seeded batch by batch, so that a resumed job replays the same ones."""
-        seed = data_seeder(self._seed, self.epoch, self._comm.rank)
+        seeder = DataSeeder(self._seed, self.epoch, self._comm.rank)
         for number in count():
             with random_state_kept():
-                seed(number)
+                seeder.seed(number)
                 if number == 0:
                     batches, batch = self._open()
                 else:

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,24 +13,34 @@ import torch
 _three_seeds = struct.Struct("<3I").unpack
 
 
-def data_seeder(*keys: int) -> Callable[[int], None]:
-    """A function that seeds the CPU's generators from `keys` and the number that it is given.
+class DataSeeder:
+    """Seeds the CPU's generators from `keys` and a number.
 
     Stored runs resume with these draws, so the seeds must never change.
     """
-    hash_of_keys = hashlib.blake2b(b"%d " * len(keys) % keys, digest_size=12)
-    seed_torch, seed_numpy = torch.default_generator.manual_seed, np.random.seed
 
-    def seed(number: int) -> None:
-        whole = hash_of_keys.copy()
+    def __init__(self, *keys: int) -> None:
+        self._hash = hashlib.blake2b(b"%d " * len(keys) % keys, digest_size=12)
+
+    def seed_torch(self, number: int) -> tuple[int, ...]:
+        """Seed only torch's generator, which takes a fraction of the time. Return all the seeds."""
+        whole = self._hash.copy()
         whole.update(b"%d " % number)
         # Python's and NumPy's generators are the same algorithm, so each gets a seed of its own.
-        for_torch, for_numpy, for_python = _three_seeds(whole.digest())
-        seed_torch(for_torch)
-        seed_numpy(for_numpy)
+        seeds = _three_seeds(whole.digest())
+        torch.default_generator.manual_seed(seeds[0])
+        return seeds
+
+    def seed(self, number: int) -> None:
+        _, for_numpy, for_python = self.seed_torch(number)
+        np.random.seed(for_numpy)
         random.seed(for_python)
 
-    return seed
+    def has_drawn_since(self, number: int) -> bool:
+        """Whether NumPy's or Python's generator has moved since `seed(number)`. It moves them."""
+        following = np.random.random(), random.random()
+        self.seed(number)
+        return following != (np.random.random(), random.random())
 
 
 def seed_all(device: str, *keys: object) -> None:

@@ -128,12 +128,27 @@ def samples_and_collate_get_the_released_draws(comm):
         loader = dpar.create_loader(dataset, comm, 3, seed=7, collate_fn=collate)
         batches = [*loader, *loader]
         if isinstance(dataset, Drawing):
-            assert dataset.reads == 2 * list(range(6))
+            # A first draw after the first batch has that one batch read again.
+            again = [3, 4] if dataset is rarely else []
+            assert dataset.reads == [*range(5), *again, 5, *range(6)]
         assert batches == [
             collate([released(dataset, epoch, index) for index in range(start, start + 3)])
             for epoch in (0, 1)
             for start in (0, 3)
         ]
+
+
+@suite.case(only=["shm"], ranks=[1])
+def one_generator_alone_gets_the_draws_that_batches_of_one_get(comm):
+    class Late(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index)() if index > 4 else 0.0
+
+    for draw in (np.random.randn, random.gauss, lambda: float(torch.initial_seed())):
+        whole, singly = (dpar.create_loader(Late([draw] * 12), comm, size) for size in (4, 1))
+        values = torch.cat(list(whole)).tolist()
+        assert values == torch.cat(list(singly)).tolist()
+        assert len(set(values)) == 8
 
 
 @suite.case(only=["shm"], ranks=[1])

@@ -108,16 +108,27 @@ class ShmBackend:
 
         def place(sender: int, owner: int, length: int) -> np.ndarray:
             start = (owner - sender - 1) % size * width
-            return own[:length] if sender == owner else slots[sender, start : start + length]
+            return slots[sender, start : start + length]
 
+        others = [each for each in range(size) if each != rank]
         with np.errstate(all="ignore"):
             for index, window in enumerate(mine.windows):
-                for owner, theirs in enumerate(kernels):
-                    theirs.gather_window(sources, index, place(rank, owner, len(window)), scale)
+                length = len(window)
+                for owner in others:
+                    kernels[owner].gather_window(sources, index, place(rank, owner, length), scale)
+                # Summing in the gradient itself saves a pass over it.
+                totals = mine.views(sources, index) if sources == targets else []
+                for total, _ in totals:
+                    total *= dtype.type(scale)
+                if not totals:
+                    mine.gather_window(sources, index, own[:length], scale)
                 segment.barrier()
-                rows = [place(sender, rank, len(window)) for sender in range(size)]
-                reduce_rows(rows, "sum", rows[0])
-                mine.scatter_window(targets, index, rows[0])
+                rows = [place(sender, rank, length) for sender in others]
+                for total, span in totals:
+                    reduce_rows([total, *(row[span] for row in rows)], "sum", total)
+                if not totals:
+                    reduce_rows([own[:length], *rows], "sum", own[:length])
+                    mine.scatter_window(targets, index, own[:length])
                 slots = self._next_slots(slots)
         segment.barrier()
 
