@@ -92,7 +92,7 @@ def _record(comm: Communicator, samples: int) -> _Recording:
         mock.patch.object(group.host, "combine", combine_and_note),
     ):
         step()
-    return _Recording([tuple(call) for call in spies.mock_calls], replies)
+    return _Recording([tuple(call)[:2] for call in spies.mock_calls], replies)
 
 
 def _group_of_size(ranks: int, recording: _Recording) -> Group:
@@ -102,9 +102,9 @@ def _group_of_size(ranks: int, recording: _Recording) -> Group:
 
 
 def _replay(group: Group, recording: _Recording) -> None:
-    for name, arguments, options in recording.calls:
+    for name, arguments in recording.calls:
         if name == "begin":
             with group.guard:
-                group.begin(*arguments, **options)
+                group.begin(*arguments)
         else:
-            sum(group.gather_notes(*arguments, **options))
+            sum(group.gather_notes(*arguments))

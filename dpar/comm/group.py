@@ -5,6 +5,7 @@ import socket
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import lru_cache
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -48,6 +49,16 @@ class Notes(NamedTuple):
     @property
     def differ(self) -> bool:
         return self.low != self.high
+
+
+# A step repeats the same few checks, and a large model has hundreds of them.
+_notes = lru_cache(maxsize=1024)(Notes)
+
+
+@lru_cache(maxsize=4096)
+def _encode(collective: str) -> tuple[bytes, int]:
+    encoded = collective.encode("utf-8", "replace")
+    return encoded, zlib.crc32(encoded)
 
 
 class EarlyBuckets(Protocol):
@@ -157,14 +168,14 @@ class Group:
         The work is the same at any number of ranks: one maximum over a fixed header, in which the
         complement of a field gives its minimum. Details are gathered only after a mismatch.
         """
-        waiter, encoded = self.waiter, collective.encode("utf-8", "replace")
+        waiter, (encoded, digest) = self.waiter, _encode(collective)
         waiter.collective = collective
         waiter.sequence += 1
         self.journal.record(waiter.sequence, collective, encoded)
 
         early = self._early_buckets
         started = early.started if early else 0
-        digest, caller = zlib.crc32(encoded), self.guard.caller_checksum()
+        caller = self.guard.caller_checksum()
         not_caller = _NO_SAY if caller == threads.AUTOGRAD_THREAD else ~caller
         note = int(note)
         digest, not_digest, caller, not_caller, most_started, high, not_low = self.host.combine(
@@ -180,7 +191,7 @@ class Group:
             self._check_threads(collective)
         if early and most_started > started:
             early.catch_up(most_started)
-        return Notes(~not_low, high)
+        return _notes(~not_low, high)
 
     def gather_notes(self, note: int) -> list[int]:
         """Every rank's `note`, where their range is not enough. The caller has called `begin`."""

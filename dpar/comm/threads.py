@@ -38,7 +38,7 @@ class ThreadGuard:
     def __enter__(self) -> None:
         if not self.is_open:
             raise JobError("this communicator is closed. Create another, or close it later.")
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(False):
             self._has_seen_a_clash = True
             raise JobError(f"two threads are using one communicator at once. {FIX}")
 

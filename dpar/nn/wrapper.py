@@ -109,7 +109,7 @@ class Wrapper:
         self._reducer.prepare(self._record)
 
     def gradient_shard(self) -> list[Tensor]:
-        """Parts of the mean gradients. Between the ranks, they hold every element once."""
+        """Parts of the mean gradients, to read. Between the ranks, they hold every element once."""
         if self._sharding is not None:
             return self._sharding.own_gradients(self._parameters())
         gradients = (each.grad for each in self._share)

@@ -92,8 +92,8 @@ def clipping_by_the_shards_with_buckets_of_the_usual_size(comm):
                 shard = optimizer.gradient_shard()
                 squares = sum((each.square().sum() for each in shard), x.new_zeros(()))
                 norms.append(comm.allreduce(squares).sqrt())
-                for each in shard:
-                    each.mul_((0.1 / (norms[-1] + 1e-6)).clamp(max=1))
+                for each in model.parameters():
+                    each.grad.mul_((0.1 / (norms[-1] + 1e-6)).clamp(max=1))
             else:
                 norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
             optimizer.step()
@@ -126,7 +126,7 @@ def forward_waits_for_each_layer_only_when_it_gets_there(comm):
         waiting.append(sum(type(each) is not nn.Parameter for each in model.parameters()))
 
     with as_a_large_model(), mock.patch.object(exchange, "start", start):
-        model = job.place(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 6)))
+        model = job.place(nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 6)))
         optimizer = job.wrap(sgd(model))
         job.train(model, optimizer, 2)
         for layer in model:
