@@ -1,4 +1,4 @@
-"""Shows that `make gpu-sim` fails without any one of dpar's stream waits.
+"""Shows that the simulator finds a race without any one of dpar's stream waits.
 
     python -m tests.simulated_gpu.delete_waits
 
@@ -16,6 +16,11 @@ from tests.simulated_gpu import ROOT
 
 _WAITS = ("wait_event", "wait_stream")
 _COPIED = ("benchmarks", "build/simulated-gpu", "configs", "dpar", "tests")
+_CASES = [
+    *("-m", "tests.simulated_gpu", "--hostile", str(Path(sys.executable).with_name("mpiexec"))),
+    *("-n", "3", sys.executable, "-m", "tests.support.suite", "tests/nn/test_api.py", "gpu", "-"),
+    *("streams.branches", "sharded_gradients.forward"),
+]
 _GPU_SIM = ["-m", "pytest", "--exitfirst", "tests/train/test_on_simulated_gpu.py"]
 
 
@@ -29,8 +34,13 @@ def without_each_wait(source):
             yield node.lineno, b"".join([before, b"None", after, *lines[node.end_lineno :]])
 
 
-def run_gpu_sim(tree):
-    return subprocess.run([sys.executable, *_GPU_SIM], cwd=tree, capture_output=True, text=True)
+def failure_in(tree):
+    """The output of the first of the runs that fails, or "" if none does."""
+    for arguments in (_CASES, _GPU_SIM):
+        run = subprocess.run([sys.executable, *arguments], cwd=tree, capture_output=True, text=True)
+        if run.returncode or "FAILED" in run.stdout:
+            return run.stdout + run.stderr
+    return ""
 
 
 def main(tree):
@@ -38,15 +48,14 @@ def main(tree):
         if (ROOT / name).exists():
             shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tree)
-    if (untouched := run_gpu_sim(tree)).returncode:
-        sys.exit(f"The tests fail with every wait in place:\n{untouched.stdout}")
+    if untouched := failure_in(tree):
+        sys.exit(f"The tests fail with every wait in place:\n{untouched}")
     unnoticed = 0
     for path in sorted(tree.glob("dpar/**/*.py")):
         source = path.read_text()
         for line, changed in without_each_wait(source):
             path.write_bytes(changed)
-            result = run_gpu_sim(tree)
-            noticed = result.returncode and "a race" in result.stdout
+            noticed = "a race" in failure_in(tree)
             unnoticed += not noticed
             verdict = "a race is reported" if noticed else "NO RACE IS REPORTED"
             print(f"{path.relative_to(tree)}:{line}: {verdict}", flush=True)

@@ -1,7 +1,7 @@
 """The train command with NCCL on the simulated GPU. This file is `make gpu-sim`.
 
-A race fails the launch. `python -m tests.simulated_gpu.delete_waits` shows that these runs need
-every stream wait in dpar.
+A race fails the launch. `python -m tests.simulated_gpu.delete_waits` shows that these runs, with
+a few cases of tests/nn, need every stream wait in dpar.
 """
 
 import json
