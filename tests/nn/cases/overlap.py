@@ -182,18 +182,19 @@ def a_later_hook_may_change_a_gradient_in_place(comm):
     assert_exact_in_buckets(comm, program)
 
 
-@topic.case(only=OVERLAPPING, ranks=[3])
-def training_goes_on_after_a_pass_that_raised(comm):
+def with_a_pass_that_raises(job):
     def fail(gradient):
         raise torch.OutOfMemoryError
 
-    def program(job):
-        model = job.place(mlp())
-        optimizer = job.wrap(sgd(model))
-        job.train(model, optimizer, 2)
-        with model[0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
-            job.train(model, optimizer, 1)
-        job.train(model, optimizer, 2)
-        return model
+    model = job.place(mlp())
+    optimizer = job.wrap(sgd(model))
+    job.train(model, optimizer, 2)
+    with model[0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        job.train(model, optimizer, 1)
+    job.train(model, optimizer, 2)
+    return model
 
-    assert_exact_in_buckets(comm, program)
+
+@topic.case(only=OVERLAPPING, ranks=[3])
+def training_goes_on_after_a_pass_that_raised(comm):
+    assert_exact_in_buckets(comm, with_a_pass_that_raises)

@@ -200,19 +200,7 @@ def forward_may_move_to_another_stream(comm):
 
 @topic.case(only=OVERLAPPING, ranks=[3])
 def training_goes_on_after_a_pass_that_raised(comm):
-    def fail(gradient):
-        raise torch.OutOfMemoryError
-
-    def program(job):
-        model = job.place(mlp())
-        optimizer = job.wrap(sgd(model))
-        job.train(model, optimizer, 2)
-        with model[0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
-            job.train(model, optimizer, 1)
-        job.train(model, optimizer, 2)
-        return model
-
-    assert_exact(comm, program)
+    assert_exact(comm, overlap.with_a_pass_that_raises)
 
 
 @topic.case(**ONCE)
