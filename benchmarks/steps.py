@@ -104,7 +104,7 @@ def compare(
                 contender.drain()
         _check(comm, workload, contenders)
     rests = {label: each.drain for label, each in contenders.items() if each.works_between_steps}
-    times = interleave(comm, contenders, rounds, calls, rests, warm_up=calls > 1)
+    times = interleave(comm, contenders, rounds, calls, rests, warm_up=calls > 1 or bool(rests))
 
     # Peers with the same arithmetic as the default step.
     peers = [label for label in times if label in ddp_settings()]

@@ -88,6 +88,11 @@ class Fetcher(Dataset[Any]):
         return self._read_with_all_seeded(indices, seeder) if self._needs_every_seed else samples
 
 
+def runs_no_code_of_the_users(dataset: Any) -> bool:
+    """Whether its samples are stored, or come from one of dpar's readers."""
+    return _only_looks_up(dataset) or type(dataset).__module__.startswith("dpar.")
+
+
 def _only_looks_up(dataset: Any) -> bool:
     """Whether reading a sample runs none of the user's code. A subclass could run some."""
     if type(dataset) is Subset:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from dpar.communicator import Communicator, group_of
-from dpar.data.fetch import Fetcher, Request
+from dpar.data.fetch import Fetcher, Request, runs_no_code_of_the_users
 from dpar.data.workers import WorkerSetup, stop_signals_held
 from dpar.errors import InputError
 from dpar.nn.gradients.label import StepLabel
@@ -29,13 +29,13 @@ def create_loader(
     num_workers: int = 0,
     multiprocessing_context: Any = None,
     persistent_workers: bool = False,
+    prefetch: bool | None = None,
 ) -> "Loader":
     """Iterate over this rank's part of each global batch, on its device.
 
     Every rank gets the same number of batches, some perhaps empty. While a sample is read, the
     global generators of torch, NumPy and Python are seeded by `seed`, the epoch and the sample's
-    index, and they are put back afterwards. On a GPU, each batch is read one step early, and
-    travels while the one before it computes.
+    index, and they are put back afterwards.
 
     Args:
         dataset: A map-style data set, the same on every rank.
@@ -44,6 +44,8 @@ def create_loader(
         shuffle: Give each epoch a new order, made from `seed`.
         drop_last, collate_fn, num_workers, multiprocessing_context, persistent_workers: As in
             torch's DataLoader.
+        prefetch: On a GPU, read each batch one step early. By default that is done unless it would
+            run your own code earlier: a data set class or `collate_fn`, without workers.
     """
     order = Order(dataset, batch_size, shuffle, seed, drop_last)
     sampler = _RankSampler(order, group_of(comm).rank, comm.size)
@@ -61,7 +63,9 @@ def create_loader(
     )
     # Only the user's own collate function, run in this process, can refill a pinned buffer.
     never_refilled = collate_fn is None or comes_from_workers(batches)
-    return Loader(dataset, comm, sampler, batches, never_refilled)
+    if prefetch is None:
+        prefetch = num_workers > 0 or (collate_fn is None and runs_no_code_of_the_users(dataset))
+    return Loader(dataset, comm, sampler, batches, never_refilled, prefetch)
 
 
 class Order:
@@ -141,7 +145,9 @@ class Loader:
         sampler: _RankSampler,
         batches: "DataLoader[Any]",
         never_refilled: bool = False,
+        prefetch: bool = False,
     ) -> None:
+        self._prefetch = prefetch
         self.dataset, self.batch_size, self.epoch = dataset, sampler.order.batch_size, 0
         self._comm, self._order = comm, sampler.order
         self._sampler, self._batches, self._never_refilled = sampler, batches, never_refilled
@@ -180,6 +186,7 @@ class Loader:
             ((next(fetched) for _ in parts) for parts in to_read),
             self._comm.device,
             never_refilled=self._never_refilled,
+            read_ahead=self._prefetch,
         )
         settings = f"{order.samples} samples{_selection(self.dataset)} by {order.batch_size}"
         if order.shuffle:

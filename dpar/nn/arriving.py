@@ -3,7 +3,8 @@
 Until its bucket is waited for, a parameter has the class `_Arriving`. torch then calls us whenever
 Python code uses it, in whichever module, and we wait first. Some readers bypass that: TorchScript,
 C++ extensions, compiled graphs, and tensors that share the memory. So the first step is a trial. It
-waits at once but watches the uses, and a bucket with any doubtful parameter is never left waiting.
+waits at once, and checks in the autograd graph that each parameter's first use was one that we saw.
+A bucket with any doubtful parameter is never left waiting.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from dpar.exchange.exchange import Handle
 from dpar.util.torch_private import (
+    current_backward_id,
+    first_readers,
     has_aliases,
     has_compiled,
+    never_traced,
+    next_node_number,
     tensors_among,
     without_subclass_overrides,
 )
@@ -54,15 +60,27 @@ class _Arriving(nn.Parameter):
         if any(isinstance(kind, type) and kind not in (cls, Tensor) for kind in types):
             return _without_watching(used, partial(function, *args, **kwargs or {}))
         with without_subclass_overrides():
+            first_node = next_node_number()
             result = function(*args, **kwargs or {})
-            if used and any(each.grad_fn is not None for each in tensors_among(result)):
+            if nodes := range(first_node, next_node_number()):
                 for each in used:
                     if id(each) in cls.waiting:
-                        cls.waiting[id(each)][0].note_use(each)
+                        cls.waiting[id(each)][0].note_use(each, nodes)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))
+
+
+def wait_for_all() -> None:
+    """That includes the transfers of dropped optimizers, which keep their parameters alive."""
+    for arrivals in {arrivals for arrivals, _ in _Arriving.waiting.values()}:
+        arrivals.finish()
+
+
+def used_here(parameter: Tensor | None) -> Tensor | None:
+    """For an input of a custom autograd function, whose use of it we would otherwise not see."""
+    return parameter.view(parameter.shape) if type(parameter) is _Arriving else parameter
 
 
 def _without_watching(parameters: list[Tensor], call: Any) -> Any:
@@ -72,15 +90,41 @@ def _without_watching(parameters: list[Tensor], call: Any) -> Any:
     return call()
 
 
+class _Trial:
+    """Finds the parameters whose first use in each pass is one that we see. All go by their ids."""
+
+    def __init__(self) -> None:
+        self.nodes_seen: dict[int, set[int]] = {}  # The autograd nodes that those uses made.
+        self.doubtful: set[int] = set()
+        self._passed: set[int] = set()
+        self._backward_ids: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+
+    def watch(self, parameter: Tensor) -> None:
+        self.nodes_seen[id(parameter)] = set()
+        if parameter.requires_grad:
+            self._hooks.append(parameter.register_hook(self._check_graph))
+
+    def end(self) -> set[int]:
+        for hook in self._hooks:
+            hook.remove()
+        return self._passed - self.doubtful
+
+    @never_traced
+    def _check_graph(self, gradient: Tensor) -> None:
+        if (backward_id := current_backward_id()) not in self._backward_ids:
+            self._backward_ids.add(backward_id)
+            for leaf, node in first_readers().items():
+                (self._passed if node in self.nodes_seen.get(leaf, ()) else self.doubtful).add(leaf)
+
+
 class Arrivals:
     """The transfers of one optimizer's latest step."""
 
     def __init__(self) -> None:
         self._transfers: dict[int, Transfer] = {}  # By id, in the order in which they started.
         self._stream: torch.cuda.Stream | None = None  # The one that the step ran on.
-        self._is_trial = False
-        self._seen: set[int] = set()
-        self._used_elsewhere: set[int] = set()
+        self._trial: _Trial | None = None
         self._safe: set[int] | None = None  # The ids of the parameters that may be left waiting.
 
     def start_over(self) -> None:
@@ -88,8 +132,7 @@ class Arrivals:
         self._safe = None
 
     def add(self, transfers: list[Transfer]) -> None:
-        self._is_trial, self._stream = self._safe is None, None
-        self._seen, self._used_elsewhere = set(), set()
+        self._trial, self._stream = _Trial() if self._safe is None else None, None
         for transfer in transfers:
             if transfer.parameters[0].is_cuda:
                 self._stream = torch.cuda.current_stream(transfer.parameters[0].device)
@@ -99,37 +142,40 @@ class Arrivals:
                 and not has_aliases(each)
                 for each in transfer.parameters
             )
-            if self._is_trial or not may_wait:
+            if self._trial is not None or not may_wait:
                 transfer.handle.wait(transfer.addresses)
             if may_wait:
                 self._transfers[id(transfer)] = transfer
                 for each in transfer.parameters:
+                    if self._trial is not None:
+                        self._trial.watch(each)
                     _Arriving.waiting[id(each)] = self, transfer
                     each.__class__ = _Arriving
 
     def before_use(self, transfer: Transfer) -> None:
-        if not self._is_trial:
+        if self._trial is None:
             self._release(transfer)
 
-    def note_use(self, parameter: Tensor) -> None:
-        """Autograd has recorded a use of `parameter` in the trial."""
-        self._seen.add(id(parameter))
-        if parameter.is_cuda and torch.cuda.current_stream(parameter.device) != self._stream:
-            self._used_elsewhere.add(id(parameter))
+    def note_use(self, parameter: Tensor, nodes: range) -> None:
+        """A use of `parameter` has made autograd nodes with these numbers."""
+        if self._trial is not None:
+            self._trial.nodes_seen[id(parameter)].update(nodes)
+            if parameter.is_cuda and torch.cuda.current_stream(parameter.device) != self._stream:
+                self._trial.doubtful.add(id(parameter))
 
     def finish(self) -> None:
         """Wait for all that is left."""
         for transfer in list(self._transfers.values()):
             self._release(transfer)
-        if self._is_trial:
-            self._safe, self._is_trial = self._seen - self._used_elsewhere, False
+        if self._trial is not None:
+            self._safe, self._trial = self._trial.end(), None
 
     def _release(self, transfer: Transfer) -> None:
         del self._transfers[id(transfer)]
         for each in transfer.parameters:
             del _Arriving.waiting[id(each)]
             each.__class__ = nn.Parameter
-        if self._is_trial:
+        if self._trial is not None:
             return
         if self._stream is None:
             transfer.handle.wait(transfer.addresses)

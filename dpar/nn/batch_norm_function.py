@@ -8,6 +8,7 @@ from torch import Tensor
 from dpar.comm.arrays import gpu_of
 from dpar.comm.group import Group
 from dpar.errors import InputError
+from dpar.nn.arriving import used_here
 from dpar.nn.batch_norm_cpu import CpuPasses
 from dpar.nn.batch_norm_cuda import CudaPasses
 from dpar.nn.batch_norm_passes import Passes, Tracking
@@ -74,7 +75,9 @@ def global_batch_norm(
     else:
         passes = CudaPasses(group, input, dtype, count, eps)
     call = _Call(group, name, label, dtype, count, eps, passes)
+    momentum = None if momentum is None else float(momentum)
     tracking = Tracking(running_mean, running_var, batches, momentum)
+    weight, bias = used_here(weight), used_here(bias)
     return _BatchNorm.apply(input, weight, bias, call, tracking)
 
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
         def gradient_shard(self) -> list[torch.Tensor]: ...
 
+        def wait_for_parameters(self) -> None: ...
+
 
 _WIRE_DTYPES = {
     "fp16": torch.float16,
@@ -79,7 +81,9 @@ def create_multi_node_optimizer(
     wire = _parse_wire_dtype(wire_dtype)
 
     if group_of(comm).is_plain and not double_buffering:
-        vars(optimizer).update(no_sync=nullcontext, prepare_gradients=_do_nothing)
+        vars(optimizer).update(
+            no_sync=nullcontext, prepare_gradients=_do_nothing, wait_for_parameters=_do_nothing
+        )
         vars(optimizer)["gradient_shard"] = MethodType(_all_gradients, optimizer)
         return cast("MultiNodeOptimizer", optimizer)
 
@@ -87,7 +91,7 @@ def create_multi_node_optimizer(
     wrapper = Wrapper(optimizer, comm, model, wire, sharded, shard_gradients, double_buffering)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
-    for name in ("no_sync", "prepare_gradients", "gradient_shard"):
+    for name in ("no_sync", "prepare_gradients", "gradient_shard", "wait_for_parameters"):
         vars(optimizer)[name] = getattr(wrapper, name)
     vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
     if double_buffering or (sharded and shard_gradients):
@@ -97,7 +101,7 @@ def create_multi_node_optimizer(
 
 
 def _do_nothing() -> None:
-    """One rank's gradients are always ready."""
+    """One rank's gradients and parameters are always ready."""
 
 
 def _all_gradients(optimizer: Optimizer) -> list[torch.Tensor]:

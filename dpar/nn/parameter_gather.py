@@ -1,5 +1,6 @@
 """The allgather of a sharded optimizer: each rank passes the pieces it updated to the rest."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -12,7 +13,7 @@ from dpar.errors import JobError
 from dpar.exchange import sizes
 from dpar.exchange.exchange import Exchange
 from dpar.exchange.shards import GatherBucket
-from dpar.nn.arriving import Arrivals, Transfer
+from dpar.nn.arriving import Arrivals, Transfer, wait_for_all
 from dpar.nn.collectives import Communicating
 from dpar.nn.gradients.spans import padding_factor, parts_of
 from dpar.nn.gradients.tracked import Piece
@@ -35,7 +36,9 @@ class ParameterGather:
         self._buckets: list[GatherBucket] = []
         self._key: list[object] = []
         self.finish = self._arrivals.finish
-        group.on_close(self._close)
+        # Weakly, so that a model which the program has dropped is freed.
+        close = weakref.WeakMethod(self._close)
+        group.on_close(lambda: (close() or wait_for_all)())
 
     def run(self, updated: list[Tensor]) -> None:
         """Overwrite this rank's copy of the others' pieces of `updated`. Collective."""

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
+from dpar.nn.arriving import wait_for_all
 from dpar.nn.batch_norm import name_layers
 from dpar.nn.gradients.label import StepLabel
 from dpar.nn.gradients.reducer import Reducer
@@ -52,6 +53,7 @@ class Wrapper:
         self._member_ids: list[int] = []
         self._share: list[Tensor] = []  # What `gradient_shard` covers if nothing is sharded.
 
+        wait_for_all()
         if model is not None:
             require_supported_layers(model)
             name_layers(model)
@@ -109,11 +111,16 @@ class Wrapper:
         self._reducer.prepare(self._record)
 
     def gradient_shard(self) -> list[Tensor]:
-        """Parts of the mean gradients, to read. Between the ranks, they hold every element once."""
+        """Parts of the mean gradients, to read. Between the ranks, they hold each element once."""
         if self._sharding is not None:
             return self._sharding.own_gradients(self._parameters())
         gradients = (each.grad for each in self._share)
         return [each for each in gradients if each is not None]
+
+    def wait_for_parameters(self) -> None:
+        """With `shard_gradients`, let all the updated parameters arrive."""
+        if self._sharding is not None:
+            self._sharding.finish_gathering()
 
     def no_sync(self) -> AbstractContextManager[None]:
         """A block in which backward accumulates gradients without averaging them."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, optim
 
 from dpar import Communicator
-from dpar.util.torch_private import has_step_hooks
 
 # Exact classes only: a subclass may do more in its step, and would not skip that.
 _CLASSES: list[type] = [optim.SGD, optim.Adam, optim.AdamW]
@@ -21,8 +20,7 @@ if torch.__version__ >= "2.13":
 
 def can_fuse(optimizer: optim.Optimizer) -> bool:
     """Whether the class, the user's settings and the parameters allow the fused kernel."""
-    # A hook would run on skipped steps too, and see their gradients.
-    if type(optimizer) not in _CLASSES or has_step_hooks(optimizer):
+    if type(optimizer) not in _CLASSES:
         return False
     return all(
         (group["fused"] or _leaves_the_choice(group)) and all(map(_suits_kernel, group["params"]))

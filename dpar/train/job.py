@@ -53,8 +53,8 @@ class Job:
             model=self.model,
             wire_dtype=config.wire_dtype,
             shard=config.shard,
-            # A step hook may read whole gradients. The config refuses double_buffering with shard.
-            shard_gradients=bool(config.shard) and not has_step_hooks(self.optimizer),
+            # The config refuses double_buffering with shard.
+            shard_gradients=bool(config.shard) and not self.step_runs_users_code,
             double_buffering=config.double_buffering,
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
@@ -68,14 +68,6 @@ class Job:
         """Run the model, and sum the loss and the metrics over this rank's batch."""
         with self.autocast():
             return self.objective(self.model, self._in_model_dtype(batch))
-
-    def wait_for_parameters(self) -> None:
-        """With `shard`, each updated parameter is waited for only when Python code first uses it.
-
-        That is known to be enough for training, but evaluation may read them in other ways.
-        """
-        for parameter in self.model.parameters():
-            parameter.detach()
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.config.precision)
@@ -158,6 +150,8 @@ class Job:
         if config.init_weights is not None:
             components.load_initial_weights(self.model, config.init_weights)
         self.optimizer: Any = components.build_optimizer(config, self.model)
+        # The user's code may then read whole gradients, and must not run on a skipped step.
+        self.step_runs_users_code = has_step_hooks(self.optimizer) or "step" in vars(self.optimizer)
         total_steps = self.steps_per_epoch and self.steps_per_epoch * config.epochs
         self.schedule = components.build_schedule(config, self.optimizer, total_steps)
         trial.try_saving(self.model, self.optimizer, self.schedule)

@@ -21,14 +21,17 @@ class RunningStatistics:
             (each, _FlatCopy(each), _FlatCopy(each)) for each in by_dtype(buffers).values()
         ]
 
+    @torch.no_grad()
     def save(self) -> None:
         for buffers, before, _ in self._groups:
             copy_all(before.views, buffers)
 
+    @torch.no_grad()
     def restore(self) -> None:
         for buffers, before, _ in self._groups:
             copy_all(buffers, before.views)
 
+    @torch.no_grad()
     def restore_unless(self, keep: Tensor) -> None:
         """As `restore`, but decided on the device."""
         for buffers, before, after in self._groups:

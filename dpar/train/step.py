@@ -39,7 +39,8 @@ class Stepper:
         self._job = job
         self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
         self._statistics = RunningStatistics(job.model)
-        self._fused = FusedOptimizer(job.optimizer, job.comm) if can_fuse(job.optimizer) else None
+        fuses = can_fuse(job.optimizer) and not job.step_runs_users_code
+        self._fused = FusedOptimizer(job.optimizer, job.comm) if fuses else None
         self._readback = Readback()
         # The schedule follows the data, so it steps even if the optimizer's first step is skipped.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")

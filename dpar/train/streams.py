@@ -44,7 +44,8 @@ class StreamLoader:
         """As `dpar.Loader.steps`, but a stream's batches are never split."""
         comm, device = self._comm, self._comm.device
         remaining = ([batch] for batch in islice(self._read(), self.batches_done, None))
-        steps = on_device(remaining, device, never_refilled=comes_from_workers(self._stream))
+        has_workers = comes_from_workers(self._stream)
+        steps = on_device(remaining, device, never_refilled=has_workers, read_ahead=has_workers)
         stand_in, lent = None, False
         while True:
             [batch] = next(steps, [_ENDED])

@@ -4,17 +4,11 @@ import copy
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
-from enum import Enum
-from numbers import Number
-from pathlib import PurePath
-from types import NoneType
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset
-
-_IMMUTABLE = (NoneType, Number, str, bytes, Enum, PurePath)
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -78,13 +72,17 @@ def comes_from_workers(source: object) -> bool:
 
 
 def on_device(
-    steps: Iterator[Iterable[Any]], device: str, *, never_refilled: bool = False
+    steps: Iterator[Iterable[Any]],
+    device: str,
+    *,
+    never_refilled: bool = False,
+    read_ahead: bool = False,
 ) -> Iterator[list[Any]]:
     """The batches of each step, on `device`.
 
-    On a GPU, the next step is read and starts to travel before this one is handed over. An error
-    in reading it is kept until it is asked for. `never_refilled` promises that the source does not
-    reuse pinned memory, which saves a copy on the host.
+    With `read_ahead`, the next step is read and starts to travel to a GPU before this one is handed
+    over. An error in reading it is kept until it is asked for. `never_refilled` promises that the
+    source does not reuse pinned memory, which saves a copy on the host.
     """
     if device == "cpu":
         yield from map(list, steps)
@@ -92,7 +90,7 @@ def on_device(
     side = torch.cuda.Stream(device)
     upload = _Upload(steps, side, never_refilled)
     while (batches := upload.hand_over()) is not None:
-        early = _Upload(steps, side, never_refilled) if upload.allows_reading_ahead else None
+        early = _Upload(steps, side, never_refilled) if read_ahead else None
         yield batches
         upload = early or _Upload(steps, side, never_refilled)
 
@@ -102,11 +100,6 @@ class _Upload:
 
     The copies start from pinned memory that the source will not touch again, and torch keeps that
     memory until they end. So the host never has to wait for them.
-
-    Attributes:
-        allows_reading_ahead: Whether the following step may be read before this one is used. It
-            may not if this one still shares memory with the source, which could refill it. Nor
-            may it if the source draws from the GPU's generator, in turn with the model.
     """
 
     def __init__(
@@ -116,15 +109,11 @@ class _Upload:
         self._batches: list[Any] | None = None
         self._error: Exception | None = None
         self._copies: list[torch.Tensor] = []
-        self.allows_reading_ahead = True
-        random_state = torch.cuda.get_rng_state(side.device)
         try:
             if (step := next(steps, None)) is not None:
-                self._batches = [map_batch(self._move, batch, self._keep) for batch in step]
+                self._batches = [map_batch(self._move, batch) for batch in step]
         except Exception as error:
             self._error = error
-        if not torch.equal(random_state, torch.cuda.get_rng_state(side.device)):
-            self.allows_reading_ahead = False
 
     def hand_over(self) -> list[Any] | None:
         """The batches, ready for use on the current stream, or None after the last step."""
@@ -140,7 +129,6 @@ class _Upload:
         device = self._side.device
         # Only dense tensors have `record_stream`, so the others take the caller's stream.
         if tensor.is_cuda or tensor.layout is not torch.strided or tensor.is_nested:
-            self.allows_reading_ahead = False
             return tensor.to(device)
         is_ours = self._never_refilled and tensor.is_pinned()
         # `empty_like` may lose a subclass or a quantisation, so those are copied while we wait.
@@ -149,8 +137,3 @@ class _Upload:
         with torch.cuda.stream(self._side):
             self._copies.append(tensor.to(device, non_blocking=is_ours))
         return self._copies[-1]
-
-    def _keep(self, value: object) -> object:
-        if not isinstance(value, _IMMUTABLE):
-            self.allows_reading_ahead = False
-        return value

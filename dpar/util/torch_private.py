@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
@@ -109,6 +110,7 @@ def compiled_graphs_split(bucket_bytes: int) -> Iterator[None]:
     """Have torch.compile cut each training graph after that many bytes of parameters."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel
     splitter = _GraphSplitter(max(bucket_bytes, 1 << 20))  # The compiler's first cut is at 1 MiB.
+    _spare_graphs_that_cannot_be_cut()
     _splitters.append(splitter)
     ddp._active_ddp_module = splitter
     try:
@@ -118,20 +120,76 @@ def compiled_graphs_split(bucket_bytes: int) -> Iterator[None]:
         ddp._active_ddp_module = _splitters[-1] if _splitters else None
 
 
+@cache
+def _spare_graphs_that_cannot_be_cut() -> None:
+    """DDP's users see those fail, but dpar's did not ask for a cut, so theirs are left whole."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+    from torch._dynamo.exc import TorchDynamoException
+
+    cut = DDPOptimizer.compile_fn
+
+    def cut_if_possible(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        active = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+        if not isinstance(active, _GraphSplitter):
+            return cut(self, graph, inputs, **options)
+        if not any(map(_cannot_cross_a_cut, graph.graph.nodes)):
+            try:
+                return cut(self, graph, inputs, **options)
+            except TorchDynamoException:  # Such as a request to trace again.
+                raise
+            except Exception:  # If the fault is the graph's own, it comes again below.
+                pass
+        return self.backend_compile_fn(graph, inputs, **options)
+
+    setattr(DDPOptimizer, "compile_fn", cut_if_possible)  # noqa: B010
+
+
+def _cannot_cross_a_cut(node: Any) -> bool:
+    """A Python float that varies, or a transform of torch.func."""
+    is_float = isinstance(node.meta.get("example_value"), torch.SymFloat)
+    return is_float or "functorch" in (getattr(node.target, "__module__", None) or "")
+
+
 def has_several_gradient_hooks(parameter: torch.Tensor) -> bool:
     """Whether more than one hook runs after its gradient is accumulated."""
     return len(parameter._post_accumulate_grad_hooks or ()) > 1
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether anything is registered to run before or after its `step()`."""
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    """Whether anything is registered to run before or after its `step()`, or before any one's."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks)
 
 
-def has_aliases(tensor: torch.Tensor) -> bool:
-    """Whether another tensor shares its memory."""
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def first_readers() -> dict[int, int]:
+    """Call from inside backward. By each leaf's id, the number of the first node that used it."""
+    with torch.autograd.set_multithreading_enabled(False):
+        nodes = torch._C._current_graph_task_execution_order()
+    first: dict[int, int] = {}
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if (leaf := getattr(source, "variable", None)) is not None:
+                first[id(leaf)] = min(node._sequence_nr(), first.get(id(leaf), 1 << 64))
+    return first
+
+
+def has_aliases(tensor: torch.Tensor, known: int = 0) -> bool:
+    """Whether more than `known` other tensors share its memory."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage`.
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + known  # The tensor and `storage`.
+
+
+def is_about_to_accumulate() -> bool:
+    """In a leaf's hook: whether `.grad` will be written, which `torch.autograd.grad` never does."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+    except RuntimeError:  # That is its answer inside torch.autograd.grad.
+        return False
 
 
 def without_subclass_overrides() -> AbstractContextManager[None]:

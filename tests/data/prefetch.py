@@ -26,9 +26,8 @@ def pairs(count=4):
 SOURCES = {
     "a data set": lambda comm: dpar.create_loader(range(8), comm, 2).steps(),
     "micro-batches": lambda comm: dpar.create_loader(range(8), comm, 2).steps(2),
-    "a stream": lambda comm: stream_of(comm, pairs).steps(),
-    "a pinned stream": lambda comm: stream_of(
-        comm, lambda: (pair.pin_memory() for pair in pairs())
+    "a collate function, on request": lambda comm: dpar.create_loader(
+        range(8), comm, 2, collate_fn=torch.tensor, prefetch=True
     ).steps(),
 }
 
@@ -67,7 +66,7 @@ def an_error_and_the_position_wait_until_the_batch_is_asked_for_in(comm, source)
         loader = stream_of(comm, lambda: (torch.tensor([Broken(12)[i]]) for i in (0, 1, 10)))
     else:
         last = [8, 9, 10, 11] if source == "micro-batches" else [10] * 4
-        loader = dpar.create_loader(Subset(Broken(12), [*range(8), *last]), comm, 4)
+        loader = dpar.create_loader(Subset(Broken(12), [*range(8), *last]), comm, 4, prefetch=True)
     steps = loader.steps(2 if source == "micro-batches" else 1)
     for done in (1, 2):
         next(steps)
@@ -84,6 +83,18 @@ def a_stream_may_refill_one_buffer_that_is(comm, kind):
     loader = stream_of(comm, lambda: (buffer.copy_(pair) for pair in pairs()))
     used = [batch.clone() for [(batch, _)] in loader.steps()]
     assert torch.cat(used).tolist() == list(range(8))
+
+
+@topic.case(only=[], ranks=[1])
+def a_change_to_the_data_shows_in_the_next_batch(comm):
+    class Curriculum(list):
+        """Its reads are the user's code."""
+
+    stored, own = [0] * 4, Curriculum([0] * 4)
+    for data, options in [(own, {}), (stored, {"prefetch": False})]:
+        for step, batch in enumerate(dpar.create_loader(data, comm, 1, **options)):
+            assert batch.item() == step
+            data[:] = [step + 1] * 4
 
 
 @topic.case(only=[], ranks=[1])

@@ -96,9 +96,20 @@ def clips_in_a_hook(parameters):
     return optimizer
 
 
-@suite.case(**some_setups)
-def a_step_hook_sees_whole_gradients_and_no_skipped_step(comm):
-    hooked = f"optimizer={{name: '{__file__}:clips_in_a_hook'}}"
+def clips_in_its_step(parameters):
+    optimizer = torch.optim.SGD(parameters, lr=SGD["lr"], momentum=SGD["momentum"])
+
+    def clip_and_step(step=optimizer.step):
+        nn.utils.clip_grad_norm_(parameters, 0.1, error_if_nonfinite=True)
+        step()
+
+    optimizer.step = clip_and_step
+    return optimizer
+
+
+@suite.case(**some_setups, each=["clips_in_a_hook", "clips_in_its_step"])
+def whole_gradients_and_no_skipped_step_reach_an_optimizer_that(comm, factory):
+    hooked = f"optimizer={{name: '{__file__}:{factory}'}}"
     with folder(comm) as run:
         run.train(*WIDE, hooked, "data.poisoned=[15]", "loader.shuffle=false")
         assert_plain_result(run, clip=0.1, batches=user_job.batches_in_order(poisoned=[15]))

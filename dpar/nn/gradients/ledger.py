@@ -24,6 +24,7 @@ class Ledger:
         self.local: set[Tracked] = set()  # Their gradients hold something that other ranks lack.
         self._means: dict[Tracked, weakref.ref[Tensor]] = {}
         self._seals: dict[Tracked, Seal] = {}  # Changing these gradients would break exactness.
+        self._left_over: dict[Tracked, Seal] = {}  # Scattered gradients, as an update left them.
 
     def note_means(self, averaged: Sequence[Tracked], gradients: Sequence[Tensor]) -> None:
         self.local.difference_update(averaged)
@@ -54,11 +55,27 @@ class Ledger:
         _drop(self._means, members)
         _drop(self._seals, members)
 
+    def end_scattering(self, members: Sequence[Tracked], *, zeroing: bool) -> None:
+        """After an update, which leaves scattered gradients in `.grad`, or as they are zeroed."""
+        for each in members:
+            self._left_over.pop(each, None)
+            if zeroing:
+                each.scattered = None
+            elif each.scattered is not None and (gradient := each.scattered()) is not None:
+                self._left_over[each] = Seal(gradient)
+
     def unscatter(self, tracked: Tracked) -> None:
         """After a reduce-scatter, make the gradient a local one that has the same mean."""
         scattered, tracked.scattered = tracked.scattered, None
         gradient = None if scattered is None else scattered()
+        seal = self._left_over.pop(tracked, None)
         if gradient is not None and gradient is tracked.gradient():
+            if seal is not None and not seal.is_intact(gradient) and gradient.any():
+                raise JobError(
+                    f"the gradient of {tracked.name} was written in place after step(), when "
+                    "shard_gradients had left only a part of the mean in it. Call "
+                    "optimizer.zero_grad() first, or assign a new tensor to .grad."
+                )
             tracked.keep_own_piece(gradient.detach(), self._rank, self._size)
             self.local.add(tracked)
 

@@ -14,7 +14,12 @@ from dpar.nn.gradients.in_place import InPlace
 from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, WRITTEN, Layout
 from dpar.nn.gradients.ledger import Ledger
 from dpar.nn.gradients.tracked import Seal, Tracked
-from dpar.util.torch_private import current_stream_id, has_several_gradient_hooks, version
+from dpar.util.torch_private import (
+    current_stream_id,
+    has_aliases,
+    has_several_gradient_hooks,
+    version,
+)
 
 
 class Overlap:
@@ -65,7 +70,7 @@ class Overlap:
             end = position if has_other_hooks else len(self._plan)
             while self.started < end and self._awaited[self.started] <= 0:
                 with self._group.guard:
-                    self._start_next()
+                    self._start_next(arriving=tracked)
 
     def catch_up(self, started: int) -> None:
         """Start as many buckets as another rank has, whether or not they are ready."""
@@ -111,7 +116,7 @@ class Overlap:
         self._position = {each: position for position, run in enumerate(members) for each in run}
         self._awaited = [sum(arrivals.get(each, 0) for each in run) for run in members]
 
-    def _start_next(self) -> None:
+    def _start_next(self, arriving: Tracked | None = None) -> None:
         bucket = self._plan[self.started]
         for stream in self._streams.values():
             if stream != (current := torch.cuda.current_stream(stream.device)):
@@ -119,6 +124,8 @@ class Overlap:
         members, addresses = self._layout.members(bucket), {}
         for each in members:
             self._ledger.unscatter(each)
+            if each in self._expected and bucket.is_streamed:
+                self._give_memory_of_its_own(each, is_arriving=each is arriving)
             if each in self._expected or not bucket.is_streamed:
                 addresses[each] = each.address(each.gradient())
                 self._sent_from[each] = _mark(each.gradient(), max(0, addresses[each]))
@@ -129,6 +136,16 @@ class Overlap:
         else:
             sources = [max(0, address) for address in addresses.values()]
             self._handles[bucket] = self._exchange.start(bucket, sources, background=True)
+
+    def _give_memory_of_its_own(self, tracked: Tracked, *, is_arriving: bool) -> None:
+        """Autograd may keep, as `.grad`, a view of a gradient that backward has yet to read."""
+        parameter, gradient = tracked.parameter(), tracked.gradient()
+        if parameter is None or gradient is None or gradient.is_sparse:
+            return
+        if has_aliases(gradient, known=is_arriving):  # Autograd still holds the arriving term.
+            parameter.grad = gradient.clone()
+            if (seal := self._as_it_arrived.get(tracked)) is not None and seal.is_intact(gradient):
+                self._as_it_arrived[tracked] = Seal(parameter.grad)
 
 
 def _mark(gradient: Tensor | None, address: int) -> tuple[int, int]:

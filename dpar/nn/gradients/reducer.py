@@ -30,6 +30,7 @@ from dpar.util.torch_private import (
     after_outermost_backward,
     compiled_graphs_split,
     current_backward_id,
+    is_about_to_accumulate,
     never_traced,
 )
 
@@ -46,6 +47,7 @@ class Reducer:
         self._by_id: dict[int, Tracked] = {}
         self._backward_ids: set[int] = set()  # The passes that will end in an exchange.
         self._without_exchange: set[TrackedOptimizer] = set()  # Since their step began.
+        self._misplaced: set[Tracked] = set()  # Their place in the order has changed.
         self._pauses = 0
         self._replay: Replay | None = None
         group.on_close(self._close)
@@ -77,7 +79,8 @@ class Reducer:
         if self._overlap.is_worthwhile and len(arrivals) == len(optimizer.members):
             for each, arrival in zip(optimizer.members, arrivals, strict=True):
                 if each.arrival != arrival:
-                    each.arrival, each.form, self._replay = arrival, None, None
+                    each.arrival, self._replay = arrival, None
+                    self._misplaced.add(each)
 
     @contextmanager
     def no_sync(self, optimizer: TrackedOptimizer) -> Iterator[None]:
@@ -111,16 +114,18 @@ class Reducer:
         """Whatever is in `.grad` at the next update may have been written there by hand."""
         if zeroing and self._backward_ids:
             self._overlap.in_place.forget(optimizer.members)
-        if zeroing and self._layout.scatters:
-            for each in optimizer.members:
-                each.scattered = None
+        if self._layout.scatters:
+            self._ledger.end_scattering(optimizer.members, zeroing=zeroing)
         self._ledger.forget(optimizer.members)
 
     @never_traced
-    def _before_gradient(self, tracked: Tracked, term: Tensor) -> None:
+    def _before_gradient(self, tracked: Tracked, term: Tensor | None) -> Tensor | None:
         """Autograd is about to add to a gradient that an exchange may have overwritten."""
         self._overlap.in_place.wait_for(tracked)
-        self._ledger.unscatter(tracked)
+        if tracked.scattered is not None and is_about_to_accumulate():
+            self._ledger.unscatter(tracked)
+        # A view keeps its base alive, which would look like another user of the memory.
+        return None if term is None or term.requires_grad else term.detach()
 
     def _hook_for(self, tracked: Tracked) -> Callable[[Tensor], None]:
         """A closure, because it is the cheapest thing that autograd can call for every tensor."""
@@ -166,6 +171,10 @@ class Reducer:
                 mine, addresses = self._survey(stepping or ())
 
             flags, is_unanimous, is_any_rank_late = layout.agree(mine, is_late=is_late)
+            if layout.streams and not is_unanimous:
+                # A rank that was behind has only now started its buckets, which changes its flags.
+                mine, addresses = self._survey(stepping or ())
+                flags, repeated = layout.agree(mine, is_late=is_late).flags, None
             kinds, handles = set(flags), self._overlap.end_pass()
             has_new_gradients = self._overlap.in_place.finish(layout.tracked, flags)
             if has_misfits := any(flag & MISFIT for flag in kinds):
@@ -196,6 +205,7 @@ class Reducer:
     def _rebuild(self, flags: bytes) -> bytes:
         layout = self._layout
         flags = layout.rebuild(flags, self._overlap.arrivals)
+        self._misplaced.clear()
         self._by_id = {id(each.parameter()): each for each in layout.tracked}
         for bucket in layout.buckets:
             if bucket.is_streamed or isinstance(bucket, ScatterBucket):
@@ -221,7 +231,7 @@ class Reducer:
                         "inner gradient, and a plain backward() for the final loss."
                     )
                 flag = DENSE if address or gradient.layout is torch.strided else SPARSE
-            if address < 0 and (flag or each.form is not None):
+            if (address < 0 and (flag or each.form is not None)) or each in self._misplaced:
                 flag |= MISFIT
             if overlap.is_worthwhile:
                 flag |= overlap.flag(each, gradient, address)

@@ -159,6 +159,12 @@ def torchs_options(comm, name):
     oracle.assert_close(*run_layers(comm, inputs, **{name: OPTIONS[name]}))
 
 
+@topic.case(**ONCE)
+def the_momentum_may_be_a_tensor(comm):
+    inputs = random_inputs(comm, [(2, 3, 2)] * comm.size)
+    oracle.assert_close(*run_layers(comm, inputs, momentum=torch.tensor(0.25)))
+
+
 @topic.case
 @exact
 def gradient_penalty(job):

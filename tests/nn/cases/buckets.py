@@ -177,3 +177,87 @@ def a_hook_that_always_changes_another_gradient_stays_exact(comm):
         return model
 
     overlap.assert_exact_in_buckets(comm, program)
+
+
+def one_streamed_bucket_for_a_few_tensors():
+    sizes = {"GPU_BUCKET_BYTES": 300, "_END_BUCKET_BYTES": 300, "STREAMED_FROM_BYTES": 0}
+    return mock.patch.multiple("dpar.exchange.sizes", **sizes)
+
+
+@topic.case(only=["nccl"], ranks=[3], each=[0, 1, 2])
+def streamed_buckets_of_several_tensors_when_the_ranks_passes_differ(comm, seed):
+    with one_streamed_bucket_for_a_few_tensors():
+        oracle.assert_exact(comm, lambda job: overlap.wandering(job, seed, between_ranks=True))
+
+
+@topic.case(**ON_NCCL)
+def one_rank_takes_a_branch_that_the_last_pass_did_not(comm):
+    def program(job):
+        model = job.place(nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(4)))
+        first, usual, rare, last = model
+        optimizer = job.wrap(sgd(model))
+        for step, x in enumerate(torch.randn(4, 2, 4, dtype=torch.float64)):
+            optimizer.zero_grad()
+            total = 0
+            for sample in range(2) if job.size == 1 else [job.rank]:
+                hidden = first(x[sample].to(job.device))
+                hidden = usual(rare(hidden)) if step == 0 else hidden
+                hidden = rare(hidden) if (step, sample) == (3, 1) else usual(hidden)
+                total = total + last(hidden).square().sum()
+            job.mean(total, 2 // job.size).backward()
+            optimizer.step()
+        return model
+
+    with one_streamed_bucket_for_a_few_tensors():
+        oracle.assert_exact(comm, program)
+
+
+@topic.case(**ON_NCCL)
+def a_gradient_may_be_a_view_of_one_that_backward_still_needs(comm):
+    def program(job):
+        model = job.place(nn.ParameterList([torch.randn(4, 3), torch.randn(3), torch.randn(3, 3)]))
+        optimizer = job.wrap(sgd(model))
+        for x in torch.randn(3, 2, 4, dtype=torch.float64):
+            optimizer.zero_grad()
+            x = job.mine(x, step=2)  # With one sample, broadcasting sums nothing.
+            output = (x @ model[0] + model[1].unsqueeze(0)) @ model[2]
+            job.mean(output.tanh().sum(), len(x)).backward()
+            optimizer.step()
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(only=["mpi"], ranks=[2])
+def an_optimizer_may_be_rolled_back_to_before_a_layer_was_used(comm):
+    def program(job):
+        model = job.place(nn.ModuleList([mlp(), mlp()]))
+        optimizer = job.wrap(torch.optim.SGD(model.parameters(), lr=0.1))
+        for step, (x, y) in enumerate(job.batches(4)):
+            optimizer.zero_grad(set_to_none=False)
+            job.loss(model[0](x) + (model[1](x) if step == 1 else 0), y).backward()
+            optimizer.step()
+            if step == 0:
+                saved = copy.deepcopy(optimizer.state_dict())
+            elif step == 1:
+                optimizer.load_state_dict(saved)
+        return model
+
+    oracle.assert_exact(comm, program)
+
+
+@topic.case(only=["mpi"], ranks=[2], gpu=False, each=["a float", "vmap"])
+def a_graph_that_cannot_be_cut_is_compiled_whole(comm, kind):
+    def program(job):
+        model = job.place(deep(384, 2))
+
+        def forward(x, scale):
+            return torch.vmap(model)(x) if kind == "vmap" else model(x * scale) * scale
+
+        if isinstance(job, Parallel):
+            torch.compiler.reset()
+            forward = torch.compile(forward, backend="aot_eager", dynamic=True)
+        job.train(lambda x: forward(x, 0.5), job.wrap(sgd(model)), 1, samples=9)
+        return model
+
+    oracle.assert_exact(comm, program)

@@ -1,7 +1,9 @@
 """shard_gradients=True: a reduce-scatter, and an allgather that the next forward overlaps."""
 
 import copy
+import gc
 import io
+import weakref
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -88,6 +90,7 @@ def clipping_by_the_shards_with_buckets_of_the_usual_size(comm):
         for x, y in job.batches():
             optimizer.zero_grad()
             job.loss(model(x), y).backward()
+            torch.autograd.grad(model(x).sum(), model[0].weight)  # This must leave `.grad` alone.
             if isinstance(job, Parallel):
                 shard = optimizer.gradient_shard()
                 squares = sum((each.square().sum() for each in shard), x.new_zeros(()))
@@ -126,7 +129,7 @@ def forward_waits_for_each_layer_only_when_it_gets_there(comm):
         waiting.append(sum(type(each) is not nn.Parameter for each in model.parameters()))
 
     with as_a_large_model(), mock.patch.object(exchange, "start", start):
-        model = job.place(nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 6)))
+        model = job.place(nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.BatchNorm1d(6)))
         optimizer = job.wrap(sgd(model))
         job.train(model, optimizer, 2)
         for layer in model:
@@ -150,7 +153,8 @@ def through_a_new_alias(model):
 
 
 def through_torchscript(model):
-    return torch.jit.script(model)
+    scripted = torch.jit.script(model)
+    return lambda x: scripted(x) * sum(each.square().sum() for each in model.parameters())
 
 
 def read_between_steps(model):
@@ -201,6 +205,42 @@ def forward_may_move_to_another_stream(comm):
 @topic.case(only=OVERLAPPING, ranks=[3])
 def training_goes_on_after_a_pass_that_raised(comm):
     assert_exact(comm, overlap.with_a_pass_that_raises)
+
+
+@topic.case(only=["mpi"], ranks=[2])
+def a_model_may_be_scripted_once_its_parameters_have_arrived(comm):
+    def program(job):
+        model, file = job.place(mlp()), io.BytesIO()
+        job.train(model, optimizer := job.wrap(sgd(model)))
+        if isinstance(job, Parallel):
+            optimizer.wait_for_parameters()
+        torch.jit.save(torch.jit.script(model), file)
+        return torch.jit.load(io.BytesIO(file.getvalue())).state_dict()
+
+    assert_exact(comm, program)
+
+
+@topic.case(only=["mpi"], ranks=[2], gpu=False, each=[False, True])
+def a_dropped_model_is_freed(comm, shard_gradients):
+    job, weights = Parallel(comm, shard=True, shard_gradients=shard_gradients), []
+    with as_a_large_model():
+        for _ in range(2):
+            model = job.place(mlp())
+            job.train(model, job.wrap(sgd(model), model))
+            weights.append(weakref.ref(model[0].weight))
+    gc.collect()
+    assert weights[0]() is None
+
+
+@topic.case(**ONCE)
+def writing_into_a_gradient_that_a_step_left_behind_is_refused(comm):
+    job = Parallel(comm, **OPTIONS)
+    with as_a_large_model():
+        model = job.place(mlp())
+        job.train(model, optimizer := job.wrap(sgd(model), model), 1)
+        model[0].weight.grad.fill_(comm.rank + 1)
+        with pytest.raises(JobError, match=r"0\.weight was written in place after step"):
+            optimizer.step()
 
 
 @topic.case(**ONCE)
