@@ -3,25 +3,23 @@
 Until its bucket is waited for, a parameter has the class `_Arriving`. torch then calls us whenever
 Python code uses it, in whichever module, and we wait first. Some readers bypass that: TorchScript,
 C++ extensions, compiled graphs, and tensors that share the memory. So the first step is a trial. It
-waits at once, and checks in the autograd graph that each parameter's first use was one that we saw.
+waits at once, and checks in the loss's graph that each parameter's first use was one that we saw.
 A bucket with any doubtful parameter is never left waiting.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from dpar.exchange.exchange import Handle
 from dpar.util.torch_private import (
-    current_backward_id,
     first_readers,
     has_aliases,
     has_compiled,
-    never_traced,
     next_node_number,
     tensors_among,
     without_subclass_overrides,
@@ -91,31 +89,29 @@ def _without_watching(parameters: list[Tensor], call: Any) -> Any:
 
 
 class _Trial:
-    """Finds the parameters whose first use in each pass is one that we see. All go by their ids."""
+    """Finds the parameters whose first use for each loss is one that we see. All go by id."""
+
+    running: ClassVar[set["_Trial"]] = set()
 
     def __init__(self) -> None:
-        self.nodes_seen: dict[int, set[int]] = {}  # The autograd nodes that those uses made.
+        self.nodes_seen: dict[int, set[int]] = defaultdict(set)  # Those that our uses made.
         self.doubtful: set[int] = set()
         self._passed: set[int] = set()
-        self._backward_ids: set[int] = set()
-        self._hooks: list[RemovableHandle] = []
+        self.running.add(self)
 
-    def watch(self, parameter: Tensor) -> None:
-        self.nodes_seen[id(parameter)] = set()
-        if parameter.requires_grad:
-            self._hooks.append(parameter.register_hook(self._check_graph))
+    def check(self, loss: Tensor) -> None:
+        for leaf, node in first_readers(loss).items():
+            (self._passed if node in self.nodes_seen[leaf] else self.doubtful).add(leaf)
 
     def end(self) -> set[int]:
-        for hook in self._hooks:
-            hook.remove()
+        self.running.discard(self)
         return self._passed - self.doubtful
 
-    @never_traced
-    def _check_graph(self, gradient: Tensor) -> None:
-        if (backward_id := current_backward_id()) not in self._backward_ids:
-            self._backward_ids.add(backward_id)
-            for leaf, node in first_readers().items():
-                (self._passed if node in self.nodes_seen.get(leaf, ()) else self.doubtful).add(leaf)
+
+def note_loss(loss: Tensor) -> None:
+    """Show a trial the autograd graph that it must check."""
+    for trial in _Trial.running:
+        trial.check(loss)
 
 
 class Arrivals:
@@ -132,7 +128,7 @@ class Arrivals:
         self._safe = None
 
     def add(self, transfers: list[Transfer]) -> None:
-        self._trial, self._stream = _Trial() if self._safe is None else None, None
+        self._trial, self._stream = _Trial() if transfers and self._safe is None else None, None
         for transfer in transfers:
             if transfer.parameters[0].is_cuda:
                 self._stream = torch.cuda.current_stream(transfer.parameters[0].device)
@@ -147,10 +143,11 @@ class Arrivals:
             if may_wait:
                 self._transfers[id(transfer)] = transfer
                 for each in transfer.parameters:
-                    if self._trial is not None:
-                        self._trial.watch(each)
                     _Arriving.waiting[id(each)] = self, transfer
                     each.__class__ = _Arriving
+        if self._trial is not None and not self._transfers:  # Nothing can be watched this time.
+            self._trial.end()
+            self._trial = None
 
     def before_use(self, transfer: Transfer) -> None:
         if self._trial is None:

@@ -173,7 +173,7 @@ class _Run:
         job, tally = self._job, Tally()
         if job.validation_loader is None:
             return {}
-        job.optimizer.wait_for_parameters()  # Evaluation may read them in ways that do not wait.
+        job.optimizer.wait_for_parameters()  # Evaluation may read them without waiting.
         if job.comm.size > 1:  # Unsynchronised statistics differ, and rank 0's are what is saved.
             dpar.copy_from_rank_0(dict(job.model.named_buffers()), job.comm)
         job.model.eval()

@@ -166,15 +166,19 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def first_readers() -> dict[int, int]:
-    """Call from inside backward. By each leaf's id, the number of the first node that used it."""
-    with torch.autograd.set_multithreading_enabled(False):
-        nodes = torch._C._current_graph_task_execution_order()
+def first_readers(result: torch.Tensor) -> dict[int, int]:
+    """For each leaf that `result` depends on, by its id: the first node that used it."""
     first: dict[int, int] = {}
-    for node in nodes:
+    unvisited: list[Any] = [] if result.grad_fn is None else [result.grad_fn]
+    found = set(unvisited)
+    while unvisited:
+        node = unvisited.pop()
         for source, _ in node.next_functions:
             if (leaf := getattr(source, "variable", None)) is not None:
                 first[id(leaf)] = min(node._sequence_nr(), first.get(id(leaf), 1 << 64))
+            elif source is not None and source not in found:
+                found.add(source)
+                unvisited.append(source)
     return first
 
 

@@ -102,6 +102,8 @@ def peak_of_a_step(job):
     def allocated():
         return counts.allocated if simulated_gpu.is_on() else torch.cuda.memory_allocated()
 
+    small = job.place(mlp())  # Its step releases whatever the last one has left.
+    job.train(small, job.wrap(sgd(small)), 1)
     torch.cuda.synchronize()
     gc.collect()
     before = allocated()
