@@ -182,10 +182,10 @@ def first_readers(result: torch.Tensor) -> dict[int, int]:
     return first
 
 
-def has_aliases(tensor: torch.Tensor, known: int = 0) -> bool:
-    """Whether more than `known` other tensors share its memory."""
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares its memory."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2 + known  # The tensor and `storage`.
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage`.
 
 
 def is_about_to_accumulate() -> bool:

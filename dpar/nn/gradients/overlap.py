@@ -35,6 +35,7 @@ class Overlap:
         # How often each gradient has come in this pass, in the order of their last coming.
         self.arrivals: dict[Tracked, int] = {}
         self._as_it_arrived: dict[Tracked, Seal] = {}
+        self._new: set[Tracked] = set()  # Those whose `.grad` this pass has made.
         self._plan: list[Bucket] = []
         self._position: dict[Tracked, int] = {}  # Of its bucket in the plan.
         self._expected: set[Tracked] = set()  # Those that were dense in the last pass.
@@ -48,6 +49,11 @@ class Overlap:
     @property
     def started(self) -> int:
         return len(self._handles)
+
+    def before_gradient(self, tracked: Tracked) -> None:
+        self.in_place.wait_for(tracked)
+        if self.is_worthwhile and tracked.gradient() is None:
+            self._new.add(tracked)
 
     def on_gradient(self, tracked: Tracked, parameter: Tensor) -> None:
         """Runs for every tensor in every pass, so it does as little as it can."""
@@ -70,7 +76,7 @@ class Overlap:
             end = position if has_other_hooks else len(self._plan)
             while self.started < end and self._awaited[self.started] <= 0:
                 with self._group.guard:
-                    self._start_next(arriving=tracked)
+                    self._start_next()
 
     def catch_up(self, started: int) -> None:
         """Start as many buckets as another rank has, whether or not they are ready."""
@@ -95,6 +101,7 @@ class Overlap:
         self._plan, self._position = [], {}
         self._sent_from.clear()
         self._as_it_arrived.clear()
+        self._new.clear()
         self._streams.clear()
         return handles
 
@@ -116,7 +123,7 @@ class Overlap:
         self._position = {each: position for position, run in enumerate(members) for each in run}
         self._awaited = [sum(arrivals.get(each, 0) for each in run) for run in members]
 
-    def _start_next(self, arriving: Tracked | None = None) -> None:
+    def _start_next(self) -> None:
         bucket = self._plan[self.started]
         for stream in self._streams.values():
             if stream != (current := torch.cuda.current_stream(stream.device)):
@@ -124,8 +131,8 @@ class Overlap:
         members, addresses = self._layout.members(bucket), {}
         for each in members:
             self._ledger.unscatter(each)
-            if each in self._expected and bucket.is_streamed:
-                self._give_memory_of_its_own(each, is_arriving=each is arriving)
+            if bucket.is_streamed and each in self._new:
+                self._give_memory_of_its_own(each)
             if each in self._expected or not bucket.is_streamed:
                 addresses[each] = each.address(each.gradient())
                 self._sent_from[each] = _mark(each.gradient(), max(0, addresses[each]))
@@ -137,12 +144,12 @@ class Overlap:
             sources = [max(0, address) for address in addresses.values()]
             self._handles[bucket] = self._exchange.start(bucket, sources, background=True)
 
-    def _give_memory_of_its_own(self, tracked: Tracked, *, is_arriving: bool) -> None:
+    def _give_memory_of_its_own(self, tracked: Tracked) -> None:
         """Autograd may keep, as `.grad`, a view of a gradient that backward has yet to read."""
         parameter, gradient = tracked.parameter(), tracked.gradient()
         if parameter is None or gradient is None or gradient.is_sparse:
             return
-        if has_aliases(gradient, known=is_arriving):  # Autograd still holds the arriving term.
+        if has_aliases(gradient):
             parameter.grad = gradient.clone()
             if (seal := self._as_it_arrived.get(tracked)) is not None and seal.is_intact(gradient):
                 self._as_it_arrived[tracked] = Seal(parameter.grad)

@@ -121,7 +121,7 @@ class Reducer:
     @never_traced
     def _before_gradient(self, tracked: Tracked, term: Tensor | None) -> Tensor | None:
         """Autograd is about to add to a gradient that an exchange may have overwritten."""
-        self._overlap.in_place.wait_for(tracked)
+        self._overlap.before_gradient(tracked)
         if tracked.scattered is not None and is_about_to_accumulate():
             self._ledger.unscatter(tracked)
         # A view keeps its base alive, which would look like another user of the memory.

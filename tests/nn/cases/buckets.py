@@ -98,32 +98,31 @@ def buckets_leave_during_a_compiled_backward(comm):
     assert len(set(second_pass)) >= 4, started
 
 
-def peak_of_a_step(job):
-    def allocated():
-        return counts.allocated if simulated_gpu.is_on() else torch.cuda.memory_allocated()
-
-    small = job.place(mlp())  # Its step releases whatever the last one has left.
-    job.train(small, job.wrap(sgd(small)), 1)
-    torch.cuda.synchronize()
-    gc.collect()
-    before = allocated()
-    model = job.place(deep(1024, 17), torch.float32)
+def peak_of_a_step(job, model):
     optimizer = job.wrap(torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
     job.train(model, optimizer, 1, dtype=torch.float32)
-    if not simulated_gpu.is_on():
+    torch.cuda.synchronize()
+    gc.collect()
+    if simulated_gpu.is_on():
+        counts.end_step()
+    else:
         torch.cuda.reset_peak_memory_stats()
     job.train(model, optimizer, 1, dtype=torch.float32)
     on_simulator = simulated_gpu.is_on()
-    peak = counts.steps[-1].peak_memory if on_simulator else torch.cuda.max_memory_allocated()
-    return peak - before, sum(each.nbytes for each in model.parameters())
+    return counts.steps[-1].peak_memory if on_simulator else torch.cuda.max_memory_allocated()
 
 
 @topic.case(**ON_NCCL)
 def a_large_model_needs_under_a_tenth_of_its_gradients_more(comm):
-    plain, gradients = peak_of_a_step(Plain(comm.device))
-    parallel, _ = peak_of_a_step(Parallel(comm))
-    assert plain >= 2 * gradients > 128 << 20, plain
-    assert 0 < parallel - plain < 0.1 * gradients, (parallel - plain) / gradients
+    # A first run frees what earlier cases have left, which must not go between the measurements.
+    peak_of_a_step(Parallel(comm), mlp().to(comm.device))
+    comm._group._shared.pop(Reducer)
+    model = deep(1024, 17).to(comm.device)
+    gradients = sum(each.nbytes for each in model.parameters())
+    plain, parallel = (peak_of_a_step(job, model) for job in (Plain(comm.device), Parallel(comm)))
+    assert plain >= 2 * gradients > 128 << 20
+    # The window is a twelfth of the gradients, so much less would be a fault of the measurement.
+    assert 0.05 < (parallel - plain) / gradients < 0.1, (parallel - plain) / gradients
 
 
 @topic.case(only=["nccl"], ranks=[3], each=["steps", "ranks"])
@@ -226,6 +225,24 @@ def a_gradient_may_be_a_view_of_one_that_backward_still_needs(comm):
             job.mean(output.tanh().sum(), len(x)).backward()
             optimizer.step()
         return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(**ON_NCCL)
+def gradients_that_are_views_of_the_users_buffer_stay_so(comm):
+    def program(job):
+        model = job.place(mlp())
+        sizes = [each.numel() for each in model.parameters()]
+        flat = torch.zeros(sum(sizes), dtype=torch.float64, device=job.device)
+        for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
+        optimizer = job.wrap(sgd(model))
+        for x, y in job.batches():
+            flat.zero_()
+            job.loss(model(x), y).backward()
+            optimizer.step()
+        return model, flat
 
     overlap.assert_exact_in_buckets(comm, program)
 
