@@ -141,7 +141,8 @@ def test_the_wheel_trains_outside_the_checkout(config, tmp_path):
     subprocess.run(
         [*install, *tmp_path.glob("*.whl")], cwd=tmp_path, check=True, capture_output=True
     )
-    assert {path.name for path in tmp_path.glob("site/dpar/*/*.cu")} == {"memcpy.cu", "nans.cu"}
+    kernels = {path.name for path in tmp_path.glob("site/dpar/*/*.cu")}
+    assert kernels == {"batch_norm.cu", "memcpy.cu", "nans.cu"}
     program = "import dpar.train.__main__ as m; print(m.__file__); m.main()"
     variables = {"PYTHONPATH": str(tmp_path / "site")}
     result = launch.run(None, "-c", program, config, cwd=tmp_path, env=variables).succeeded()
