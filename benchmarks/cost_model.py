@@ -133,11 +133,9 @@ def _gpu_step(compute_ms: float, backward_ms: float, shapes: list[Shape]) -> Ste
     """Gradients arrive from the last parameter to the first."""
     nbytes = dict(enumerate(4 * math.prod(shape) for shape in reversed(shapes)))
     runs = sizes.cut(nbytes, on_gpu=True, small_ends=True)
-    step = Step(compute_ms, backward_ms, [sum(nbytes[index] for index in run) for run in runs])
-    if (total := sum(step.buckets)) <= sizes.STREAMED_FROM_BYTES:
-        return step
-    window_bytes = min(sizes._LARGEST_WINDOW_BYTES, total / sizes._WINDOWS_IN_A_MODEL)
-    return step._replace(window_bytes=window_bytes)
+    buckets: list[float] = [sum(nbytes[index] for index in run) for run in runs]
+    window_bytes = sizes.window_bytes(sum(nbytes.values())) or math.inf
+    return Step(compute_ms, backward_ms, buckets, window_bytes=window_bytes)
 
 
 _RESNET = _gpu_step(80, 50, resnet50_shapes())

@@ -34,8 +34,14 @@ def cut(nbytes: Mapping[int, int], *, on_gpu: bool, small_ends: bool) -> list[li
     return runs
 
 
+def window_bytes(nbytes: int) -> int | None:
+    """The size of the window that `nbytes` on a GPU pass through, or None if they are too few."""
+    if nbytes <= STREAMED_FROM_BYTES:
+        return None
+    return min(_LARGEST_WINDOW_BYTES, -(-nbytes // _WINDOWS_IN_A_MODEL))
+
+
 def shared_flat(group: Group, gpu: int | None, nbytes: int) -> Flat | None:
     """One buffer for all the buckets of `nbytes`, or None if each should have its own."""
-    if gpu is None or nbytes <= STREAMED_FROM_BYTES:
-        return None
-    return Flat(group, gpu, min(_LARGEST_WINDOW_BYTES, -(-nbytes // _WINDOWS_IN_A_MODEL)))
+    window = None if gpu is None else window_bytes(nbytes)
+    return None if window is None else Flat(group, gpu, window)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpar.kernels import table
+from dpar.kernels.cuda import C_TYPES
 
 THREADS = 128
 WARP = 32
@@ -25,9 +26,8 @@ _LEAST_VALUES_A_THREAD = 8
 SOURCE = files(__package__).joinpath("batch_norm.cu").read_text(encoding="utf-8")
 DTYPES = (*table.DTYPES, np.dtype(np.int64))
 _CODES = {dtype: np.int32(code) for code, dtype in enumerate(DTYPES)}
-_C_TYPES = dict(zip(table.DTYPES, ("__half", "__nv_bfloat16", "float", "double"), strict=True))
 KERNEL_NAMES = {
-    (function, dtype): f"{function}<{_C_TYPES[dtype]}>"
+    (function, dtype): f"{function}<{C_TYPES[dtype]}>"
     for function in ("pack_moments", "unpack_moments", "sum_gradients", "pack_gradient_sums")
     for dtype in (table.DTYPES[:2] if function == "sum_gradients" else table.DTYPES[2:])
 }

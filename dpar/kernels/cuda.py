@@ -16,14 +16,14 @@ ALIGNMENT = 64
 THREADS = 256
 
 SOURCE = files(__package__).joinpath("memcpy.cu").read_text(encoding="utf-8")
-_C_TYPES = dict(zip(DTYPES, ("__half", "__nv_bfloat16", "float", "double"), strict=True))
+C_TYPES = dict(zip(DTYPES, ("__half", "__nv_bfloat16", "float", "double"), strict=True))
 # Gather and scatter may each have their own list, and an allocator may flip each between two.
 _ADDRESS_LISTS_KEPT = 4
 
 
 def kernel_names(flat_dtype: np.dtype) -> tuple[str, str]:
     """The C++ names of gather and scatter for one dtype of the flat buffer."""
-    c_type = _C_TYPES[np.dtype(flat_dtype)]
+    c_type = C_TYPES[np.dtype(flat_dtype)]
     return f"memcpy_gather<{c_type}>", f"memcpy_scatter<{c_type}>"
 
 

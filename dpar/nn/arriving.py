@@ -128,7 +128,8 @@ class Arrivals:
         self._safe = None
 
     def add(self, transfers: list[Transfer]) -> None:
-        self._trial, self._stream = _Trial() if transfers and self._safe is None else None, None
+        self._trial = _Trial() if transfers and self._safe is None else None
+        self._stream = None
         for transfer in transfers:
             if transfer.parameters[0].is_cuda:
                 self._stream = torch.cuda.current_stream(transfer.parameters[0].device)
