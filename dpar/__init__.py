@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dpar.communicator import Communicator, create_communicator
     from dpar.data.loader import Loader, create_loader
     from dpar.nn.batch_norm import MultiNodeBatchNormalization, excluded_from_batchnorm
+    from dpar.nn.cat import global_cat
     from dpar.nn.convert import convert_batchnorm
     from dpar.nn.mean import global_mean
     from dpar.nn.optimizer import create_multi_node_optimizer
@@ -34,6 +35,7 @@ __all__ = [
     "create_loader",
     "create_multi_node_optimizer",
     "excluded_from_batchnorm",
+    "global_cat",
     "global_mean",
 ]
 
@@ -49,6 +51,7 @@ _MODULES = {
     "create_loader": "dpar.data.loader",
     "create_multi_node_optimizer": "dpar.nn.optimizer",
     "excluded_from_batchnorm": "dpar.nn.batch_norm",
+    "global_cat": "dpar.nn.cat",
     "global_mean": "dpar.nn.mean",
 }
 

@@ -1,5 +1,7 @@
 """The communicator: the collectives that users call."""
 
+import sys
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -143,6 +145,7 @@ class Communicator:
     @uncompiled
     def allreduce(self, a: Array, op: str = "sum") -> Array:
         """Combine `a` over the ranks, in place, and return it. `op` is sum, prod, max or min."""
+        _warn_of_lost_gradient("allreduce", a, in_place=True)
         dense = contiguous(a, writable=True)
         buffer = buffer_of(dense)
         _check_operation(op, buffer)
@@ -156,6 +159,7 @@ class Communicator:
     def broadcast(self, a: Array, root: int = 0) -> Array:
         """Overwrite `a` with that of the rank `root`, in place, and return it."""
         self._check_root(root)
+        _warn_of_lost_gradient("broadcast", a, in_place=True)
         dense = contiguous(a, writable=self.rank != root)
         buffer = buffer_of(dense)
         with self._group.guard, self._scope(dense, buffer):
@@ -168,6 +172,7 @@ class Communicator:
     @uncompiled
     def allgather(self, a: Array) -> Array:
         """A new array of shape `(size, *a.shape)` that holds every rank's `a`."""
+        _warn_of_lost_gradient("allgather", a)
         dense = contiguous(a)
         buffer, result = buffer_of(dense), empty_like(dense, (self.size, *dense.shape))
         with self._group.guard, self._scope(dense, buffer):
@@ -178,6 +183,7 @@ class Communicator:
     @uncompiled
     def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
         """Combine `a` over the ranks, and return this rank's equal part of its first dimension."""
+        _warn_of_lost_gradient("reduce_scatter", a)
         dense = contiguous(a)
         buffer = buffer_of(dense)
         _check_operation(op, buffer)
@@ -226,6 +232,7 @@ class Communicator:
     @uncompiled
     def allgather_object(self, value: Value) -> list[Value]:
         """Every rank's `value`, in rank order."""
+        _warn_of_lost_gradient("allgather_object", value)
         return self._group.allgather_object(value)
 
     @uncompiled
@@ -303,6 +310,19 @@ def group_of(comm: Communicator) -> Group:
 @lru_cache(maxsize=4096)
 def _describe(dtype: Any, shape: tuple[int, ...], on_host: bool) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}{'' if on_host else ' on the GPU'}"
+
+
+def _warn_of_lost_gradient(collective: str, array: Any, *, in_place: bool = False) -> None:
+    """Overwriting a parameter in place is usual, and loses nothing."""
+    if not (is_tensor(array) and array.requires_grad) or (in_place and array.is_leaf):
+        return
+    if sys.modules["torch"].is_grad_enabled():
+        warnings.warn(
+            f"comm.{collective} is not differentiable, but its tensor requires a gradient. In a "
+            "loss, use dpar.global_cat or dpar.global_mean. If you only want the values, pass "
+            "tensor.detach().",
+            stacklevel=4,
+        )
 
 
 def _check_operation(op: str, buffer: Buffer) -> None:

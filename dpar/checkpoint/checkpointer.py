@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from dpar.checkpoint import random_state
+from dpar.checkpoint import random_state, rank_state
 from dpar.checkpoint.encoding import Encoder, decode
 from dpar.checkpoint.format import Contents
 from dpar.checkpoint.store import Store
@@ -66,6 +66,7 @@ class Checkpointer:
         # On every rank, because a sharded optimizer gathers its state.
         states = {name: _state_of(name, each) for name, each in objects.items() if each is not None}
         generators = random_state.gather(self._comm)
+        buffers = rank_state.gather(self._comm, objects, states)
         if self._store is None:
             return
         encoder = Encoder()
@@ -73,6 +74,8 @@ class Checkpointer:
             "objects": {name: encoder.encode(each, name) for name, each in states.items()},
             "random": encoder.encode(generators, "random"),
         }
+        if buffers:
+            state["ranks"] = encoder.encode(buffers, "ranks")
         score = None if metric is None or not math.isfinite(metric) else float(metric)
         contents = Contents(int(step), score, state, encoder.tensors)
         self._writer = threading.Thread(
@@ -104,7 +107,10 @@ class Checkpointer:
         def load() -> None:
             if check is not None:
                 check(states)
-            _load_states({name: each for name, each in objects.items() if each is not None}, states)
+            targets = {name: each for name, each in objects.items() if each is not None}
+            buffers = decode(contents.state.get("ranks", []), contents.tensors)
+            rank_state.restore(self._comm, buffers, states, set(targets))
+            _load_states(targets, states)
 
         self._comm.together(f"restoring step {contents.step}", load)
         random_state.restore(self._comm, decode(contents.state["random"], contents.tensors))

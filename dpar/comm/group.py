@@ -182,11 +182,12 @@ class Group:
             (digest, ~digest, caller, not_caller, started, note, ~note)
         )
         if digest != ~not_digest:
-            raise self.mismatch(
-                f"collective {waiter.sequence}",
-                self._allgather_unchecked(collective),
-                "Every rank must run the same collectives in the same order.",
+            calls, hints = zip(
+                *self._allgather_unchecked((collective, self.journal.hint)), strict=True
             )
+            fix = ["Every rank must run the same collectives in the same order."]
+            fix += filter(None, dict.fromkeys(hints))
+            raise self.mismatch(f"collective {waiter.sequence}", calls, "\n".join(fix[:3]))
         if caller > ~not_caller:
             self._check_threads(collective)
         if early and most_started > started:

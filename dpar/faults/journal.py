@@ -18,6 +18,7 @@ class Journal:
     def __init__(self, name: str) -> None:
         self.name = name
         self.step = 0
+        self.hint = ""  # Something unusual about this rank's latest batch, for a report.
         self.recent: deque[tuple[int, str]] = deque(maxlen=5)
         self._state = RUNNING
         self._name = name.encode()

@@ -90,6 +90,8 @@ class Supervisor:
             text = str(error) if error.on_every_rank else f"{heading}:\n{error}"
         else:  # For a mismatch, the traceback shows which call it was.
             text = f"{heading}:\n{''.join(traceback.format_exception(error))}"
+            if self.journal.hint and not isinstance(error, MismatchError):
+                text += self.journal.hint
         self._watchdogs[0].abort(lambda: text, 2 if isinstance(error, InputError) else 1)
 
     def _leave(self) -> None:

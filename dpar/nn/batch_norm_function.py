@@ -12,6 +12,7 @@ from dpar.nn.arriving import used_here
 from dpar.nn.batch_norm_cpu import CpuPasses
 from dpar.nn.batch_norm_cuda import CudaPasses
 from dpar.nn.batch_norm_passes import Passes, Tracking
+from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 
 
@@ -68,7 +69,8 @@ def global_batch_norm(
         running_mean = running_var = None
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     label = f"batch norm {name} ({channels} channels, {dtype})"
-    count = 0 if group.shared(Layers).exclusions else input.numel() // channels
+    is_excluded = group.shared(Layers).exclusions or group.shared(Borrowing).is_borrowed
+    count = 0 if is_excluded else input.numel() // channels
     passes: Passes
     if gpu_of(input) is None:
         passes = CpuPasses(input, dtype, count, eps)

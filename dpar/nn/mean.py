@@ -9,6 +9,7 @@ from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.arriving import note_loss
+from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks, sum_of_copies, sum_over_ranks
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.vectors import Vector, as_vector
@@ -48,6 +49,9 @@ def global_mean(
     if group.is_plain:
         return total / (count + (count == 0))
 
+    if group.shared(Borrowing).take_into_account():
+        # Unlike a product with 0, this also clears a NaN.
+        total, count = total.masked_fill(total.new_ones((), dtype=torch.bool), 0), 0
     note_loss(total)
     # A rank with no samples may hold a constant of any dtype, yet must join backward.
     kind = _KINDS.index((total.requires_grad and torch.is_grad_enabled(), total.dtype))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +18,7 @@ from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
 from dpar.nn.wrapper import Wrapper
-from dpar.util.torch_private import take_over_loss_scaling
+from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
 
 if TYPE_CHECKING:
 
@@ -32,7 +33,16 @@ if TYPE_CHECKING:
 
         def wait_for_parameters(self) -> None: ...
 
+        def check_drift(self) -> None: ...
 
+
+_ADDED_METHODS = (
+    "no_sync",
+    "prepare_gradients",
+    "gradient_shard",
+    "wait_for_parameters",
+    "check_drift",
+)
 _WIRE_DTYPES = {
     "fp16": torch.float16,
     "float16": torch.float16,
@@ -50,6 +60,7 @@ def create_multi_node_optimizer(
     shard: bool | Literal["tensors"] = False,
     shard_gradients: bool = False,
     double_buffering: bool = False,
+    drift_every_steps: int = 200,
 ) -> "MultiNodeOptimizer":
     """Make `optimizer` data-parallel, in place, and return it. Collective.
 
@@ -67,6 +78,8 @@ def create_multi_node_optimizer(
         shard_gradients: With `shard`, each rank gets the mean only where `gradient_shard()` points,
             and the updated parameters arrive during the next forward pass.
         double_buffering: `step()` applies the previous step's gradient, while this one's travels.
+        drift_every_steps: Steps between checks that the ranks hold the same parameters, buffers
+            and gradients. The first steps are checked more often. 0 turns the checks off.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -78,20 +91,27 @@ def create_multi_node_optimizer(
         raise ValueError("LBFGS needs current gradients; turn double_buffering off")
     if shard_gradients and (not shard or double_buffering):
         raise ValueError("shard_gradients needs shard, and cannot go with double_buffering")
+    if not (isinstance(drift_every_steps, int | np.integer) and drift_every_steps >= 0):
+        raise ValueError(f"drift_every_steps must be 0 or more, not {drift_every_steps!r}")
     wire = _parse_wire_dtype(wire_dtype)
+    finish_optimizer_init(optimizer)
 
     if group_of(comm).is_plain and not double_buffering:
         vars(optimizer).update(
-            no_sync=nullcontext, prepare_gradients=_do_nothing, wait_for_parameters=_do_nothing
+            dict.fromkeys(_ADDED_METHODS, _do_nothing),
+            no_sync=nullcontext,
+            gradient_shard=MethodType(_all_gradients, optimizer),
         )
-        vars(optimizer)["gradient_shard"] = MethodType(_all_gradients, optimizer)
         return cast("MultiNodeOptimizer", optimizer)
 
     sharded = comm.size > 1 and _can_shard(optimizer, shard, warn=comm.rank == 0)
-    wrapper = Wrapper(optimizer, comm, model, wire, sharded, shard_gradients, double_buffering)
+    options = sharded, shard_gradients, double_buffering, int(drift_every_steps)
+    wrapper = Wrapper(optimizer, comm, model, wire, *options)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
-    for name in ("no_sync", "prepare_gradients", "gradient_shard", "wait_for_parameters"):
+    for name in _own_methods(type(optimizer)) if sharded else ():
+        _replace_method(optimizer, name, functools.partial(wrapper.other_method, name))
+    for name in _ADDED_METHODS:
         vars(optimizer)[name] = getattr(wrapper, name)
     vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
     if double_buffering or (sharded and shard_gradients):
@@ -101,7 +121,7 @@ def create_multi_node_optimizer(
 
 
 def _do_nothing() -> None:
-    """One rank's gradients and parameters are always ready."""
+    """One rank's gradients and parameters are always ready, and cannot drift."""
 
 
 def _all_gradients(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -150,6 +170,12 @@ def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
     if warn:
         warnings.warn(f"{type(optimizer).__name__} is not sharded: {reason}.", stacklevel=3)
     return False
+
+
+def _own_methods(kind: type[Optimizer]) -> list[str]:
+    """The public methods that the class adds, such as a schedule-free optimizer's `eval`."""
+    added = (name for name in dir(kind) if not hasattr(Optimizer, name) and name[0] != "_")
+    return [name for name in added if inspect.isfunction(inspect.getattr_static(kind, name))]
 
 
 def _replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpar.communicator import Communicator
+from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError
+from dpar.util.torch_private import finish_optimizer_init, map_tensors
 
 _INSTANCE_NORMS = (torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)
 
@@ -32,6 +33,28 @@ def copy_from_rank_0(tensors: Mapping[str, Tensor], comm: Communicator) -> None:
             tensor.detach().copy_(comm.broadcast_object(tensor.detach().cpu()))
 
 
+def copy_optimizer_state(optimizer: torch.optim.Optimizer, comm: Communicator) -> None:
+    """Copy rank 0's, since a program may have loaded a saved state there alone. Collective."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    # An optimizer that wraps another may hold state that its `state_dict()` lacks, or the reverse.
+    is_wrapper = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    held = getattr(optimizer, "state", {})
+    if not group_of(comm).check("wrapping an optimizer", len(held) or is_wrapper).high:
+        return
+    mine = None
+    if comm.rank == 0:
+        own = [held.get(each) for each in parameters] if is_wrapper else []
+        mine = map_tensors(Tensor.cpu, (optimizer.state_dict(), own))
+    everything: Any = comm.broadcast_object(mine)
+    if comm.rank != 0:
+        state, own = everything
+        load_optimizer_state(optimizer, state)
+        for parameter, values in zip(parameters, own, strict=False):
+            for key, value in (values or {}).items():
+                if isinstance(present := optimizer.state[parameter].get(key), Tensor):
+                    present.detach().copy_(value)
+
+
 def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """Keeps the dtype of scalars, such as NAdam's, which torch would cast to the parameter's."""
 
@@ -46,6 +69,7 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]
                         loaded.device, copy=True
                     )
 
+    finish_optimizer_init(optimizer)
     with optimizer.register_load_state_dict_post_hook(put_back):
         optimizer.load_state_dict(state)
 

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from dpar.comm.group import Group
 from dpar.nn.gradients.tracked import Piece
 from dpar.nn.parameter_gather import ParameterGather, is_dense, rows_are_dense
-from dpar.util.torch_private import map_tensors
+from dpar.util.torch_private import map_tensors, version
 
 # Exact classes only: a subclass may add anything, such as a norm over all parameters.
 ELEMENT_WISE = (
@@ -50,6 +50,7 @@ class Sharding:
         self._pieces: dict[Tensor, list[Piece]] = {}
         self._mine: dict[Tensor, slice | None] = {}
         self._gather = ParameterGather(ranks, self._pieces, arrival)
+        self._is_in_a_call = False  # Of one of the optimizer's methods, which may call others.
         self.finish_gathering = self._gather.finish
 
     def pieces_of(self, parameter: Tensor) -> list[Piece] | None:
@@ -131,6 +132,26 @@ class Sharding:
                 }
         return whole
 
+    def call_and_gather(self, name: str, method: Callable[[], Any]) -> Any:
+        """Call a method other than `step`, and pass on the parameters if it may have moved them.
+
+        Only a parameter's owner has the state to move it by. A method that writes none stays a
+        local call, but the usual two are always collective: they may write through `.data`.
+        """
+        if self._is_in_a_call:
+            return method()
+        self.finish_gathering()
+        before, self._is_in_a_call = list(map(version, self._pieces)), True
+        try:
+            result = method()
+        finally:
+            self._is_in_a_call = False
+        if name in ("train", "eval") or before != list(map(version, self._pieces)):
+            self._ranks.check(f"{name}() of a sharded optimizer, which every rank must call")
+            self._gather.run(list(self._pieces))
+            self.finish_gathering()
+        return result
+
     @contextmanager
     def own_shard_only(self) -> Iterator[None]:
         """Show the optimizer only this rank's pieces, and gather the updated ones afterwards."""
@@ -138,6 +159,7 @@ class Sharding:
         complete = [group["params"] for group in groups]
         views: dict[Tensor, Tensor] = {}
         updated = [each for each in self._pieces if each.grad is not None]
+        was_in_a_call, self._is_in_a_call = self._is_in_a_call, True
         try:
             for group in groups:
                 group["params"] = [
@@ -147,6 +169,7 @@ class Sharding:
                 ]
             yield
         finally:
+            self._is_in_a_call = was_in_a_call
             for group, parameters in zip(groups, complete, strict=True):
                 group["params"] = parameters
             for parameter in list(views):  # A view left alive would stop the gather overlapping.

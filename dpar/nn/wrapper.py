@@ -13,14 +13,16 @@ from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.arriving import wait_for_all
 from dpar.nn.batch_norm import name_layers
+from dpar.nn.drift import DriftCheck
 from dpar.nn.gradients.label import StepLabel
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.stale import StaleReducer
+from dpar.nn.gradients.swapping import allow_swapping
 from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
 from dpar.nn.mean import global_mean
-from dpar.nn.replicas import copy_from_rank_0, load_optimizer_state, require_supported_layers
+from dpar.nn.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
 from dpar.nn.sharding import Sharding
-from dpar.util.torch_private import map_tensors, step_within
+from dpar.util.torch_private import step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
 _ORDER = "dpar_gradient_order"
@@ -41,6 +43,7 @@ class Wrapper:
         shard: bool,
         shard_gradients: bool,
         double_buffering: bool,
+        drift_every_steps: int,
     ) -> None:
         self._optimizer, self._comm, self._model = optimizer, comm, model
         self._group, self._is_stale = group_of(comm), double_buffering
@@ -52,7 +55,10 @@ class Wrapper:
         self._tracked: dict[Tensor, Tracked] = {}
         self._member_ids: list[int] = []
         self._share: list[Tensor] = []  # What `gradient_shard` covers if nothing is sharded.
+        reducer = self._reducer if isinstance(self._reducer, Reducer) else None
+        self._drift = DriftCheck(self._group, reducer, self._record, model, drift_every_steps)
 
+        allow_swapping()
         wait_for_all()
         if model is not None:
             require_supported_layers(model)
@@ -69,11 +75,13 @@ class Wrapper:
                 if parameter not in self._tracked
             ]
         options = f"shard={shard}, double_buffering={double_buffering}"
-        self._share_state(options + ", shard_gradients=True" * self._shards_gradients)
+        options += ", shard_gradients=True" * self._shards_gradients
+        self._share_state(f"{options}, drift_every_steps={drift_every_steps}")
         if shard:
             arrival = self._arrival_of if shard_gradients else None
             self._sharding = Sharding(optimizer, self._group, arrival)
             self._shard(self._parameters())
+        self._drift.start(is_sharded=shard)
         self._reducer.begin_step(self._record)
 
     @torch.compiler.disable
@@ -85,6 +93,7 @@ class Wrapper:
                 f"GradScaler cannot work with {option}, which shows it only this rank's "
                 f"gradients. Use bf16, which needs no scaling, or turn {option} off."
             )
+        self._drift.before_step()
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
             self.prepare_gradients()
@@ -100,6 +109,7 @@ class Wrapper:
                 result = self._evaluate(closure)
             kwargs.pop("closure", None)
             self._update(step, **kwargs)
+        self._drift.after_step()
         self._reducer.forget(self._record)
         self._reducer.begin_step(self._record)
         self._group.shared(StepLabel).note_step(self._optimizer)
@@ -109,6 +119,12 @@ class Wrapper:
     def prepare_gradients(self) -> None:
         """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""
         self._reducer.prepare(self._record)
+        self._drift.check_gradients()
+
+    def check_drift(self) -> None:
+        """Compare the ranks' parameters and buffers now. Collective."""
+        self.wait_for_parameters()
+        self._drift.check_weights()
 
     def gradient_shard(self) -> list[Tensor]:
         """Parts of the mean gradients, to read. Between the ranks, they hold each element once."""
@@ -160,6 +176,11 @@ class Wrapper:
             self._reducer.restore({members[index]: saved[index].clone() for index in saved})
         else:
             self._reducer.restore_order(self._record, state_dict.get(_ORDER, ()))
+
+    def other_method(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """One that a sharded optimizer's class adds. It may move parameters from their state."""
+        assert self._sharding is not None
+        return self._sharding.call_and_gather(name, lambda: method(*args, **kwargs))
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._sharding is None:
@@ -217,14 +238,8 @@ class Wrapper:
         return self._tracked[parameter].arrival
 
     def _share_state(self, options: str) -> None:
-        """A program may have loaded a saved state on rank 0 alone."""
         optimizer, comm = self._optimizer, self._comm
-        if self._group.check("wrapping an optimizer", len(optimizer.state)).high:
-            state: Any = comm.broadcast_object(
-                map_tensors(Tensor.cpu, optimizer.state_dict()) if comm.rank == 0 else None
-            )
-            if comm.rank != 0:
-                load_optimizer_state(optimizer, state)
+        copy_optimizer_state(optimizer, comm)
         settings = [
             f"{key} is {value} in group {index}"
             for index, group in enumerate(optimizer.param_groups)

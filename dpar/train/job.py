@@ -1,5 +1,6 @@
 """Builds everything that a config describes, wired for N ranks."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -47,6 +48,8 @@ class Job:
         together("building the model", self._build_model)
         if config.sync_batchnorm:
             dpar.convert_batchnorm(self.model, comm)
+        else:
+            warnings.filterwarnings("ignore", "batch norm is not synchronised")
         dpar.create_multi_node_optimizer(
             self.optimizer,
             comm,
@@ -56,6 +59,7 @@ class Job:
             # The config refuses double_buffering with shard.
             shard_gradients=bool(config.shard) and not self.step_runs_users_code,
             double_buffering=config.double_buffering,
+            drift_every_steps=0,  # The loop checks when it has caught up with the device.
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
         seed_all(comm.device, config.seed, comm.rank)

@@ -16,7 +16,6 @@ from dpar.train.report.reporter import Reporter, open_reporter
 from dpar.train.step import Stepper
 from dpar.train.tally import Tally, means
 from dpar.train.timing import Stopwatch
-from dpar.util.batches import checksum
 from dpar.util.seeding import random_state_kept
 
 STOPPED = 75  # EX_TEMPFAIL: run the same command again.
@@ -156,7 +155,7 @@ class _Run:
             else:
                 self._record_results(reporter, stopwatch)
             if checks_drift:
-                self._check_for_drift()
+                job.optimizer.check_drift()
             if _is_due(stopwatch.steps, _TIMING_EVERY_STEPS):
                 reporter.timing(stopwatch.split())
             if self._checkpointer.stop_requested():
@@ -166,7 +165,7 @@ class _Run:
                 self._save()
         self._catch_up(reporter, stopwatch)
         if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:
-            self._check_for_drift()
+            job.optimizer.check_drift()
 
     @torch.no_grad()
     def _evaluate(self, reporter: Reporter) -> dict[str, float | None]:
@@ -219,17 +218,6 @@ class _Run:
                 f"step {progress.step}. Check the data for NaN, or lower the learning rate "
                 "and set a new output.",
                 on_every_rank=True,
-            )
-
-    def _check_for_drift(self) -> None:
-        if self._comm.size > 1:
-            parameters = self._job.model.named_parameters()
-            self._comm.require_same(
-                "the weights, which have drifted apart",
-                [f"{name} has checksum {checksum(each):08x}" for name, each in parameters],
-                f"Seen at step {self.progress.step}. The model or the optimizer changes it from "
-                "one rank's own data or random numbers, or the hardware is faulty. "
-                "`python -m dpar.verify` helps to find which.",
             )
 
 

@@ -1,11 +1,14 @@
 """Every use of torch's private API, so that a new release is checked in one place."""
 
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -16,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
 _splitters: list["_GraphSplitter"] = []  # One for each open communicator that overlaps.
+_probes = itertools.count()
 current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -60,6 +64,14 @@ def step_within(
     for post_hook in list(after.values()):
         post_hook(optimizer, args, kwargs)
     return result
+
+
+def finish_optimizer_init(optimizer: torch.optim.Optimizer) -> None:
+    """Give an optimizer that skipped `Optimizer.__init__` the tables that torch keeps hooks in."""
+    for method in ("step", "state_dict", "load_state_dict"):
+        for table in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks"):
+            if not hasattr(optimizer, table):
+                setattr(optimizer, table, OrderedDict())
 
 
 def take_over_loss_scaling(optimizer: torch.optim.Optimizer) -> None:
@@ -155,8 +167,38 @@ def has_several_gradient_hooks(parameter: torch.Tensor) -> bool:
     return len(parameter._post_accumulate_grad_hooks or ()) > 1
 
 
+def attach_gradient_hooks_again(parameter: torch.Tensor) -> None:
+    """After a swap, its Python object still lists the hooks, but autograd no longer calls them."""
+    if parameter._post_accumulate_grad_hooks is not None:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    if parameter._backward_hooks is not None:
+        parameter._backward_hooks = parameter._backward_hooks
+
+
+@uncompiled
+def backward_passes() -> int:
+    """How many this process has begun. Autograd numbers them, so run one and see its number."""
+    numbers: list[int] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        probe = torch.zeros((), device="cpu", requires_grad=True)
+        probe.register_hook(lambda _: numbers.append(current_backward_id()))
+        probe.backward()
+    return numbers[0] - next(_probes)
+
+
+def show_worker_its_dataset(dataset: object) -> None:
+    """Have `get_worker_info().dataset` give this, in place of the one that the DataLoader got."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def portable_error() -> Any:
+    """The exception being handled, in a form that pickles. Its `reraise()` raises it again."""
+    return ExceptionWrapper(where="in a loader's worker process")
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything is registered to run before or after its `step()`, or before any one's."""
+    finish_optimizer_init(optimizer)
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _global_optimizer_pre_hooks)
 

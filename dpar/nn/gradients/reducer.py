@@ -50,6 +50,8 @@ class Reducer:
         self._misplaced: set[Tracked] = set()  # Their place in the order has changed.
         self._pauses = 0
         self._replay: Replay | None = None
+        # What to call after each backward pass's exchange.
+        self.after_backward: dict[TrackedOptimizer, Callable[[], None]] = {}
         group.on_close(self._close)
         if self._overlap.is_worthwhile:
             # A compiled graph's gradients all come at its end, when nothing is left to overlap.
@@ -110,6 +112,18 @@ class Reducer:
         if self._ledger.has_local(optimizer.members) or optimizer in self._without_exchange:
             self._reduce(optimizer.members)
 
+    def average_again(self, optimizer: TrackedOptimizer) -> None:
+        """For means that each rank has changed in its own way."""
+        self._local.update(optimizer.members)
+        self._reduce(optimizer.members)
+
+    def count_writes(self) -> None:
+        """Make `writes_since_averaging` possible from now on."""
+        self._ledger.counts_writes = True
+
+    def writes_since_averaging(self, optimizer: TrackedOptimizer) -> tuple[int, ...]:
+        return self._ledger.writes_since_averaging(optimizer.members)
+
     def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None:
         """Whatever is in `.grad` at the next update may have been written there by hand."""
         if zeroing and self._backward_ids:
@@ -155,6 +169,8 @@ class Reducer:
         if self._backward_ids:  # Nested passes each ask for an exchange, and one serves them all.
             self._backward_ids.clear()
             self._reduce(None)
+            for callback in self.after_backward.values():
+                callback()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -189,6 +205,8 @@ class Reducer:
             except Exception:
                 _abandon(handles)
                 raise
+            if layout.scatters:
+                self._clear_foreign_parts()
 
             ranks_were_alike = is_unanimous and not is_late
             if replay is not None and repeated is not None and ranks_were_alike:
@@ -268,6 +286,13 @@ class Reducer:
         if isinstance(bucket, ScatterBucket):
             for each in averaged:
                 each.scattered = weakref.ref(cast(Tensor, each.gradient()))
+
+    def _clear_foreign_parts(self) -> None:
+        """Nothing needs them, and as zeros they show a drift check what is added to them."""
+        for each in self._layout.tracked:
+            if each.optimizer is not None and each.optimizer.is_being_checked:
+                for part in each.foreign_parts(self._group.rank):
+                    part.zero_()
 
     def _average_sparse(self, flags: bytes) -> None:
         for each, flag in zip(self._layout.tracked, flags, strict=True):

@@ -76,6 +76,13 @@ class TrackedOptimizer:
         self.bystanders: list[Tracked] = []  # The other parameters of its model.
         # With `shard_gradients`: the ranks that need each part of a gradient's mean.
         self.pieces: dict[Tracked, list[Piece]] = {}
+        self.is_being_checked = False  # For drift, in the running step.
+
+
+class ParameterReference(weakref.ref[Tensor]):
+    """A weak reference that leads back to whoever holds it."""
+
+    holder: "Tracked"
 
 
 class Tracked:
@@ -97,8 +104,7 @@ class Tracked:
     def __init__(
         self, parameter: Tensor, name: str, optimizer: TrackedOptimizer | None = None
     ) -> None:
-        # Weak, so that a model which the program has dropped is freed.
-        self.parameter = weakref.ref(parameter)
+        self.hold(parameter)
         self.name, self.optimizer = name, optimizer
         self.has_several_optimizers = False
         self.hook: RemovableHandle | None = None
@@ -107,6 +113,11 @@ class Tracked:
         self.form: Form | None = None  # None while it has no place in a bucket.
         self.pauses = 0  # The no_sync() blocks that it is in.
         self.scattered: weakref.ref[Tensor] | None = None  # It is the mean in our piece alone.
+
+    def hold(self, parameter: Tensor) -> None:
+        """Weakly, so that a model which the program has dropped is freed."""
+        self.parameter = ParameterReference(parameter)
+        self.parameter.holder = self
 
     @property
     def pieces(self) -> list[Piece] | None:
@@ -151,15 +162,21 @@ class Tracked:
         return dense.data_ptr()
 
     def keep_own_piece(self, gradient: Tensor, rank: int, size: int) -> None:
+        for part in self._outside_own_piece(gradient, rank):
+            part.zero_()
+        gradient.mul_(size)
+
+    def foreign_parts(self, rank: int) -> list[Tensor]:
+        """The parts of a scattered gradient that do not hold the mean."""
+        gradient = None if self.scattered is None else self.scattered()
+        return [] if gradient is None else self._outside_own_piece(gradient.detach(), rank)
+
+    def _outside_own_piece(self, gradient: Tensor, rank: int) -> list[Tensor]:
         assert self.optimizer is not None
         own = [piece.rows for piece in self.optimizer.pieces[self] if piece.rank == rank]
         if not own:
-            gradient.zero_()
-            return
-        if own[0] is not None:
-            gradient[: own[0].start].zero_()
-            gradient[own[0].stop :].zero_()
-        gradient.mul_(size)
+            return [gradient]
+        return [] if own[0] is None else [gradient[: own[0].start], gradient[own[0].stop :]]
 
     def gradient(self) -> Tensor | None:
         parameter = self.parameter()

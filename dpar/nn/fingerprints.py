@@ -1,0 +1,64 @@
+"""Finds the tensors whose bits differ between the ranks, without sending them."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from dpar.comm.group import Group
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+# A prime, so that no usual row length maps a tensor's columns onto each other.
+_COLUMNS = 1021
+
+
+def differing(group: Group, subject: str, tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """Those of `tensors` that differ, in rank 0's order, with each rank's checksum. Collective.
+
+    A name that some rank lacks is left out.
+    """
+    readable = {name: each for name, each in tensors.items() if _has_values(each)}
+    mine = dict(zip(readable, fingerprints(list(readable.values())), strict=True))
+    if not group.check(f"comparing {subject}", zlib.crc32(repr(mine).encode())).differ:
+        return {}
+    everyone = group.allgather_object(mine, f"comparing {subject} one by one")
+    columns = {name: [each.get(name) for each in everyone] for name in everyone[0]}
+    return {
+        name: [f"{name} has checksum {each:08x}" for each in column]
+        for name, column in columns.items()
+        if None not in column and len(set(column)) > 1
+    }
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
+    """A checksum of each one's bits. It reads each once where it lies, and waits once for a GPU."""
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        by_device[tensor.device][index] = _folded(tensor.detach())
+    results = [0] * len(tensors)
+    for folded in by_device.values():
+        data, start = torch.cat(list(folded.values())).cpu().numpy().data, 0
+        for index, each in folded.items():
+            results[index] = zlib.crc32(data[start : (start := start + len(each))])
+    return results
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    """A few kilobytes: the bits as rows of integers, added up with wrap-around, and the rest."""
+    if tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+    if len(flat) > 4 * _COLUMNS:
+        words = flat.view(_WORDS[flat.itemsize])
+        whole = len(words) // _COLUMNS * _COLUMNS
+        sums = words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype)
+        flat = torch.cat([sums, words[whole:]])
+    return flat.view(torch.uint8)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
