@@ -40,5 +40,6 @@ def empty_batch(one: Any, two: Any) -> Any:
         return 2 * one - two
     raise TypeError(
         f"this rank has no sample, and dpar cannot make an empty {type(one).__name__}. "
-        "Collate into tensors, tuples, lists, dicts or dataclasses, or pass drop_last=True."
+        'Collate into tensors, tuples, lists, dicts or dataclasses, or pass on_empty="borrow" or '
+        "drop_last=True."
     )

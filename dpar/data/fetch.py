@@ -1,122 +1,202 @@
 """Turns a rank's part of a global batch into tensors, here or in a worker process."""
 
+import pickle
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from dpar.data.datasets import (
+    Decoded,
+    is_plain,
+    only_looks_up,
+    reads_batches,
+    reads_samples,
+    take_at_once,
+)
 from dpar.data.empty_batch import empty_batch
+from dpar.data.generators import OwnGenerators
 from dpar.errors import InputError
+from dpar.util.batches import map_batch
 from dpar.util.seeding import DataSeeder, random_state_kept
-
-_CONTAINERS = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
-_PLAIN_VALUES = (bool, int, float, str, bytes, np.ndarray, np.memmap, torch.Tensor)
+from dpar.util.torch_private import portable_error
 
 
 class Request(NamedTuple):
-    """The samples of one batch."""
+    """The samples of one batch. `Batch` explains the fields."""
 
-    epoch: int
-    indices: np.ndarray
-    # The batch is to hold no sample, and `indices` only shows what one looks like.
+    round: int
+    keys: Any  # Pickled, if they are samples on their way to a worker.
+    seeds: np.ndarray
+    # The batch is to hold no sample, and `keys` only shows what one looks like.
     is_empty: bool
+
+
+class Failure:
+    """Stands in for a batch that could not be read, so that the batches after it still come."""
+
+    def __init__(self, error: Exception) -> None:
+        # A worker's error gains its traceback as text, which an InputError does not need.
+        is_sent = get_worker_info() is not None and not isinstance(error, InputError)
+        self._error = portable_error() if is_sent else error
+
+    def throw(self) -> NoReturn:
+        try:
+            if not isinstance(self._error, Exception):
+                self._error.reraise()
+            raise self._error
+        except StopIteration as error:  # The loop would take it for the end of the epoch.
+            raise RuntimeError("the data set raised StopIteration for a sample") from error
 
 
 class Fetcher(Dataset[Any]):
     """Reads and collates whole batches of `dataset`, seeding each sample from `seed`."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int) -> None:
-        self._dataset, self._collate, self._seed = dataset, collate, seed
+        self.dataset, self._collate, self._seed = dataset, collate, seed
         # Whether samples draw from NumPy's or Python's generator. The first batch shows it.
         self._needs_every_seed: bool | None = None
+        self._reads_at_once, self._reads_one_by_one = reads_batches(dataset), reads_samples(dataset)
+        # Found in the process that reads, and so after `worker_init_fn`.
+        self._generators: OwnGenerators | None = None
+        self._searched_round = -1
 
     def __getitem__(self, request: Request) -> Any:
         try:
+            if isinstance(request.keys, bytes):
+                request = request._replace(keys=pickle.loads(request.keys))
             return self._fetch(request)
-        except InputError as error:
-            return error  # Raised in a worker, it would come back wrapped in a traceback.
+        except Exception as error:
+            return Failure(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_generators": None, "_searched_round": -1}
 
     def _fetch(self, request: Request) -> Any:
-        if self._collate is None:
-            batch = _take_at_once(self._dataset, request.indices[: 0 if request.is_empty else None])
+        dataset, keys = self.dataset, request.keys
+        if self._collate is None and isinstance(keys, np.ndarray):
+            batch = take_at_once(dataset, keys[: 0 if request.is_empty else None])
             if batch is not None:
                 return batch
-            if not request.is_empty and _only_looks_up(self._dataset):
-                samples = [self._dataset[index] for index in request.indices.tolist()]
-                # Then nothing can draw, and saving the generators would cost more than the batch.
-                if _is_plain(samples[0]):
-                    return default_collate(samples)
-        collate = self._collate or default_collate
-        with random_state_kept():
-            if request.is_empty:
-                # Read afresh each time, since a collate function may change its samples.
-                one, two, three = (self._read(request) for _ in range(3))
-                return empty_batch(collate(one), collate(two + three))
-            return collate(self._read(request))
+        if self._collate is None and not request.is_empty and only_looks_up(dataset):
+            samples = [dataset[key] for key in _as_list(keys)]
+            # Then nothing can draw, and saving the generators would cost more than the batch.
+            if is_plain(samples[0]):
+                return default_collate(samples)
+        if self._generators is not None and self._searched_round == request.round:
+            return self._fetch_seeded(request, self._generators)
+        self._generators = OwnGenerators((dataset, self._collate))
+        batch = self._fetch_seeded(self._with_copies(request), self._generators)
+        self._searched_round = request.round
+        if self._generators.search():  # One was made on first use, and so was not seeded.
+            batch = self._fetch_seeded(request, self._generators)
+        return batch
 
-    def _read(self, request: Request) -> list[Any]:
-        dataset, indices = self._dataset, request.indices.tolist()
-        seeder, (*others, last) = DataSeeder(self._seed, request.epoch), indices
-        if _only_looks_up(dataset):
-            samples = [dataset[index] for index in others]
-        elif others and self._needs_every_seed is False:
+    def _fetch_seeded(self, request: Request, generators: OwnGenerators) -> Any:
+        collate = self._collate or default_collate
+        with random_state_kept(), generators.kept() if generators else nullcontext():
+            if not request.is_empty:
+                return collate(self._read(request, generators))
+            # Read afresh each time, since a collate function may change its samples.
+            one, again = (self._read(self._with_copies(request), generators) for _ in range(2))
+            if isinstance(again, list):
+                return empty_batch(collate(one), collate(again + self._read(request, generators)))
+            two = self.dataset.__getitems__(_as_list(request.keys) * 2)
+            return empty_batch(collate(one), collate(two))
+
+    def _with_copies(self, request: Request) -> Request:
+        is_stream = isinstance(self.dataset, Decoded)
+        return request._replace(keys=copies_of(request.keys)) if is_stream else request
+
+    def _read(self, request: Request, generators: OwnGenerators) -> Any:
+        dataset, keys, seeds = self.dataset, _as_list(request.keys), request.seeds.tolist()
+        seeder = _Seeder(self._seed, request.round, generators)
+        if self._reads_at_once and (samples := self._read_at_once(keys, seeds, seeder)) is not None:
+            return samples
+        *others, (last, last_seed) = zip(keys, seeds, strict=True)
+        if only_looks_up(dataset):
+            samples = [dataset[key] for key, _ in others]
+        elif others and self._needs_every_seed is False and not isinstance(dataset, Decoded):
+            # It may read the batch twice, but decoding can use a stream's sample up.
             samples = self._read_with_torch_seeded(others, seeder)
         else:
             samples = self._read_with_all_seeded(others, seeder)
-        seeder.seed(last)  # The collate function draws on from the last sample's seeds.
-        return [*samples, dataset[last]]
+        seeder.seed(last_seed)  # The collate function draws on from the last sample's seeds.
+        return [*samples, self._sample(last)]
 
-    def _read_with_all_seeded(self, indices: list[int], seeder: DataSeeder) -> list[Any]:
+    def _sample(self, key: Any) -> Any:
+        if self._reads_one_by_one:
+            return self.dataset[key]
+        return self.dataset.__getitems__([key])[0]
+
+    def _read_at_once(self, keys: list[Any], seeds: list[int], seeder: "_Seeder") -> Any:
+        """None if the samples must be read one by one instead, from now on."""
+        seeder.seed(seeds[-1])
+        before = seeder.own_states()
+        samples = self.dataset.__getitems__(keys)
+        has_drawn = before != seeder.own_states() or seeder.has_drawn_since(seeds[-1])
+        seeder.seed(seeds[-1])
+        if isinstance(samples, list) and len(samples) == len(keys):
+            self._reads_at_once = not has_drawn
+        elif self._collate is None and self._reads_one_by_one:
+            self._reads_at_once = False  # They are collated already, and would be again.
+        elif has_drawn:
+            warnings.warn(
+                "the data set's __getitems__ draws random numbers for a whole batch, so they "
+                "depend on the number of ranks. Return a list of samples, and dpar seeds each.",
+                stacklevel=1,
+            )
+        return samples if self._reads_at_once else None
+
+    def _read_with_all_seeded(self, wanted: list[tuple[Any, int]], seeder: "_Seeder") -> list[Any]:
         samples = []
-        for index in indices:
-            seeder.seed(index)
-            samples.append(self._dataset[index])
+        for key, number in wanted:
+            seeder.seed(number)
+            samples.append(self._sample(key))
             if not self._needs_every_seed:
-                self._needs_every_seed = seeder.has_drawn_since(index)
+                self._needs_every_seed = seeder.has_drawn_since(number)
         return samples
 
-    def _read_with_torch_seeded(self, indices: list[int], seeder: DataSeeder) -> list[Any]:
+    def _read_with_torch_seeded(
+        self, wanted: list[tuple[Any, int]], seeder: "_Seeder"
+    ) -> list[Any]:
         """Seeding NumPy and Python is most of the loader's cost, and few data sets use them."""
-        samples = []
-        seeder.seed(indices[0])
-        for index in indices:
-            seeder.seed_torch(index)
-            samples.append(self._dataset[index])
-        self._needs_every_seed = seeder.has_drawn_since(indices[0])
-        return self._read_with_all_seeded(indices, seeder) if self._needs_every_seed else samples
+        samples, first = [], wanted[0][1]
+        seeder.seed(first)
+        for key, number in wanted:
+            seeder.seed_torch(number)
+            samples.append(self._sample(key))
+        self._needs_every_seed = seeder.has_drawn_since(first)
+        return self._read_with_all_seeded(wanted, seeder) if self._needs_every_seed else samples
 
 
-def runs_no_code_of_the_users(dataset: Any) -> bool:
-    """Whether its samples are stored, or come from one of dpar's readers."""
-    return _only_looks_up(dataset) or type(dataset).__module__.startswith("dpar.")
+class _Seeder(DataSeeder):
+    """Whenever it seeds torch's generator, it also seeds those that the data set holds."""
+
+    def __init__(self, seed: int, round: int, generators: OwnGenerators) -> None:
+        super().__init__(seed, round)
+        self._generators = generators
+
+    def seed_torch(self, number: int) -> tuple[int, ...]:
+        seeds = super().seed_torch(number)
+        self._generators.seed(*seeds)
+        return seeds
+
+    def own_states(self) -> tuple[bytes, dict[str, Any]]:
+        """Of the generators that `has_drawn_since` does not watch."""
+        return torch.get_rng_state().numpy().tobytes(), self._generators.states()
 
 
-def _only_looks_up(dataset: Any) -> bool:
-    """Whether reading a sample runs none of the user's code. A subclass could run some."""
-    if type(dataset) is Subset:
-        return _only_looks_up(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return all(map(_only_looks_up, dataset.datasets))
-    return type(dataset) in _CONTAINERS
+def copies_of(samples: Any) -> Any:
+    """Of a stream's samples, which decoding may change. A view's copy leaves its base behind."""
+    return map_batch(
+        torch.clone, samples, lambda each: each.copy() if isinstance(each, np.ndarray) else each
+    )
 
 
-def _is_plain(sample: Any) -> bool:
-    """Whether collating samples like this one runs none of the user's code, as a lazy one would."""
-    if type(sample) in (tuple, list, dict):
-        return all(map(_is_plain, sample.values() if type(sample) is dict else sample))
-    return type(sample) in _PLAIN_VALUES or isinstance(sample, np.generic)
-
-
-def _take_at_once(dataset: Any, indices: np.ndarray) -> Any:
-    """The batch, if `dataset` is known to hold no randomness; else None."""
-    if type(dataset) is TensorDataset:
-        rows = torch.from_numpy(indices)
-        return [tensor[rows] for tensor in dataset.tensors]
-    if type(dataset) is Subset and type(dataset.dataset) in (TensorDataset, Subset):
-        inner = np.array([dataset.indices[index] for index in indices.tolist()], np.int64)
-        return _take_at_once(dataset.dataset, inner)
-    if type(dataset).__module__.startswith("dpar.") and getattr(dataset, "take_batch", None):
-        return dataset.take_batch(indices)
-    return None
+def _as_list(keys: Any) -> list[Any]:
+    return keys.tolist() if isinstance(keys, np.ndarray) else keys

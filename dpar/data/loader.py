@@ -1,133 +1,145 @@
 """create_loader: the same global batches at any number of ranks."""
 
-import zlib
-from collections.abc import Callable, Iterator
-from itertools import tee
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Literal
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from dpar.communicator import Communicator, group_of
-from dpar.data.fetch import Fetcher, Request, runs_no_code_of_the_users
-from dpar.data.workers import WorkerSetup, stop_signals_held
-from dpar.errors import InputError
+from dpar.data.datasets import (
+    Decoded,
+    is_stream,
+    reads_batches,
+    reads_samples,
+    runs_no_code_of_the_users,
+)
+from dpar.data.fetch import Fetcher
+from dpar.data.order import Cutting, IndexOrder, Order
+from dpar.data.passes import Pass
+from dpar.data.position import Tracker
+from dpar.data.reader import Reader, Sharing
+from dpar.data.samplers import SamplerOrder
+from dpar.data.streams import StreamOrder
+from dpar.nn.borrowing import Borrowing
 from dpar.nn.gradients.label import StepLabel
-from dpar.util.batches import comes_from_workers, is_map_style, on_device
 
 
 def create_loader(
     dataset: Any,
     comm: Communicator,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
     shuffle: bool = False,
     seed: int = 0,
+    sampler: Iterable[Any] | None = None,
+    batch_sampler: Iterable[Any] | None = None,
+    batches_per_epoch: int | None = None,
     drop_last: bool = False,
+    on_empty: Literal["empty", "borrow"] = "empty",
+    decode: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     num_workers: int = 0,
     multiprocessing_context: Any = None,
     persistent_workers: bool = False,
+    worker_init_fn: Callable[[int], None] | None = None,
+    prefetch_factor: int | None = None,
+    timeout: float = 0,
+    pin_memory: bool | None = None,
     prefetch: bool | None = None,
 ) -> "Loader":
     """Iterate over this rank's part of each global batch, on its device.
 
     Every rank gets the same number of batches, some perhaps empty. While a sample is read, the
-    global generators of torch, NumPy and Python are seeded by `seed`, the epoch and the sample's
-    index, and they are put back afterwards.
+    global generators of torch, NumPy and Python, and any that the data set holds, are seeded by
+    `seed`, the epoch and the sample. They are put back afterwards.
+
+    With a sampler or a stream, call this on every rank.
 
     Args:
-        dataset: A map-style data set, the same on every rank.
+        dataset: A map-style data set or a stream of samples, whole and the same on every rank.
         comm: The ranks.
         batch_size: The samples in a batch, over all the ranks together.
         shuffle: Give each epoch a new order, made from `seed`.
-        drop_last, collate_fn, num_workers, multiprocessing_context, persistent_workers: As in
-            torch's DataLoader.
+        sampler, batch_sampler: As for one process. They describe the global batch.
+        batches_per_epoch: End each epoch after this many. The next goes on from there, and the
+            data starts again whenever it runs out.
+        on_empty: With "borrow", a rank that has no sample gets another rank's, which counts for
+            nothing in `global_mean`, `global_cat` and batch norm.
+        decode: Applied to each of a stream's samples, only by the rank that needs it.
+        drop_last, collate_fn, num_workers, multiprocessing_context, persistent_workers,
+            worker_init_fn, prefetch_factor, timeout: As in torch's DataLoader.
+        pin_memory: By default, it is on for a GPU.
         prefetch: On a GPU, read each batch one step early. By default that is done unless it would
             run your own code earlier: a data set class or `collate_fn`, without workers.
     """
-    order = Order(dataset, batch_size, shuffle, seed, drop_last)
-    sampler = _RankSampler(order, group_of(comm).rank, comm.size)
-    batches: DataLoader[Any] = DataLoader(
-        Fetcher(dataset, collate_fn, order.seed),
-        batch_size=None,
-        sampler=sampler,
-        collate_fn=_unchanged,
-        num_workers=num_workers,
-        multiprocessing_context=multiprocessing_context if num_workers else None,
-        persistent_workers=persistent_workers and num_workers > 0,
-        worker_init_fn=WorkerSetup() if num_workers else None,
-        pin_memory=comm.device != "cpu",
-        generator=torch.Generator(),  # Or DataLoader would draw from the user's.
-    )
-    # Only the user's own collate function, run in this process, can refill a pinned buffer.
-    never_refilled = collate_fn is None or comes_from_workers(batches)
-    if prefetch is None:
-        prefetch = num_workers > 0 or (collate_fn is None and runs_no_code_of_the_users(dataset))
-    return Loader(dataset, comm, sampler, batches, never_refilled, prefetch)
-
-
-class Order:
-    """Which samples make up each global batch. Nothing here depends on the number of ranks."""
-
-    def __init__(
-        self, dataset: Any, batch_size: int, shuffle: bool, seed: int, drop_last: bool
-    ) -> None:
-        if not is_map_style(dataset):
-            raise TypeError(
-                f"create_loader needs a data set with __len__ and __getitem__, which a "
-                f"{type(dataset).__name__} is not; a stream has no order for the ranks to share"
-            )
-        if not (isinstance(batch_size, int | np.integer) and batch_size > 0):
-            raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}")
-        if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
-            raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
-        self.samples, self.batch_size, self.seed = len(dataset), int(batch_size), int(seed)
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
-
-    def __len__(self) -> int:
-        return (
-            self.samples // self.batch_size
-            if self.drop_last
-            else -(-self.samples // self.batch_size)
+    if on_empty not in ("empty", "borrow"):
+        raise ValueError(f'on_empty must be "empty" or "borrow", not {on_empty!r}')
+    if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
+        raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+    if batch_sampler is not None and (batch_size is not None or drop_last or sampler is not None):
+        raise ValueError(
+            "a batch_sampler makes whole batches, so leave out batch_size, sampler and drop_last"
         )
+    cutting = Cutting(
+        None if batch_sampler is not None else _positive("batch_size", batch_size),
+        int(seed),
+        bool(drop_last),
+        None if batches_per_epoch is None else _positive("batches_per_epoch", batches_per_epoch),
+    )
+    sampler = batch_sampler if sampler is None else sampler
+    if decode is not None and not is_stream(dataset):
+        raise ValueError("decode is for streams. A map-style data set decodes in __getitem__.")
+    order = _order_of(dataset, sampler, bool(shuffle), cutting, comm)
+    if prefetch is None:
+        is_stored = collate_fn is None and runs_no_code_of_the_users(dataset)
+        prefetch = num_workers > 0 or (is_stored and sampler is None)
+    reader = Reader(
+        Fetcher(Decoded(decode) if is_stream(dataset) else dataset, collate_fn, cutting.seed),
+        comm,
+        cutting.batch_size,
+        has_own_collate=collate_fn is not None,
+        prefetch=prefetch,
+        num_workers=num_workers,
+        pin_memory=comm.device != "cpu" if pin_memory is None else pin_memory,
+        worker_init_fn=worker_init_fn,
+        multiprocessing_context=multiprocessing_context,
+        persistent_workers=persistent_workers,
+        prefetch_factor=prefetch_factor,
+        timeout=timeout,
+    )
+    return Loader(dataset, comm, order, reader, borrows=on_empty == "borrow")
 
-    def batches(self, epoch: int, first: int) -> Iterator[np.ndarray]:
-        indices = np.arange(self.samples)
-        if self.shuffle:
-            # RandomState's stream is frozen, so a checkpoint resumes alike under any later NumPy.
-            np.random.RandomState([*divmod(self.seed, 2**32), epoch]).shuffle(indices)
-        for batch in range(first, len(self)):
-            yield indices[batch * self.batch_size : (batch + 1) * self.batch_size]
+
+def _order_of(
+    dataset: Any, sampler: Any, shuffle: bool, cutting: Cutting, comm: Communicator
+) -> Order:
+    if isinstance(dataset, DataLoader):
+        raise TypeError("create_loader takes the place of a DataLoader. Pass its data set instead.")
+    if is_stream(dataset):
+        if shuffle or sampler is not None:
+            raise ValueError(
+                "a stream has no indices, so it takes no shuffle, sampler or batch_sampler. "
+                "Shuffle inside the stream."
+            )
+        return StreamOrder(dataset, cutting, comm)
+    has_samples = reads_samples(dataset) or reads_batches(dataset)
+    if not has_samples or (sampler is None and not isinstance(dataset, Sized)):
+        raise TypeError(
+            "create_loader needs a data set with __len__ and __getitem__, or a stream with "
+            f"__iter__, and a {type(dataset).__name__} is neither"
+        )
+    if sampler is None:
+        return IndexOrder(dataset, cutting, shuffle)
+    if shuffle:
+        raise ValueError("the sampler decides the order, so leave out shuffle")
+    return SamplerOrder(sampler, dataset, cutting, comm)
 
 
-class _RankSampler:
-    """Asks for this rank's consecutive run of each micro-batch of each global batch."""
-
-    def __init__(self, order: Order, rank: int, size: int) -> None:
-        self.order, self._rank, self._size = order, rank, size
-        self.begin_pass(0, 0, 1, borrow=False)
-
-    def begin_pass(self, epoch: int, first_batch: int, micro_batches: int, *, borrow: bool) -> None:
-        self._epoch, self._first_batch, self._borrow = epoch, first_batch, borrow
-        self._largest = -(-self.order.batch_size // micro_batches)
-
-    def __iter__(self) -> Iterator[Request]:
-        epoch, borrow = self._epoch, self._borrow
-        for batch in self.order.batches(epoch, self._first_batch):
-            for part in self.micro_batches_of(batch):
-                mine = self.run_of(part)
-                yield Request(epoch, mine if len(mine) else part[:1], not (len(mine) or borrow))
-
-    def micro_batches_of(self, batch: np.ndarray) -> list[np.ndarray]:
-        parts = -(-len(batch) // self._largest)
-        return [batch] if parts == 1 else np.array_split(batch, parts)
-
-    def run_of(self, part: np.ndarray) -> np.ndarray:
-        least, extra = divmod(len(part), self._size)
-        start = self._rank * least + min(self._rank, extra)
-        return part[start : start + least + (self._rank < extra)]
+def _positive(name: str, value: Any) -> int:
+    if not (isinstance(value, int | np.integer) and value > 0):
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
 
 
 class Loader:
@@ -135,31 +147,40 @@ class Loader:
 
     Attributes:
         dataset, batch_size: As given.
-        epoch: The epoch that is running, or that the next pass will run, from 0.
     """
 
     def __init__(
-        self,
-        dataset: Any,
-        comm: Communicator,
-        sampler: _RankSampler,
-        batches: "DataLoader[Any]",
-        never_refilled: bool = False,
-        prefetch: bool = False,
+        self, dataset: Any, comm: Communicator, order: Order, reader: Reader, *, borrows: bool
     ) -> None:
-        self._prefetch = prefetch
-        self.dataset, self.batch_size, self.epoch = dataset, sampler.order.batch_size, 0
-        self._comm, self._order = comm, sampler.order
-        self._sampler, self._batches, self._never_refilled = sampler, batches, never_refilled
-        self._batches_done = 0
-        self._begun = False
+        self.dataset, self.batch_size = dataset, order.cutting.batch_size
+        self._group, self._order, self._reader = group_of(comm), order, reader
+        self._tracker, self._borrows = Tracker(order), borrows
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running, or that the next pass will run, from 0. It can be set."""
+        return self._tracker.position.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._tracker.go_to_epoch(epoch)
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the latest batch is a borrowed sample, which your own sums must leave out."""
+        return self._group.shared(Borrowing).take_into_account()
 
     def __len__(self) -> int:
-        self._order.samples = len(self.dataset)  # It may have grown.
-        return len(self._order)
+        return self._order.cutting.batches_per_epoch or self._order.length(self.epoch)
+
+    def __bool__(self) -> bool:
+        try:
+            return len(self) > 0
+        except TypeError:  # A stream's length is not known.
+            return True
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for ((batch, _),) in self._pass(1, borrow=False))
+        return self._pass(Sharing(1, self._borrows), gives_steps=False)
 
     def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
         """An epoch for gradient accumulation: each global batch as a list of (batch, samples).
@@ -168,70 +189,19 @@ class Loader:
         micro_batches`, rounded up, and each part is shared among the ranks. `samples` counts this
         rank's. Where that is 0, `batch` holds a borrowed sample, since many models fail on none.
         """
-        if not (isinstance(micro_batches, int | np.integer) and micro_batches > 0):
-            raise ValueError(f"micro_batches must be a positive integer, not {micro_batches!r}")
-        return self._pass(micro_batches, borrow=True)
+        sharing = Sharing(_positive("micro_batches", micro_batches), borrows=True)
+        return self._pass(sharing, gives_steps=True)
 
-    def _pass(self, micro_batches: int, *, borrow: bool) -> Iterator[list[tuple[Any, int]]]:
-        if self._begun:  # The last pass was left early.
-            self.epoch, self._batches_done = self.epoch + 1, 0
-        self._begun = True
-        order, sampler, epoch, first = self._order, self._sampler, self.epoch, self._batches_done
-        order.samples = len(self.dataset)
-        sampler.begin_pass(epoch, first, micro_batches, borrow=borrow)
-        with stop_signals_held():
-            fetched = map(_raise_errors, iter(self._batches))
-        to_read, to_count = tee(map(sampler.micro_batches_of, order.batches(epoch, first)))
-        steps = on_device(
-            ((next(fetched) for _ in parts) for parts in to_read),
-            self._comm.device,
-            never_refilled=self._never_refilled,
-            read_ahead=self._prefetch,
+    def _pass(self, sharing: Sharing, *, gives_steps: bool) -> Pass:
+        limit = self._order.cutting.batches_per_epoch
+        return Pass(
+            self._tracker, self._reader, self._group, sharing, limit, gives_steps=gives_steps
         )
-        settings = f"{order.samples} samples{_selection(self.dataset)} by {order.batch_size}"
-        if order.shuffle:
-            settings += f", seed {order.seed}, epoch {epoch}"
-        label, description = group_of(self._comm).shared(StepLabel), ""
-        for number, parts in enumerate(to_count, first + 1):
-            samples = [len(sampler.run_of(part)) for part in parts]
-            step = list(zip(next(steps), samples, strict=True))
-            self._batches_done = number
-            if torch.is_grad_enabled():
-                description = f"batch {number} of {settings}"
-                label.note_batch(description)
-            yield step
-        label.forget_batch(description)
-        self.epoch, self._batches_done, self._begun = epoch + 1, 0, False
 
     def state_dict(self) -> dict[str, Any]:
         """The position, and the settings that decide the order."""
-        return {"epoch": self.epoch, "batches_done": self._batches_done, **vars(self._order)}
+        return self._tracker.state_dict(is_training=self._group.shared(StepLabel).has_optimizer)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass takes up the saved epoch after its last batch, at any number of ranks."""
-        for key, value in vars(self._order).items():
-            if state[key] != value:
-                raise InputError(
-                    f"the loader was saved with {key}={state[key]} but now has {key}={value}, so "
-                    "it cannot go on with the same samples. Change it back, or start a new run."
-                )
-        self.epoch, self._batches_done, self._begun = state["epoch"], state["batches_done"], False
-
-
-def _selection(dataset: Any) -> str:
-    """Shows up ranks that called random_split with different seeds."""
-    digest = 0
-    while isinstance(dataset, Subset):
-        digest = zlib.crc32(np.array(dataset.indices, np.int64).tobytes(), digest)
-        dataset = dataset.dataset
-    return f" of subset {digest:08x}" if digest else ""
-
-
-def _raise_errors(batch: Any) -> Any:
-    if isinstance(batch, InputError):
-        raise batch
-    return batch
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+        self._tracker.load_state_dict(state)

@@ -11,9 +11,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from dpar.util.torch_private import show_worker_its_dataset
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -39,13 +44,17 @@ def _exit_flag() -> ctypes.c_bool:
 class WorkerSetup:
     """The `worker_init_fn`: ignores stop signals, and ends the worker when its rank ends."""
 
-    def __init__(self) -> None:
-        self._rank_is_exiting = _exit_flag()
+    def __init__(self, users_setup: Callable[[int], None] | None) -> None:
+        self._rank_is_exiting, self._users_setup = _exit_flag(), users_setup
 
     def __call__(self, worker: int) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=self._end_with_rank, args=(os.getppid(),), daemon=True).start()
+        info: Any = get_worker_info()
+        show_worker_its_dataset(info.dataset.dataset)
+        if self._users_setup is not None:
+            self._users_setup(worker)
 
     def _end_with_rank(self, parent: int) -> None:
         rank = multiprocessing.parent_process()

@@ -16,6 +16,7 @@ from torch.optim import LBFGS, Optimizer
 from dpar.comm.arrays import numpy_dtype
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
+from dpar.nn.gradients.label import StepLabel
 from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
 from dpar.nn.wrapper import Wrapper
 from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
@@ -95,6 +96,7 @@ def create_multi_node_optimizer(
         raise ValueError(f"drift_every_steps must be 0 or more, not {drift_every_steps!r}")
     wire = _parse_wire_dtype(wire_dtype)
     finish_optimizer_init(optimizer)
+    group_of(comm).shared(StepLabel).has_optimizer = True
 
     if group_of(comm).is_plain and not double_buffering:
         vars(optimizer).update(

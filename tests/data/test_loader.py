@@ -2,13 +2,14 @@ import dataclasses
 import hashlib
 import random
 import struct
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import dpar
 from dpar import InputError
@@ -72,7 +73,7 @@ def each_epoch_has_a_new_shuffle_that_no_rank_count_changes(comm):
 @suite.case(**ONCE)
 def a_pass_that_is_left_early_still_ends_its_epoch(comm):
     broken, whole = (dpar.create_loader(numbers(9), comm, 3, shuffle=True) for _ in range(2))
-    next(iter(broken))
+    list(islice(broken, 2))
     list(whole)
     assert global_batches(comm, broken) == global_batches(comm, whole)
 
@@ -327,7 +328,7 @@ def a_collate_function_may_refill_one_pinned_buffer(comm):
 @suite.case(**ONCE)
 def misuse_is_named(comm):
     for dataset, options, text in [
-        (ChainDataset([]), {"batch_size": 2}, "__len__ and __getitem__"),
+        (object(), {"batch_size": 2}, "__len__ and __getitem__"),
         (numbers(3), {"batch_size": 0}, "batch_size must be a positive integer"),
         (numbers(3), {"batch_size": 2, "seed": -1}, "seed must be an integer"),
     ]:

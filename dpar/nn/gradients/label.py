@@ -14,6 +14,7 @@ class StepLabel:
     def __init__(self, group: Group) -> None:
         self._steps = 0
         self._rates = self._batch = ""
+        self.has_optimizer = False  # One has been wrapped, so the program is one that trains.
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._steps += 1
@@ -21,13 +22,15 @@ class StepLabel:
         distinct = dict.fromkeys(f"{rate:.12g}" for rate in rates if isinstance(rate, float))
         self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
 
-    def note_batch(self, batch: str) -> None:
-        self._batch = batch
+    def note_batch(self, batch: str) -> str:
+        """Return the batch that was noted before."""
+        before, self._batch = self._batch, batch
+        return before
 
-    def forget_batch(self, batch: str) -> None:
+    def forget_batch(self, batch: str, before: str = "") -> None:
         """Does nothing if another loader has noted a batch since."""
         if self._batch == batch:
-            self._batch = ""
+            self._batch = before
 
     def __str__(self) -> str:
         batch = f" ({self._batch})" if self._batch else ""
