@@ -88,7 +88,7 @@ class Tracker:
         else:
             self._look = _Look(state, *state.before, self._batches_given, backward_passes())
             self._looked_at, state.before = None if start.place.batch.number else start.place, None
-            self._count_look()
+            self._warn_of_repeated_looks()
         self.position = start._replace(batches_done=start.batches_done + 1, place=place)
         state.position = self.position
         return self.position
@@ -101,8 +101,10 @@ class Tracker:
     def close_pass(self, state: PassState) -> None:
         self._open_passes -= state.position is not None
         state.is_open, state.position, state.steps, state.before = False, None, None, None
-        if self._open_passes and self._look and self._look.owner is state:
-            self._undo_look()  # The backward pass that comes next is the outer loop's.
+        if self._look and self._look.owner is state:
+            self._looks_in_a_row += 1
+            if self._open_passes:
+                self._undo_look()  # The backward pass that comes next is the outer loop's.
 
     def go_to_epoch(self, epoch: int) -> None:
         while self._look:
@@ -175,9 +177,8 @@ class Tracker:
                 place = self._order.detached(other.position.place)
                 other.position, other.steps = other.position._replace(place=place), None
 
-    def _count_look(self) -> None:
-        self._looks_in_a_row += 1
-        if self._looks_in_a_row == _LOOKS_BEFORE_A_WARNING + 1 and self._order.may_vary:
+    def _warn_of_repeated_looks(self) -> None:
+        if self._looks_in_a_row == _LOOKS_BEFORE_A_WARNING and self._order.may_vary:
             warnings.warn(
                 "next(iter(loader)) gives the same batch each time, because looking at a batch "
                 "does not move the loader on. For new batches, keep one iterator: "

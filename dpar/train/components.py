@@ -25,7 +25,7 @@ from dpar.util.batches import is_map_style
 
 
 def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, Any | None]:
-    """(train, validation or None): map-style data sets, or streams of this rank's batches."""
+    """(train, validation or None): map-style data sets, or streams of samples or batches."""
     from dpar.readers import READERS
 
     component = config.data
@@ -47,7 +47,7 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
         usable = is_map_style(part) or isinstance(part, Iterable)
         if not usable or isinstance(part, str | Mapping | torch.Tensor | np.ndarray):
             raise component.error(
-                f"{expected}, each a data set or an iterable of batches, not {type(part).__name__}."
+                f"{expected}, each a data set or an iterable, not {type(part).__name__}."
                 " Wrap tensors in torch.utils.data.TensorDataset."
             )
     if is_map_style(train) and len(train) == 0:
@@ -55,9 +55,9 @@ def build_data(config: Config, *, rank: int = 0, size: int = 1) -> tuple[Any, An
     return train, validation
 
 
-def data_takes_rank(config: Config) -> bool:
-    """Whether the user's data callable has a `rank` parameter, and so splits the data itself."""
-    return "rank" in parameters_of(find(config.data, {}))
+def data_takes(config: Config, name: str) -> bool:
+    """Whether the user's data callable has this parameter. With `rank`, it splits the data."""
+    return name in parameters_of(find(config.data, {}))
 
 
 def attribute_of(data: Any, name: str) -> Any:

@@ -53,7 +53,7 @@ class ForwardTrace:
             hook.remove()
 
     def first_departure_from(self, single: "ForwardTrace", tolerance: float) -> str | None:
-        if any(map(partial(_differ, tolerance), self.inputs, single.inputs)):
+        if any(map(partial(differ, tolerance), self.inputs, single.inputs)):
             return (
                 "the model's input differs. The data depends on the rank, or its collate function "
                 "is random or mixes samples."
@@ -67,7 +67,7 @@ class ForwardTrace:
                     f"{where} draws random numbers, as dropout does, and each rank has its own. "
                     "That is expected; turn it off to check the rest."
                 )
-            if other is None or not _differ(tolerance, call.output, other.output):
+            if other is None or not differ(tolerance, call.output, other.output):
                 continue
             if isinstance(call.module, BatchNorm) and not isinstance(
                 call.module, MultiNodeBatchNormalization
@@ -99,7 +99,7 @@ def _first_rows(value: Any) -> list[Tensor]:
     return [each.detach()[:1].to("cpu", copy=True) for each in dense]
 
 
-def _differ(tolerance: float, part: Tensor | None, whole: Tensor | None) -> bool:
+def differ(tolerance: float, part: Tensor | None, whole: Tensor | None) -> bool:
     """Other dimensions may be shorter on one rank: the batch's, or one that is padded."""
     if part is None or whole is None or part.ndim != whole.ndim:
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import dpar
 from dpar import Communicator, Loader
@@ -15,6 +15,7 @@ from dpar.train import components, trial
 from dpar.train.config import Config
 from dpar.train.loss_scale import LossScale
 from dpar.train.measures import Sums
+from dpar.train.sample_streams import Reopened, holds_samples, may_hold_samples
 from dpar.train.streams import SAME_STREAM, StreamLoader
 from dpar.util.batches import is_map_style, map_batch
 from dpar.util.seeding import random_state_kept, seed_all
@@ -34,16 +35,13 @@ class Job:
         together = comm.together
 
         self.train_data, self.validation_data = together("reading the data", self._build_data)
+        self._is_sample_stream = self._find_sample_streams()
         together("checking the config", self._check_batches)
         self.train_loader = self._loader(training=True)
         self.validation_loader = (
             None if self.validation_data is None else self._loader(training=False)
         )
-        self.steps_per_epoch = (
-            len(self.train_loader)
-            if isinstance(self.train_loader, Loader)
-            else self.train_loader.steps_per_epoch
-        )
+        self.steps_per_epoch = _steps_in(self.train_loader)
 
         together("building the model", self._build_model)
         if config.sync_batchnorm:
@@ -91,11 +89,35 @@ class Job:
             torch.default_generator.manual_seed(self.config.seed)
             return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
 
+    def _find_sample_streams(self) -> list[bool]:
+        """For the training data and the validation data. Collective."""
+        config, comm, parts = self.config, self.comm, (self.train_data, self.validation_data)
+        if not any(may_hold_samples(config, each) for each in parts):
+            return [False, False]
+
+        def look() -> list[bool]:
+            with random_state_kept():
+                return [
+                    may_hold_samples(config, each)
+                    and holds_samples(config, each, warn=comm.rank == 0)
+                    for each in parts
+                ]
+
+        everyones = comm.allgather_object(comm.together("reading the data", look))
+        self.train_data, self.validation_data = comm.together("reading the data", self._build_data)
+        return [all(column) for column in zip(*everyones, strict=True)]
+
     def _check_batches(self) -> None:
         config, data = self.config, self.train_data
+        if self._is_sample_stream[0]:
+            return
         if not is_map_style(data):
+            if config.loader.batches_per_epoch:
+                raise config.error(
+                    "loader.batches_per_epoch", "a stream of batches must end its epochs itself."
+                )
             whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
-            if whole and self.comm.size > 1 and not components.data_takes_rank(config):
+            if whole and self.comm.size > 1 and not components.data_takes(config, "rank"):
                 raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
             if config.micro_batches > 1:
                 raise config.error(
@@ -109,22 +131,29 @@ class Job:
     def _loader(self, *, training: bool) -> Loader | StreamLoader:
         config, options = self.config, self.config.loader
         data = self.train_data if training else self.validation_data
-        if not is_map_style(data):
+        collate, is_stream = components.attribute_of(data, "collate_fn"), not is_map_style(data)
+
+        def build_again() -> Any:
+            return self._build_data()[not training]
+
+        if is_stream and not self._is_sample_stream[not training]:
             return StreamLoader(
                 data,
-                lambda: self._build_data()[not training],
+                build_again,
                 self.comm,
                 config.seed,
-                knows_its_rank=components.data_takes_rank(config),
+                knows_its_rank=components.data_takes(config, "rank"),
             )
+        is_one_shot = isinstance(data, Iterator) and not isinstance(data, IterableDataset)
         return dpar.create_loader(
-            data,
+            Reopened(build_again) if is_one_shot else data,
             self.comm,
             config.batch_size,
-            shuffle=training and options.shuffle,
+            shuffle=training and options.shuffle and not is_stream,
             seed=config.seed,
+            batches_per_epoch=options.batches_per_epoch if training else None,
             drop_last=training and options.drop_last,
-            collate_fn=components.attribute_of(data, "collate_fn"),
+            collate_fn=collate,
             num_workers=options.workers,
             persistent_workers=True,
         )
@@ -162,6 +191,15 @@ class Job:
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:
         return (each.dtype for each in self.model.parameters() if each.is_floating_point())
+
+
+def _steps_in(loader: Loader | StreamLoader) -> int | None:
+    if isinstance(loader, StreamLoader):
+        return loader.steps_per_epoch
+    try:
+        return len(loader)
+    except TypeError:  # A stream need not know its length.
+        return None
 
 
 def _device_name(device: str) -> str:

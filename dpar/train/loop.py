@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import dpar
-from dpar import Communicator, JobError
+from dpar import Communicator, InputError, JobError
 from dpar.train import identity, output
 from dpar.train.config import Config
 from dpar.train.job import Job
@@ -138,7 +138,11 @@ class _Run:
         job, progress, config = self._job, self.progress, self._config
         job.model.train()
         if progress.steps and not job.train_loader.state_dict()["batches_done"]:
-            reporter.notice("The streams are cut for other ranks now, so this epoch starts again.")
+            reporter.notice(
+                f"The streams are cut for other ranks now, so this epoch starts again, and its "
+                f"first {progress.samples} samples are trained on twice. A stream of samples "
+                "(`loader.stream: samples`) resumes on any number of ranks."
+            )
             progress.restart_epoch()
         for parts in stopwatch.timed(job.train_loader.steps(self._config.micro_batches)):
             step = progress.step + self._stepper.unread + 1
@@ -164,6 +168,12 @@ class _Run:
             if saves:
                 self._save()
         self._catch_up(reporter, stopwatch)
+        if not progress.steps:
+            raise InputError(
+                f"the data stream gave no batch in epoch {progress.epoch + 1}. Its __iter__ must "
+                "start from the beginning each time.",
+                on_every_rank=True,
+            )
         if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:
             job.optimizer.check_drift()
 

@@ -49,7 +49,7 @@ class Objective:
 
     def __call__(self, model: nn.Module, batch: Any) -> dict[str, Sums]:
         """(total, count) over this rank's batch, for "loss" and for every metric."""
-        inputs, target = _split(batch)
+        inputs, target = inputs_and_target(batch)
         if target is None and self._needs_target:
             found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else "has one part"
             raise InputError(
@@ -73,7 +73,7 @@ class Objective:
 def predict(model: nn.Module, inputs: Any) -> Tensor:
     """The model's output for a tensor, a tuple of arguments or a dict of keyword arguments."""
     if isinstance(inputs, Mapping):
-        inputs, _ = _split(inputs)
+        inputs, _ = inputs_and_target(inputs)
     with torch.no_grad():
         return _logits(_run(model, inputs))
 
@@ -85,7 +85,8 @@ def _inherit(metric: Component, loss: Component) -> Component:
     return replace(metric, options={"ignore_index": loss.options["ignore_index"]} | metric.options)
 
 
-def _split(batch: Any) -> tuple[Any, Any]:
+def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    """The target is None if the batch shows none."""
     if isinstance(batch, Mapping):
         inputs = dict(batch)
         key = next((key for key in TARGET_KEYS if key in inputs), None)

@@ -13,8 +13,9 @@ from dpar.util.seeding import DataSeeder, random_state_kept
 
 _ENDED = object()
 SAME_STREAM = (
-    "every rank would train on the same samples. Return the data set itself, or give your "
-    "function `rank` and `size` parameters and return that rank's batches."
+    "every rank would train on the same samples. Return the data set itself, set `loader.stream: "
+    "samples` if it yields single samples, or give your function `rank` and `size` parameters and "
+    "return that rank's batches."
 )
 
 

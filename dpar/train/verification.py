@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterable
 from itertools import chain, islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dpar import Communicator, InputError, Loader
 from dpar.train.config import Config
-from dpar.train.forward_trace import ForwardTrace, difference
+from dpar.train.forward_trace import ForwardTrace, differ, difference
 from dpar.train.job import Job
 from dpar.train.step import Stepper
+from dpar.util.batches import checksum, tensors_in
 from dpar.util.seeding import seed_all
 
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-9, 5e-2
@@ -21,11 +22,20 @@ _ROWS_SHOWN = 8
 
 class _Outcome(NamedTuple):
     trace: ForwardTrace
+    first_batch: list["_Part"]
     first_loss: float
     state: dict[str, Tensor]
     buffers: set[str]
     start: dict[str, Tensor]
+    drifted_buffers: list[str]  # After the first step.
     steps_applied: int
+
+
+class _Part(NamedTuple):
+    """Consecutive samples of a global batch."""
+
+    samples: int
+    tensors: list[Tensor]
 
 
 def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> int:
@@ -61,20 +71,24 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     def check_data() -> None:
         if not isinstance(job.train_loader, Loader):
             raise config.data.error(
-                "each rank has its own stream, which one process cannot replay."
+                "each rank has its own stream of batches, which one process cannot replay."
             )
 
     comm.together("checking the data", check_data)
     # Rank 0's own stream would give the first samples the same dropout masks, and hide them.
     seed_all(comm.device, config.seed, comm.rank, comm.size)
     stepper = Stepper(job)
-    epochs = chain.from_iterable(map(job.train_loader.steps, repeat(config.micro_batches)))
+    epochs = chain.from_iterable(map(job.train_loader.steps, repeat(config.micro_batches, steps)))
     job.model.train()
     start = {
         name: each.detach().to("cpu", copy=True) for name, each in job.model.named_parameters()
     }
+    if (first := next(epochs, None)) is None:
+        raise InputError("the data stream gave no batch", on_every_rank=True)
+    first_batch = _whole_batch(first, comm)
     with ForwardTrace(job.model, comm.device) as trace:
-        stepper.step(next(epochs))
+        stepper.step(first)
+    drifted = _drifted_buffers(job)
     for parts in islice(epochs, steps - 1):
         stepper.step(parts)
     stepper.wait()
@@ -82,7 +96,37 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     total, count, *_ = results[0].sums
     state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
     buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)
-    return _Outcome(trace, total / (count or 1), state, buffers, start, applied)
+    loss = total / (count or 1)
+    return _Outcome(trace, first_batch, loss, state, buffers, start, drifted, applied)
+
+
+def _whole_batch(step: list[tuple[Any, int]], comm: Communicator) -> list[_Part]:
+    """Every rank's share of every micro-batch, in the order of the global batch."""
+    mine = [
+        _Part(samples, [each.detach().to_dense().cpu().clone() for each in tensors_in(batch)])
+        for batch, samples in step
+    ]
+    parts = chain.from_iterable(zip(*comm.allgather_object(mine), strict=True))
+    return [part for part in parts if part.samples]
+
+
+def _drifted_buffers(job: Job) -> list[str]:
+    mine = {name: checksum(each) for name, each in job.model.named_buffers()}
+    everyones = job.comm.allgather_object(mine)
+    return [name for name in mine if any(other.get(name) != mine[name] for other in everyones)]
+
+
+def _first_other_sample(parts: list[_Part], whole: _Part, tolerance: float) -> int | None:
+    """Where the ranks' batch departs from one process's, in tensors that have a row a sample."""
+    start = 0
+    for part in parts:
+        for rows, everything in zip(part.tensors, whole.tensors, strict=False):
+            if rows.shape[:1] == (part.samples,) and everything.shape[:1] == (whole.samples,):
+                for index, row in enumerate(rows, start):
+                    if differ(tolerance, row, everything[index]):
+                        return index
+        start += part.samples
+    return None
 
 
 def _report(
@@ -122,6 +166,12 @@ def _cause(
 ) -> str:
     if config.micro_batches > 1 and any(name.endswith("running_mean") for name in many.buffers):
         return "micro_batches: batch norm sees one part of the batch at a time. That is expected."
+    if (index := _first_other_sample(many.first_batch, one.first_batch[0], tolerance)) is not None:
+        return (
+            f"the input data differs, from sample {index + 1} of the first batch. The data set "
+            "depends on the rank or on what was read before, as a counter or a random generator "
+            "that dpar cannot seed does, or its collate function is random or mixes samples."
+        )
     if cause := many.trace.first_departure_from(one.trace, tolerance):
         return cause
     if not math.isfinite(one.first_loss):
@@ -134,6 +184,11 @@ def _cause(
             f"the loss. The outputs agree, but it is {many.first_loss:.10g} against "
             f"{one.first_loss:.10g}. It must be a sum over samples or tokens, returned with its "
             "count as (total, count)."
+        )
+    if many.drifted_buffers:
+        return (
+            f"the buffer {many.drifted_buffers[0]!r} is updated from each rank's own samples. Take "
+            "its statistics with dpar.global_mean."
         )
     if config.wire_dtype is not None:
         return f"wire_dtype, which rounds gradients to {config.wire_dtype}. That is expected."

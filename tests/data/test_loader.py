@@ -9,31 +9,18 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset
 
 import dpar
 from dpar import InputError
-from tests.data import prefetch
+from tests.data import empty_ranks, habits, prefetch, samplers, streams
+from tests.data.helpers import alone, global_batches, numbers
 from tests.support.augmented import Augmented
 from tests.support.oracle import ONCE, Topic
 
 suite = Topic(__file__)
-suite.cases.update(prefetch.topic.cases)
-
-
-def alone(comm):
-    """A communicator of this rank only."""
-    return comm.split(comm.rank)
-
-
-def global_batches(comm, batches):
-    """The first field of each batch, joined over the ranks."""
-    ranks = comm.allgather_object([batch[0].tolist() for batch in batches])
-    return [[sample for part in parts for sample in part] for parts in zip(*ranks, strict=True)]
-
-
-def numbers(count):
-    return TensorDataset(torch.arange(count))
+for module in (prefetch, samplers, streams, habits, empty_ranks):
+    suite.cases.update(module.topic.cases)
 
 
 @suite.case(ranks=[1, 3])

@@ -1,6 +1,7 @@
 """A program, a config or a command line that worked with a release keeps working."""
 
 import json
+import re
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -20,6 +21,7 @@ ADDED_SINCE = [
     "catch_stop_signals",
     "copy_from_rank_0",
     "excluded_from_batchnorm",
+    "global_cat",
 ]
 RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 
@@ -27,7 +29,20 @@ RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 @pytest.mark.filterwarnings("ignore::pydantic.json_schema.PydanticJsonSchemaWarning")
 def test_every_released_name_signature_key_and_flag_is_still_there(tmp_path):
     current = set(surface(tmp_path))
-    assert [line for line in RELEASED if line not in current] == []
+    assert [
+        line for line in RELEASED if line not in current and not _asks_less(line, current)
+    ] == []
+
+
+def _asks_less(line, current):
+    """A parameter that was required may have gained a default."""
+    owner, requires, names = line.partition(" requires ")
+    if requires:
+        now = [each.partition(requires)[2] for each in current if each.startswith(owner + requires)]
+        return any(set(re.findall(r"\w+", each)) <= set(re.findall(r"\w+", names)) for each in now)
+    required, at, place = line.rpartition(" at ")
+    with_default = re.compile(f"{re.escape(required)} = .*{at}{place}")
+    return bool(at) and any(map(with_default.fullmatch, current))
 
 
 def test_no_name_is_exported_by_accident():

@@ -159,6 +159,39 @@ def streams_of_unequal_length_end_together(comm):
         assert_weights(run.output, user_job.plain_run(batches=batches)[0])
 
 
+SAMPLE_STREAMS = {
+    "found by itself": [],
+    "a generator": ["data.one_shot=true", "loader.stream=samples"],
+    "in short epochs": ["loader.batches_per_epoch=1", "epochs=8"],
+}
+
+
+@suite.case(**three_ranks, each=SAMPLE_STREAMS)
+def a_stream_of_samples_is_exact_across_a_resize(comm, kind):
+    options = [f"data={{name: '{JOB}:sample_streams'}}", *SAMPLE_STREAMS[kind]]
+    pair = comm.split(comm.rank // 2)
+    with folder(comm) as run:
+        if pair.size > 1:
+            Folder(pair, run.path).stop_at_call(2, *options)
+        comm.barrier()
+        run.train(*options, "shard=true")
+        assert_weights(run.output, user_job.plain_run(batches=user_job.batches_in_order())[0])
+
+
+@suite.case(**two_ranks, gpu=False)
+def streams_that_cannot_be_trained_on_are_named(comm):
+    own_loss = [f"data={{name: '{JOB}:sample_streams'}}", f"loss={JOB}:not_a_sum"]
+    per_rank = f"data={{name: '{JOB}:uneven_streams'}}"
+    for overrides, text in [
+        ([f"data={{name: '{JOB}:Spent'}}"], "no batch in epoch 2"),
+        ([per_rank, "loader.stream=samples"], "cannot take `rank`"),
+        ([per_rank, "loader.batches_per_epoch=2"], "must end its epochs itself"),
+        ([*own_loss, "loader.stream=batches"], "set `loader.stream: samples`"),
+    ]:
+        with folder(comm) as run, pytest.raises(InputError, match=text):
+            run.train(*overrides)
+
+
 @suite.case(**two_ranks, gpu=False)
 def the_run_can_be_seen(comm):
     from tensorboardX.proto.event_pb2 import Event
@@ -288,6 +321,8 @@ PLANTED = {
         "'norm' (BatchNorm2d) is an unsynchronised batch",
     ),
     "own layer": (["model.norm=centre"], "'norm' (Centre) is unsynchronised"),
+    "buffer": (["model.norm=running"], "the buffer 'norm.centre' is updated"),
+    "data": ([f"data={{name: '{JOB}:Counted'}}"], "input data differs, from sample 5"),
     "loss": ([f"loss={JOB}:not_a_sum"], "cause: the loss"),
     "wire": (["wire_dtype=bf16"], "cause: wire_dtype"),
 }

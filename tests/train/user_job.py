@@ -9,7 +9,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 from dpar.faults import stop_signals
 
@@ -89,6 +96,37 @@ def shuffled_streams(rank, size):
     return tuple((batch for _ in [0] for batch in DataLoader(p, 3, shuffle=True)) for p in parts)
 
 
+class SampleStream(IterableDataset):
+    """The samples in the order of `batches_in_order`."""
+
+    def __iter__(self):
+        x, y = tensors(SAMPLES, 0)
+        return zip(x, y.tolist(), strict=True)
+
+
+def sample_streams(one_shot=False):
+    train = iter(SampleStream()) if one_shot else SampleStream()
+    return train, TensorDataset(*tensors(2, 1))
+
+
+class Spent(IterableDataset):
+    def __init__(self):
+        self.samples = iter(SampleStream())
+
+    def __iter__(self):
+        return self.samples
+
+
+class Counted(Samples):
+    """A sample depends on how many this process has read."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.x[index] * self.reads, self.y[index]
+
+
 def flat_norm():
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(3), nn.BatchNorm1d(3))
 
@@ -104,11 +142,23 @@ class Centre(nn.Module):
         return x - x.mean(0)
 
 
+class RunningCentre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3, 3, 3))
+
+    def forward(self, x):
+        output = x - self.centre
+        self.centre.lerp_(x.detach().mean(0), 0.5)
+        return output
+
+
 class Net(nn.Module):
     def __init__(self, norm="batch", dropout=0.0, drift=False):
         super().__init__()
         self.conv = nn.Conv2d(1, 3, 2)
-        self.norm = {"batch": nn.BatchNorm2d(3), "none": nn.Identity(), "centre": Centre()}[norm]
+        others = {"none": nn.Identity, "centre": Centre, "running": RunningCentre}
+        self.norm = nn.BatchNorm2d(3) if norm == "batch" else others[norm]()
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(27, 3)
         self.drift, self.calls = drift, 0

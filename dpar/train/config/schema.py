@@ -95,6 +95,10 @@ class Loader(Section):
     """Loading processes for each rank; 0 loads in the rank itself."""
     drop_last: bool = False
     """Leave out an epoch's last training batch if it is short."""
+    batches_per_epoch: PositiveCount | None = None
+    """End an epoch after this many training batches; the next goes on from there."""
+    stream: Literal["auto", "samples", "batches"] = "auto"
+    """Whether data without indices yields single samples, or each rank's ready batches."""
 
 
 class Gpus(Section):
