@@ -20,6 +20,7 @@ _SECTIONS = (
     "steps",
     "trainer",
     "loader",
+    "drift",
     "footprint",
     "scale",
     "network",

@@ -20,6 +20,7 @@ _SECTIONS = {
     "network": "benchmarks.steps:across_hosts",
     "trainer": "benchmarks.trainer:measure",
     "loader": "benchmarks.loader:measure",
+    "drift": "benchmarks.drift:measure",
     "scale": "benchmarks.scale:measure",
     "footprint": "benchmarks.footprint:measure",
 }
