@@ -96,10 +96,10 @@ class Photos:
         return (self.transform(image=image)["image"].flatten(),)
 
 
-@suite.case(**FEW, each=[None, 5])
+@suite.case(**FEW, each=["none", 5])
 def albumentations_draws_alike_at_any_number_of_ranks_with_seed(comm, seed):
     def images(comm, **options):
-        loader = dpar.create_loader(Photos(seed), comm, 5, **options)
+        loader = dpar.create_loader(Photos(None if seed == "none" else seed), comm, 5, **options)
         return [
             image for _ in range(2) for batch in global_batches(comm, loader) for image in batch
         ]
@@ -137,6 +137,6 @@ def a_sharded_schedule_free_optimizer_is_exact(comm):
             optimizer.train()
             job.train(model, optimizer)
             optimizer.eval()
-        return model
+        return model.state_dict()  # The optimizer overwrites the gradients of its share.
 
     assert_exact(comm, program, shard="tensors")
