@@ -1,7 +1,6 @@
 """The communicator: the collectives that users call."""
 
 import sys
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -18,6 +17,7 @@ from dpar.comm.group import NO_SCOPE, Group
 from dpar.errors import JobError
 from dpar.exchange.bucket import Bucket, wire_dtype_for
 from dpar.exchange.exchange import Exchange
+from dpar.util.text import warn
 from dpar.util.uncompiled import uncompiled
 
 if TYPE_CHECKING:
@@ -317,11 +317,10 @@ def _warn_of_lost_gradient(collective: str, array: Any, *, in_place: bool = Fals
     if not (is_tensor(array) and array.requires_grad) or (in_place and array.is_leaf):
         return
     if sys.modules["torch"].is_grad_enabled():
-        warnings.warn(
+        warn(
             f"comm.{collective} is not differentiable, but its tensor requires a gradient. In a "
             "loss, use dpar.global_cat or dpar.global_mean. If you only want the values, pass "
-            "tensor.detach().",
-            stacklevel=4,
+            "tensor.detach()."
         )
 
 

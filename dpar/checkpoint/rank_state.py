@@ -1,13 +1,12 @@
 """Saves and restores the buffers that each rank has updated in its own way."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
 
 from dpar.communicator import Communicator, group_of
 from dpar.nn.fingerprints import differing
-from dpar.util.text import listing
+from dpar.util.text import listing, warn
 
 # For each rank: by the model's name and the key in its state, the tensors that differ.
 RankStates = list[dict[tuple[str, str], Tensor]]
@@ -36,13 +35,11 @@ def restore(comm: Communicator, saved: RankStates, states: dict[str, Any], names
     if len(saved) == comm.size:
         for (name, key), tensor in saved[comm.rank].items():
             states[name][key] = tensor
-    elif saved and comm.rank == 0:
-        if keys := [f"{name}.{key}" for name, key in saved[0] if name in names]:
-            warnings.warn(
-                f"each of the checkpoint's {len(saved)} ranks had its own {listing(keys)}. This "
-                f"job has {comm.size}, so all go on with rank 0's.",
-                stacklevel=3,
-            )
+    elif saved and comm.rank == 0 and (keys := [".".join(k) for k in saved[0] if k[0] in names]):
+        warn(
+            f"each of the checkpoint's {len(saved)} ranks had its own {listing(keys)}. This job "
+            f"has {comm.size}, so all go on with rank 0's."
+        )
 
 
 def _untrained(model: nn.Module) -> list[str]:

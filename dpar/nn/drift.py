@@ -4,7 +4,6 @@ A comparison reads every tensor, so most steps have none. A fault in the program
 steps, so those are checked more often: 1, 2, 4, 8 and so on.
 """
 
-import warnings
 import weakref
 
 import torch
@@ -14,7 +13,7 @@ from dpar.comm.group import Group
 from dpar.nn.fingerprints import differing
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.tracked import TrackedOptimizer
-from dpar.util.text import listing
+from dpar.util.text import listing, warn
 from dpar.util.torch_private import BatchNorm
 
 _ADD_A_TERM = (
@@ -138,11 +137,10 @@ class DriftCheck:
         self._averages_again = True
         reducer.average_again(record)
         if self._group.rank == 0:
-            warnings.warn(
+            warn(
                 f"the gradient of {name} was changed in place after backward, differently on each "
                 "rank, so every step will average the gradients a second time. Clip them only "
-                f"after optimizer.prepare_gradients(). {_ADD_A_TERM}",
-                stacklevel=2,
+                f"after optimizer.prepare_gradients(). {_ADD_A_TERM}"
             )
 
     def _look_outside_the_shard(self) -> None:
@@ -153,11 +151,10 @@ class DriftCheck:
             if (parts := each.foreign_parts(self._group.rank))
         }
         if name := next(filter(written.__getitem__, written), None):
-            warnings.warn(
+            warn(
                 f"something was added in place to the gradient of {name}. With shard_gradients, "
                 "that is right only if every rank adds the same. To add a term of this rank's "
-                "own, put it in the loss.",
-                stacklevel=2,
+                "own, put it in the loss."
             )
 
     def _is_due(self, count: int) -> bool:
@@ -170,15 +167,13 @@ def _warn_of_buffers(names: list[str], model: nn.Module | None) -> None:
     modules = dict(model.named_modules()) if model else {}
     norms = [name for name in names if isinstance(modules.get(name.rpartition(".")[0]), BatchNorm)]
     if norms:
-        warnings.warn(
+        warn(
             f"batch norm is not synchronised: the ranks differ in {listing(norms)}. For one "
-            "process's result, call dpar.convert_batchnorm(model, comm).",
-            stacklevel=2,
+            "process's result, call dpar.convert_batchnorm(model, comm)."
         )
     if others := [name for name in names if name not in norms]:
-        warnings.warn(
+        warn(
             f"the ranks differ in {listing(others)}, so the result depends on the number of ranks. "
             "A buffer that forward updates must take its statistics from the whole batch, with "
-            "dpar.global_mean or dpar.global_cat.",
-            stacklevel=2,
+            "dpar.global_mean or dpar.global_cat."
         )

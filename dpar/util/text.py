@@ -1,6 +1,8 @@
 """The form of dpar's messages."""
 
+import inspect
 import sys
+import warnings
 from collections.abc import Sequence
 
 _NAMES_SHOWN = 8
@@ -10,6 +12,14 @@ def say(text: str) -> None:
     """Print a warning or an error, in one write so that ranks do not interleave."""
     sys.stderr.write(f"dpar: {text.rstrip()}\n")
     sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    """A UserWarning at the user's line, under however many of dpar's and torch's wrappers."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("dpar", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def listing(names: Sequence[str]) -> str:
