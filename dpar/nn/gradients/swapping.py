@@ -25,6 +25,10 @@ def allow_swapping() -> None:
         holders = [(tensor, each) for tensor in (t1, t2) for each in _holders_of(tensor)]
         if holders:
             wait_for_all()
+        elif _may_be_a_tracked_gradient(t1) and type(t2) is Tensor and not t2.requires_grad:
+            # As torch converts a gradient when it does not swap, which keeps references valid.
+            t1.data, t2.data = t2.data, t1.data
+            return
         for _, each in holders:
             del each.parameter
         try:
@@ -35,6 +39,10 @@ def allow_swapping() -> None:
                 attach_gradient_hooks_again(tensor)
 
     setattr(torch.utils, "swap_tensors", swap_tensors)  # noqa: B010
+
+
+def _may_be_a_tracked_gradient(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.requires_grad and bool(weakref.getweakrefs(tensor))
 
 
 def _holders_of(tensor: Tensor) -> list[Tracked]:
