@@ -165,6 +165,8 @@ def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
         return True
     if isinstance(optimizer, LBFGS):
         reason = "its update couples all the parameters"
+    elif extra := _state_kept_elsewhere(optimizer):
+        reason = f"its state_dict() holds {extra!r}, which dpar could not gather from the shards"
     elif shard == "tensors":
         return True
     else:
@@ -172,6 +174,15 @@ def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
     if warn:
         warnings.warn(f"{type(optimizer).__name__} is not sharded: {reason}.", stacklevel=3)
     return False
+
+
+def _state_kept_elsewhere(optimizer: Optimizer) -> str | None:
+    """A key beside torch's own two that may hold state for each parameter, as slow weights are."""
+    if type(optimizer).state_dict is Optimizer.state_dict:
+        return None
+    saved = optimizer.state_dict()
+    extra = (key for key in saved if key not in ("state", "param_groups"))
+    return next((key for key in extra if isinstance(saved[key], dict | list | tuple)), None)
 
 
 def _own_methods(kind: type[Optimizer]) -> list[str]:
