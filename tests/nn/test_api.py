@@ -6,7 +6,9 @@ from tests.nn.cases import (
     buckets,
     closing,
     conversion,
+    coupled_losses,
     double_buffering,
+    drift,
     loading,
     loops,
     models,
@@ -18,6 +20,7 @@ from tests.nn.cases import (
     sharding,
     specification,
     streams,
+    unusual_optimizers,
     wire_dtype,
 )
 from tests.support.oracle import suite_of
@@ -26,7 +29,7 @@ suite = suite_of(
     __file__,
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
     *(sharding, sharded_gradients, wire_dtype, overlap, buckets, double_buffering, streams),
-    *(specification, closing),
+    *(coupled_losses, drift, unusual_optimizers, specification, closing),
 )
 
 test_case, test_case_on_gpu = suite.tests()

@@ -8,6 +8,8 @@ def program(job):
 assert_exact(comm, program)
 """
 
+import re
+import warnings
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -79,6 +81,9 @@ class Plain:
     def mean(self, total, count):
         return total / count
 
+    def cat(self, rows):
+        return rows
+
     def counts(self, samples, step):
         """In turn: one sample on each rank but the first, an empty first rank, and even shares."""
         if step % 3 == 0 or self.size == 1:
@@ -122,6 +127,9 @@ class Parallel(Plain):
 
     def mean(self, total, count):
         return dpar.global_mean(total, count, self.comm)
+
+    def cat(self, rows):
+        return dpar.global_cat(rows, self.comm)
 
 
 def mlp(*middle, bias=True):
@@ -206,6 +214,15 @@ def collectives_of(comm):
 
     with mock.patch.object(comm._group, "begin", record):
         yield labels
+
+
+@contextmanager
+def warnings_of(*patterns):
+    """Fails unless this rank's UserWarnings match `patterns`, one each and in order."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield caught
+    texts = [str(each.message) for each in caught if each.category is UserWarning]
+    assert len(texts) == len(patterns) and all(map(re.search, patterns, texts)), texts
 
 
 def a_bucket_for_each_tensor(streamed_from=0):

@@ -1,0 +1,203 @@
+"""Loops that would part the replicas give one process's result, or a message with the cause."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dpar import MismatchError
+from tests.nn.cases import batches, loops, sharded_gradients
+from tests.support import oracle
+from tests.support.oracle import FEW, ONCE, Parallel, Topic, mlp, normed_mlp, sgd, warnings_of
+
+topic = Topic()
+
+
+def on_rank_0(comm, *patterns):
+    return warnings_of(*patterns if comm.rank == 0 else ())
+
+
+def adding_a_term(job, at=range(4), clip=False):
+    """Adds the gradient of a second loss, which each rank has only its own part of, in place."""
+    model = job.place(mlp())
+    optimizer, weight = job.wrap(sgd(model), model), model[2].weight
+    for step, (x, y) in enumerate(job.batches(4)):
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        if step in at:
+            weight.grad += torch.autograd.grad(job.mean(model(x).sin().sum(), len(x)), weight)[0]
+        if clip:
+            getattr(optimizer, "prepare_gradients", lambda: None)()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+    return model
+
+
+@topic.case(**FEW, each=["whole", "sharded"])
+def a_term_added_in_place_from_the_first_step_is_averaged(comm, kind):
+    is_sharded = kind == "sharded"
+    with on_rank_0(comm, r"2\.weight was changed in place.*a second time"):
+        oracle.assert_exact(comm, lambda job: adding_a_term(job, clip=is_sharded), shard=is_sharded)
+
+
+@topic.case(**ONCE)
+def a_term_added_in_place_at_a_later_step_is_named(comm):
+    gradient = r"(?s)the gradient of 2\.weight, which was changed in place.*p\.grad = p\.grad \+"
+    with pytest.raises(MismatchError, match=gradient):
+        adding_a_term(Parallel(comm), at=[1])
+    # The third step has no check, so the fourth finds what it did.
+    with pytest.raises(MismatchError, match=r"(?s)drifted apart:\n.*2\.weight.*\.grad in place"):
+        adding_a_term(Parallel(comm), at=[2])
+    # Sharded replicas stay the same whatever they apply, so no later check would find it.
+    with pytest.raises(MismatchError, match=gradient):
+        adding_a_term(Parallel(comm, shard=True), at=[2])
+
+
+@topic.case(ranks=[2], only=["mpi"], each=["first", "later"])
+def a_term_added_to_a_sharded_gradient_is_named(comm, step):
+    job = Parallel(comm, **sharded_gradients.OPTIONS)
+    with sharded_gradients.as_a_large_model(), warnings_of(r"in place to the gradient of 2\.w"):
+        adding_a_term(job, at=[0 if step == "first" else 3])
+
+
+@topic.case(**ONCE, each=["as well", "never"])
+def updates_from_gradient_hooks_are_named(comm, stepping):
+    job = Parallel(comm)
+    model = job.place(mlp())
+    optimizer, unwrapped = job.wrap(sgd(model), model), sgd(model[2])
+
+    def update(_):
+        unwrapped.step()
+        unwrapped.zero_grad()
+
+    model[2].weight.register_post_accumulate_grad_hook(update)
+    with pytest.raises(MismatchError, match=r"(?s)2\.weight has checksum.*a gradient hook"):
+        for x, y in job.batches(2):
+            job.loss(model(x), y).backward()
+            if stepping == "as well":
+                optimizer.step()
+
+
+class Codebook(nn.Module):
+    """Replaces each row by the nearest code, and moves the codes to the mean of their rows."""
+
+    def __init__(self, mean, codes=3, width=6):
+        super().__init__()
+        self.mean = mean
+        self.register_buffer("usage", torch.ones(codes, 1))
+        self.register_buffer("sums", torch.randn(codes, width))
+
+    def forward(self, z):
+        with torch.no_grad():
+            codes = self.sums / self.usage
+            nearest = (z[:, None] - codes).square().sum(2).argmin(1)
+            if self.training:
+                members = F.one_hot(nearest, len(codes)).to(z.dtype).T
+                self.usage.lerp_(self.mean(members.sum(1, keepdim=True), len(z)), 0.1)
+                self.sums.lerp_(self.mean(members @ z, len(z)), 0.1)
+        return z + (codes[nearest] - z).detach()
+
+
+def local_mean(total, count):
+    return total / max(count, 1)
+
+
+@topic.case(**FEW)
+def a_codebook_that_learns_from_the_whole_batch_is_exact(comm):
+    def program(job):
+        model = job.place(mlp(Codebook(job.mean)))
+        job.train(model, job.wrap(sgd(model), model), 4)
+        return model
+
+    with warnings_of():
+        oracle.assert_exact(comm, program)
+
+
+@topic.case(**ONCE)
+def buffers_that_learn_from_the_local_batch_are_named_once(comm):
+    job = Parallel(comm)
+    model = mlp(Codebook(local_mean), nn.BatchNorm1d(6)).to(comm.device, torch.float64)
+    optimizer = job.wrap(sgd(model), model)
+    with on_rank_0(comm, r"2\.running_mean.*convert_batchnorm", r"1\.sums.*dpar\.global_mean"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(job.mine(torch.randn(9, 4, dtype=torch.float64), 2)).sum().backward()
+            optimizer.step()
+
+
+@topic.case(**FEW)
+def one_flipped_bit_is_found_wherever_it_is(comm):
+    sizes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
+    tensors = {name: torch.randn(70, 301).to(dtype).T for name, dtype in sizes.items()}
+    model = nn.ParameterDict(tensors).to(comm.device)
+    optimizer = Parallel(comm).wrap(sgd(model), model)
+    optimizer.check_drift()
+    # The lowest bit of the first element, a sign in the middle, and a bit of the last element.
+    for name, byte, bit in [("fp32", 0, 1), ("bf16", 20_001, 128), ("fp64", -8, 1)]:
+        raw = model[name].detach().T.view(-1).view(torch.uint8)
+        raw[byte] ^= bit * (comm.rank == 1)
+        with pytest.raises(MismatchError, match=rf"\n  rank 1 on [^,]*: {name} has checksum"):
+            optimizer.check_drift()
+        raw[byte] ^= bit * (comm.rank == 1)
+
+
+ORDINARY = [
+    loops.stock_clipping.program,
+    lambda job: loops.grad_scaler_with_an_overflow_on_one_rank.program(job, "unfused"),
+    lambda job: batches.accumulation_with_a_short_last_window.program(job, "every pass"),
+    lambda job: batches.accumulation_with_a_short_last_window.program(job, "no_sync to the end"),
+]
+
+
+@topic.case(**ONCE, gpu=False, each=["whole", "sharded"])
+def ordinary_loops_raise_no_alarm(comm, kind):
+    with warnings_of():
+        for program in ORDINARY:
+            oracle.assert_exact(comm, program, shard=kind == "sharded", drift_every_steps=1)
+
+
+@topic.case(ranks=[2], only=["mpi"])
+def scaling_sharded_gradients_raises_no_alarm(comm):
+    job = Parallel(comm, **sharded_gradients.OPTIONS, drift_every_steps=1)
+    with sharded_gradients.as_a_large_model(), warnings_of():
+        model = job.place(normed_mlp())
+        optimizer = job.wrap(sgd(model), model)
+        for step, (x, y) in enumerate(job.batches(4)):
+            with optimizer.no_sync() if step == 2 else nullcontext():
+                job.loss(model(x), y).backward()
+            if step % 2:
+                nn.utils.clip_grad_value_(model.parameters(), 0.05)
+                model[0].weight.grad /= 2
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+
+
+@topic.case(**ONCE, gpu=False)
+def checks_thin_out_and_0_turns_them_off(comm):
+    def checked_steps(steps, **options):
+        job, checked = Parallel(comm, **options), []
+        model = job.place(mlp())
+        optimizer = job.wrap(sgd(model), model)
+        for step in range(1, steps + 1):
+            with oracle.collectives_of(comm) as labels:
+                job.train(model, optimizer, 1)
+            found = {f"comparing the {each}" in labels for each in ("weights", "gradients")}
+            assert len(found) == 1
+            checked += [step] * found.pop()
+        return checked
+
+    assert checked_steps(20, drift_every_steps=6) == [1, 2, 4, 6, 12, 18]
+    assert checked_steps(9, shard=True) == [1, 2, 4, 8]
+    assert checked_steps(4, drift_every_steps=0, shard=True) == []
+
+    job = Parallel(comm, drift_every_steps=0)
+    model = adding_a_term(job)
+    with pytest.raises(AssertionError, match="the ranks differ"):
+        oracle.assert_identical_on_all_ranks(comm, model)
+    for value in (-1, 0.5, None):
+        with pytest.raises(ValueError, match="drift_every_steps must be 0 or more"):
+            Parallel(comm, drift_every_steps=value).wrap(sgd(model))
+    with pytest.raises(MismatchError, match=r"drift_every_steps=0\n.*drift_every_steps=1"):
+        Parallel(comm, drift_every_steps=comm.rank).wrap(sgd(model))
