@@ -40,6 +40,7 @@ if rank == 0:
 import torch
 torch.set_default_dtype(torch.float64)
 keep("gan", script("gan"), "generator", "critic")
+keep("contrastive", script("contrastive"), "model")
 """
 ON_TWO_RANKS = """
 import signal
@@ -105,7 +106,7 @@ def figures(pattern, text):
     return [float(figure) for figure in re.search(pattern, text).groups()]
 
 
-@pytest.mark.parametrize("name", ["digits", "numpy_mlp", "gan", "resumable"])
+@pytest.mark.parametrize("name", ["digits", "numpy_mlp", "gan", "contrastive", "resumable"])
 def test_two_ranks_end_with_the_weights_of_one_process(folder, results, name):
     one, two = (np.load(folder / f"{prefix}-{name}.npz") for prefix in ("one", "two"))
     assert len(one) == len(two) >= 4
@@ -136,6 +137,13 @@ def test_the_numpy_model_learns(results):
 def test_the_gan_finds_the_real_points(results):
     centre = figures(r"centre on \[\s*(\S+)\s+(\S+?)\s*\]", results[1])
     assert centre == pytest.approx([2, -1], abs=0.5)  # The spread of the real points.
+
+
+def test_the_contrastive_model_pairs_new_samples_and_learns_its_temperature(results):
+    one, two = (figures(r"(\d+) of 200 .* temperature (\S+)", text) for text in results)
+    assert one == two
+    assert one[0] > 100  # Chance would find 1.
+    assert one[1] < 0.2  # From 0.37.
 
 
 def test_a_signal_to_one_rank_stops_the_job_and_one_process_resumes_it(results):
