@@ -57,7 +57,7 @@ class DriftCheck:
         if self._passes > 1 and self._is_due(self._passes):
             self.check_weights()
 
-    def before_step(self) -> None:
+    def before_update(self) -> None:
         if self._reducer is not None:
             self._reducer.after_backward.pop(self._record, None)
         if self._record.is_being_checked:

@@ -93,10 +93,11 @@ class Wrapper:
                 f"GradScaler cannot work with {option}, which shows it only this rank's "
                 f"gradients. Use bf16, which needs no scaling, or turn {option} off."
             )
-        self._drift.before_step()
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
-            self.prepare_gradients()
+            self.prepare_gradients()  # First, as a rank that ran no backward is an exchange behind.
+        self._drift.before_update()
+        if closure is None:
             result = self._update(step, *args, **kwargs)
         elif self._sharding is None and not self._is_stale:
             if "closure" in kwargs:

@@ -50,7 +50,7 @@ class Reducer:
         self._misplaced: set[Tracked] = set()  # Their place in the order has changed.
         self._pauses = 0
         self._replay: Replay | None = None
-        # What to call after each backward pass's exchange.
+        # What to call after the exchange of each backward pass that every rank has run.
         self.after_backward: dict[TrackedOptimizer, Callable[[], None]] = {}
         group.on_close(self._close)
         if self._overlap.is_worthwhile:
@@ -168,14 +168,17 @@ class Reducer:
     def _on_backward_end(self) -> None:
         if self._backward_ids:  # Nested passes each ask for an exchange, and one serves them all.
             self._backward_ids.clear()
-            self._reduce(None)
-            for callback in self.after_backward.values():
-                callback()
+            if self._reduce(None):
+                for callback in self.after_backward.values():
+                    callback()
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _reduce(self, stepping: Sequence[Tracked] | None) -> None:
-        """`stepping` are the parameters of the optimizer that asks, or None at a pass's end."""
+    def _reduce(self, stepping: Sequence[Tracked] | None) -> bool:
+        """`stepping` are the parameters of the optimizer that asks, or None at a pass's end.
+
+        Returns whether every rank is at a pass's end.
+        """
         with Communicating(self._group, "gradient exchange"):
             layout, is_late = self._layout, stepping is not None
             replay, repeated = self._replay, None
@@ -219,6 +222,7 @@ class Reducer:
                 self._replay = Replay(layout.tracked, flags) if is_regular else None
             self._overlap.plan_next(flags, ranks_were_alike=ranks_were_alike)
             self._without_exchange.clear()
+            return not is_any_rank_late
 
     def _rebuild(self, flags: bytes) -> bytes:
         layout = self._layout
@@ -292,7 +296,7 @@ class Reducer:
         for each in self._layout.tracked:
             if each.optimizer is not None and each.optimizer.is_being_checked:
                 for part in each.foreign_parts(self._group.rank):
-                    part.zero_()
+                    part.data.zero_()  # Or the ledger would take it for a write of the user's.
 
     def _average_sparse(self, flags: bytes) -> None:
         for each, flag in zip(self._layout.tracked, flags, strict=True):

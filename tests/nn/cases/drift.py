@@ -10,7 +10,7 @@ from torch import nn
 from dpar import MismatchError
 from tests.nn.cases import batches, loops, sharded_gradients
 from tests.support import oracle
-from tests.support.oracle import FEW, ONCE, Parallel, Topic, mlp, normed_mlp, sgd, warnings_of
+from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, sgd, warnings_of
 
 topic = Topic()
 
@@ -143,6 +143,21 @@ def one_flipped_bit_is_found_wherever_it_is(comm):
         raw[byte] ^= bit * (comm.rank == 1)
 
 
+@topic.case(**FEW)
+@exact
+def the_checks_wait_for_a_rank_that_skips_backward(job):
+    """An optimizer that has yet to step is checked after backward, and the other in `step()`."""
+    model = job.place(mlp())
+    optimizer, idle = job.wrap(sgd(model[0])), job.wrap(sgd(model[2]))
+    for x, y in job.batches():
+        model.zero_grad()
+        if len(x):
+            (F.cross_entropy(model(x), y, reduction="sum") * job.size / 8).backward()
+        optimizer.step()
+    idle.step()
+    return model
+
+
 ORDINARY = [
     loops.stock_clipping.program,
     lambda job: loops.grad_scaler_with_an_overflow_on_one_rank.program(job, "unfused"),
@@ -162,7 +177,7 @@ def ordinary_loops_raise_no_alarm(comm, kind):
 def scaling_sharded_gradients_raises_no_alarm(comm):
     job = Parallel(comm, **sharded_gradients.OPTIONS, drift_every_steps=1)
     with sharded_gradients.as_a_large_model(), warnings_of():
-        model = job.place(normed_mlp())
+        model = job.place(oracle.normed_mlp())
         optimizer = job.wrap(sgd(model), model)
         for step, (x, y) in enumerate(job.batches(4)):
             with optimizer.no_sync() if step == 2 else nullcontext():
