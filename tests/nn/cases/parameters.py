@@ -185,7 +185,7 @@ def lazy_parameters_are_refused(comm):
 @topic.case(**ONCE)
 def a_parameter_with_no_elements_costs_no_extra_exchange(comm):
     parameters = nn.ParameterList(torch.ones(size, device=comm.device) for size in (3, 0))
-    optimizer = Parallel(comm).wrap(sgd(parameters))
+    optimizer = Parallel(comm, drift_every_steps=0).wrap(sgd(parameters))
     for _ in range(5):
         optimizer.zero_grad()
         sum(each.sum() for each in parameters).backward()
