@@ -64,6 +64,7 @@ def train(job, *losses):
             optimizer.zero_grad()
             values.append(loss(job, model, x, y))
             values[-1].backward()
+            nn.utils.clip_grad_value_(model.parameters(), 1)  # No rank may put off its exchange.
             optimizer.step()
     return model, values
 
