@@ -24,7 +24,8 @@ class _Shared:
 
 
 shared = _Shared()
-lock = threading.Condition(threading.RLock())
+_mutex = threading.RLock()
+lock = threading.Condition(_mutex)
 before_each_call = []
 after_each_host_wait = []
 _streams = {}
@@ -38,7 +39,7 @@ def locked(function):
 
     @wraps(function)
     def call(*arguments, **options):
-        with lock:
+        with _mutex:  # The same as `lock`, without its two Python calls.
             for catch_up in before_each_call:
                 catch_up()
             return function(*arguments, **options)

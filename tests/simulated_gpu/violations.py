@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 _OWN_FOLDER = str(Path(__file__).parent)
@@ -25,14 +26,20 @@ def take():
     return found
 
 
+@cache
+def _is_the_programs(file):
+    own = file.startswith(_OWN_FOLDER) and not file.endswith("_cases.py")
+    return not (own or "/torch/" in file)
+
+
 def callers(depth=4):
     """The innermost lines on this thread's stack that are neither torch's nor the simulator's."""
     frame, places = sys._getframe(1), []
-    while frame is not None and len(places) < depth:
-        file = frame.f_code.co_filename
-        own = file.startswith(_OWN_FOLDER) and not file.endswith("_cases.py")
-        if not (own or "/torch/" in file):
+    while frame is not None:
+        if _is_the_programs(file := frame.f_code.co_filename):
             places.append((file, frame.f_lineno))
+            if len(places) == depth:
+                break
         frame = frame.f_back
     return places
 

@@ -4,7 +4,6 @@ The outputs must exist before the operation has run. A rehearsal on zeros, remem
 combination of shapes, tells what they look like.
 """
 
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -27,11 +26,21 @@ for _key in (*_AUTOGRAD, "AutocastCPU", "AutocastCUDA", "Python"):
     _EXCLUDED = _EXCLUDED.add(getattr(DispatchKey, _key))
 
 
-@contextmanager
-def plain_torch():
-    """Queued work may run on any thread, and must not meet its autograd, autocast or modes."""
-    with torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED), torch._C.DisableTorchFunction():
-        yield
+class plain_torch:
+    """Queued work may run on any thread, and must not meet its autograd, autocast or modes.
+
+    Every operation enters this twice, and a generator would be slower.
+    """
+
+    def __enter__(self):
+        self._keys = torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+        self._functions = torch._C.DisableTorchFunction()
+        self._keys.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *exception):
+        self._functions.__exit__(*exception)
+        self._keys.__exit__(*exception)
 
 
 def find(name):
