@@ -9,8 +9,10 @@ train: $(VENV)/.train
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m dpar.train configs/digits.yaml
 
 # Ranks that work in lockstep crawl when another test competes for the cores, so they run alone.
+# The simulator finds races without running ranks at once, so its launches can split the cores.
 test: dev
-	$(BIN)/python -m pytest -m lockstep
+	$(BIN)/python -m pytest -m 'lockstep and not simulated'
+	$(BIN)/python -m pytest -m simulated --numprocesses 2 --dist loadfile --split-cores
 	$(BIN)/python -m pytest -m 'not lockstep and not integration' --numprocesses 2 --dist loadfile
 
 test-integration: $(VENV)/.integration

@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import os
 import re
 
 import pytest
@@ -24,6 +25,24 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where gpu tests would skip")
+    parser.addoption("--split-cores", action="store_true", help="give each worker its own cores")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: a lockstep launch on the simulated GPU")
+    if config.getoption("--split-cores") and hasattr(config, "workerinput"):
+        _take_own_cores(config.workerinput)
+
+
+def _take_own_cores(worker):
+    """The worker's launches inherit them, so a rank that waits yields only to its own peers."""
+    cores = sorted(os.sched_getaffinity(0))
+    first = int(worker["workerid"].removeprefix("gw")) % worker["workercount"]
+    mine = cores[first :: worker["workercount"]] or cores
+    os.sched_setaffinity(0, mine)
+    torch.set_num_threads(len(mine))
+    # A thread that wakes then does not preempt the one that holds the GIL.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _why_no_gpu():

@@ -12,6 +12,7 @@ For a GPU, real or simulated, start 3 ranks and say gpu.
 """
 
 import functools
+import gc
 import json
 import runpy
 import sys
@@ -82,7 +83,8 @@ class Suite:
         """One test for CPUs and the simulated GPU, and one that runs the same on real GPUs."""
         on_cpu = [name for name, case in self.cases.items() if not case.needs_a_gpu]
         on_gpu = [name for name, case in self.cases.items() if case.gpu and min(case.ranks) <= 3]
-        everywhere = [("cpu", name) for name in on_cpu] + [("simulated", name) for name in on_gpu]
+        everywhere = [("cpu", name) for name in on_cpu]
+        everywhere += [pytest.param("simulated", n, marks=pytest.mark.simulated) for n in on_gpu]
 
         @pytest.mark.lockstep
         @pytest.mark.parametrize(("place", "name"), everywhere)
@@ -130,14 +132,16 @@ def _launch(path, place):
         "simulated": (3, "gpu", {"env": simulated_gpu.environment()}),
         "gpu": (3, "gpu", {"share_gpu": True}),
     }[place]
-    seconds = min(_TIMEOUT_S, recorder.seconds_left())
+    # A simulated launch may have only half of the cores.
+    limit = 2 * _TIMEOUT_S if place == "simulated" else _TIMEOUT_S
+    seconds = min(limit, recorder.seconds_left())
     outcomes, is_out_of_time = {}, False
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = ["-m", __name__, path, kind, log.name]
         try:
             result = launch.run(ranks, *arguments, timeout=seconds, **options)
         except pytest.fail.Exception as hang:
-            result, is_out_of_time = launch.Result(-1, "", str(hang)), seconds < _TIMEOUT_S
+            result, is_out_of_time = launch.Result(-1, "", str(hang)), seconds < limit
         for name, setup, failure in map(json.loads, log):
             outcomes.setdefault(name, {})[setup] = failure
     return _Launch(result, outcomes, is_out_of_time)
@@ -213,6 +217,7 @@ def main(path, kind, output, *wanted):
     cases = runpy.run_path(path, run_name="cases")["suite"].cases
     if wanted:
         cases = {name: case for name, case in cases.items() if name.startswith(wanted)}
+    gc.freeze()  # Or each full collection, and the exit, would walk through all of torch.
     world = dpar.create_communicator("mpi", device="cpu")
     for setup, comm in _cpu_setups() if kind == "cpu" else _gpu_setups():
         for name, case in cases.items():

@@ -14,7 +14,7 @@ from tests.support import launch
 from tests.train import user_job
 from tests.train.runs import assert_weights, rows, weights
 
-pytestmark = pytest.mark.lockstep
+pytestmark = [pytest.mark.lockstep, pytest.mark.simulated]
 
 BRANCHES = f"model={{name: '{user_job.__file__}:Branches'}}"
 # Overrides, and how far a weight may be from the CPU run's: a few roundings of the format.
