@@ -5,7 +5,6 @@ because the global generators are seeded before each batch, and the code's own g
 rank 0's.
 """
 
-import warnings
 import zlib
 from abc import abstractmethod
 from collections import deque
@@ -22,6 +21,7 @@ from dpar.data.generators import OwnGenerators
 from dpar.data.order import Batch, Cutting, Order, Place, batches_after
 from dpar.util.batches import map_batch
 from dpar.util.seeding import DataSeeder, random_state_kept
+from dpar.util.text import warn
 
 _VALUES_IN_A_CHECKSUM = 1024
 
@@ -72,11 +72,10 @@ class DrawnOrder(Order):
         del looked_at  # Or it would keep every batch alive.
         for found in deque(islice(batches, last.number), maxlen=1):
             if found.bookmark["checksum"] != last.bookmark["checksum"]:
-                warnings.warn(
+                warn(
                     f"the {self._kind} does not give batch {last.number} as it did when it was "
                     "saved, so the rest of this epoch may repeat or miss samples. Its data has "
-                    "changed, or it has state or random numbers that dpar cannot restore.",
-                    stacklevel=1,
+                    "changed, or it has state or random numbers that dpar cannot restore."
                 )
         yield from batches
 

@@ -1,7 +1,6 @@
 """Turns a rank's part of a global batch into tensors, here or in a worker process."""
 
 import pickle
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
@@ -23,6 +22,7 @@ from dpar.data.generators import OwnGenerators
 from dpar.errors import InputError
 from dpar.util.batches import map_batch
 from dpar.util.seeding import DataSeeder, random_state_kept
+from dpar.util.text import warn
 from dpar.util.torch_private import portable_error
 
 
@@ -145,10 +145,9 @@ class Fetcher(Dataset[Any]):
         elif self._collate is None and self._reads_one_by_one:
             self._reads_at_once = False  # They are collated already, and would be again.
         elif has_drawn:
-            warnings.warn(
+            warn(
                 "the data set's __getitems__ draws random numbers for a whole batch, so they "
-                "depend on the number of ranks. Return a list of samples, and dpar seeds each.",
-                stacklevel=1,
+                "depend on the number of ranks. Return a list of samples, and dpar seeds each."
             )
         return samples if self._reads_at_once else None
 

@@ -1,6 +1,5 @@
 """The iterator of one pass over a loader."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
 from dpar.nn.borrowing import Loan
 from dpar.nn.gradients.label import StepLabel
+from dpar.util.text import warn
 
 _EMPTY = (
     "This rank's batch was empty, because the global batch had fewer samples than there are "
@@ -86,7 +86,7 @@ class Pass(Iterator[Any]):
         if self._failed_at is not None:
             position, self._failed_at = self._tracker.move(self._state, self._failed_at), None
             if self._group.size > 1:
-                warnings.warn(_SKIPPED, stacklevel=3)
+                warn(_SKIPPED)
         return position
 
     def _read_step(self, position: Position) -> list[Any]:
@@ -130,5 +130,5 @@ class Pass(Iterator[Any]):
             f"the loader cannot go on with this epoch after the {type(error).__name__} from its "
             "sampler, its stream or its workers. Catch such an error where it arises."
         )
-        warnings.warn(message, stacklevel=3)
+        warn(message)
         raise JobError(message) from error

@@ -4,13 +4,13 @@ A pass that is left early ends its epoch, as with a DataLoader. The exception is
 that gave one batch, on which nothing was trained. It leaves the loader where it was.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dpar.data.order import Batch, Order, Place
 from dpar.errors import InputError
+from dpar.util.text import warn
 from dpar.util.torch_private import backward_passes
 
 _LOOKS_BEFORE_A_WARNING = 3
@@ -179,9 +179,8 @@ class Tracker:
 
     def _warn_of_repeated_looks(self) -> None:
         if self._looks_in_a_row == _LOOKS_BEFORE_A_WARNING and self._order.may_vary:
-            warnings.warn(
+            warn(
                 "next(iter(loader)) gives the same batch each time, because looking at a batch "
                 "does not move the loader on. For new batches, keep one iterator: "
-                "batches = iter(loader), then next(batches).",
-                stacklevel=5,
+                "batches = iter(loader), then next(batches)."
             )

@@ -1,7 +1,6 @@
 """The order of a stream of samples, all of which every rank reads."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -10,6 +9,7 @@ from typing import Any
 from dpar.communicator import Communicator
 from dpar.data.drawn import DrawnOrder, checksum_of
 from dpar.data.order import Batch, Cutting, Place, batches_after
+from dpar.util.text import warn
 
 _SAMPLES_IN_A_CHECKSUM = 8
 
@@ -61,11 +61,10 @@ class StreamOrder(DrawnOrder):
         first = next(batches, None)
         if _checksum_in(last.round, first) == last.bookmark["next"]:
             return batches if first is None else chain(iter([first]), batches)
-        warnings.warn(
+        warn(
             "the stream's load_state_dict() does not go on with the sample that came next, as "
             f"happens with a shuffle buffer. So its first {last.number} batches are read again, "
-            "and skipped.",
-            stacklevel=1,
+            "and skipped."
         )
         return None
 

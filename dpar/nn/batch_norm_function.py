@@ -14,6 +14,8 @@ from dpar.nn.batch_norm_cuda import CudaPasses
 from dpar.nn.batch_norm_passes import Passes, Tracking
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks, sum_over_ranks
+from dpar.nn.fingerprints import fingerprints
+from dpar.util.text import warn
 
 
 class Layers:
@@ -22,6 +24,8 @@ class Layers:
     def __init__(self, group: Group) -> None:
         self._made = 0
         self.exclusions = 0  # The `excluded_from_batchnorm` blocks that this rank is in.
+        # The layers that have run since `global_cat` first did. Until then it is None.
+        self.after_a_cat: set[str] | None = None
 
     def next_number(self) -> int:
         self._made += 1
@@ -67,6 +71,8 @@ def global_batch_norm(
             raise RuntimeError(f"batch norm {name} is on {tensor.device}, its input on {device}")
     if running_mean is None or running_var is None:
         running_mean = running_var = None
+    else:
+        _warn_of_a_gathered_batch(group, name, input)
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     label = f"batch norm {name} ({channels} channels, {dtype})"
     is_excluded = group.shared(Layers).exclusions or group.shared(Borrowing).is_borrowed
@@ -81,6 +87,21 @@ def global_batch_norm(
     tracking = Tracking(running_mean, running_var, batches, momentum)
     weight, bias = used_here(weight), used_here(bias)
     return _BatchNorm.apply(input, weight, bias, call, tracking)
+
+
+def _warn_of_a_gathered_batch(group: Group, name: str, input: Tensor) -> None:
+    """Each row would count once for each rank, which shows in the unbiased variance alone."""
+    seen = group.shared(Layers).after_a_cat
+    if seen is None or name in seen:
+        return
+    seen.add(name)
+    [mine] = fingerprints([input])
+    if not group.check(f"batch norm {name}, first input", mine).differ and group.size > 1:
+        warn(
+            f"batch norm {name} has the same input on every rank, as it does after global_cat, so "
+            "its running_var is not one process's. Put it before global_cat, or leave it out of "
+            "convert_batchnorm."
+        )
 
 
 class _BatchNorm(torch.autograd.Function):

@@ -4,9 +4,8 @@ dpar cannot see which batch a tensor came from, so it goes by the one that a loa
 loops in which that could be the wrong one get a warning.
 """
 
-import warnings
-
 from dpar.comm.group import Group
+from dpar.util.text import warn
 
 _FIX = "or use loader.steps(), which gives the number of real samples with each batch."
 
@@ -49,11 +48,10 @@ class Loan:
         if other is not None and other is not self and other.awaits_use:
             self._interrupted = other
             if (is_borrowed and other.has_samples) or (other.is_borrowed and has_samples):
-                warnings.warn(
+                warn(
                     'with on_empty="borrow", this rank holds a borrowed sample from one loader and '
                     "real ones from another, and dpar treats all as it does the later batch. "
-                    f"Finish with one batch before you take the other, {_FIX}",
-                    stacklevel=3,
+                    f"Finish with one batch before you take the other, {_FIX}"
                 )
         self.is_borrowed, self.has_samples = is_borrowed, has_samples
         self._has_lent |= is_borrowed
@@ -72,9 +70,8 @@ class Loan:
         self._uses_before = -1
         if self._has_lent and self._has_unused_batch:
             self._has_lent = False
-            warnings.warn(
+            warn(
                 'on_empty="borrow" gave this rank a borrowed sample, which may have been counted: '
                 "the loop took a batch without calling global_mean or global_cat before the next. "
-                f"Call one for each batch, check loader.is_borrowed yourself, {_FIX}",
-                stacklevel=4,
+                f"Call one for each batch, check loader.is_borrowed yourself, {_FIX}"
             )

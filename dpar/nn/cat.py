@@ -15,6 +15,7 @@ from dpar.comm.arrays import buffer_of, contiguous, numpy_dtype
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError, MismatchError
+from dpar.nn.batch_norm_function import Layers
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import Communicating, gather_rows
 from dpar.nn.fingerprints import fingerprints
@@ -56,6 +57,8 @@ def global_cat(tensor: Tensor, comm: Communicator) -> Tensor:
         forms_differ = group.begin("global_cat", zlib.crc32(_form(tensor).encode())).differ
         number, counts = group.waiter.sequence, group.gather_notes(len(tensor))
         any_needs_gradient = any(group.gather_notes(needs_gradient))
+    layers = group.shared(Layers)
+    layers.after_a_cat = layers.after_a_cat or set()
     if forms_differ:
         tensor = _like_the_others(group, tensor, counts)
     if any_needs_gradient and not needs_gradient:  # This rank must join backward all the same.

@@ -99,7 +99,7 @@ class Job:
             with random_state_kept():
                 return [
                     may_hold_samples(config, each)
-                    and holds_samples(config, each, warn=comm.rank == 0)
+                    and holds_samples(config, each, speaks=comm.rank == 0)
                     for each in parts
                 ]
 

@@ -1,6 +1,5 @@
 """Tells a stream of samples, which dpar cuts into batches, from a stream of ready batches."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -23,7 +22,7 @@ def may_hold_samples(config: Config, data: Any) -> bool:
     return isinstance(data, IterableDataset) and not makes_batches
 
 
-def holds_samples(config: Config, stream: Any, *, warn: bool) -> bool:
+def holds_samples(config: Config, stream: Any, *, speaks: bool) -> bool:
     """Reads the stream's first item, so the caller must build it again."""
     if config.loader.stream == "samples":
         if data_takes(config, "rank"):
@@ -39,11 +38,10 @@ def holds_samples(config: Config, stream: Any, *, warn: bool) -> bool:
         if target is not None and not getattr(target, "ndim", 0) and ":" not in config.loss.name:
             return True
         rows = next((len(each) for each in tensors_in(item) if each.ndim), None)
-        if warn and rows != config.batch_size:
-            warnings.warn(
+        if speaks and rows != config.batch_size:
+            warn(
                 "each item of the data stream is taken as a ready batch, and batch_size is not "
-                "used. If each is one sample, set `loader.stream: samples`; if not, `batches`.",
-                stacklevel=1,
+                "used. If each is one sample, set `loader.stream: samples`; if not, `batches`."
             )
     return False
 

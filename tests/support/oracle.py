@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpar
+from dpar.nn.batch_norm_function import Layers
 from dpar.nn.gradients.reducer import Reducer
 from tests.support.suite import Suite
 
@@ -41,6 +42,7 @@ class Topic(Suite):
 
         def isolated(comm, *values):
             comm._group._shared.pop(Reducer, None)
+            comm._group.shared(Layers).after_a_cat = None
             comm._group.keep_in_order(None)
             function(comm, *values)
 
