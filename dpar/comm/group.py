@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -92,6 +93,7 @@ class Group:
         self._cleanup = ExitStack()
         self._shared: dict[Any, Any] = {}
         self._early_buckets: EarlyBuckets | None = None
+        self._claims: dict[int, str] = {}  # By thread.
         if mpi is None:
             self.hosts, self.local_ranks = [socket.gethostname()], [0]
             self._names = [f"rank 0 on {self.hosts[0]}"]
@@ -168,6 +170,8 @@ class Group:
         The work is the same at any number of ranks: one maximum over a fixed header, in which the
         complement of a field gives its minimum. Details are gathered only after a mismatch.
         """
+        if self._claims and (claim := self._claims.pop(threading.get_ident(), None)):
+            collective = f"{collective}, after {claim}"
         waiter, (encoded, digest) = self.waiter, _encode(collective)
         waiter.collective = collective
         waiter.sequence += 1
@@ -193,6 +197,10 @@ class Group:
         if early and most_started > started:
             early.catch_up(most_started)
         return _notes(~not_low, high)
+
+    def claim(self, text: str) -> None:
+        """Have this thread's next collective also check that every rank has claimed the same."""
+        self._claims[threading.get_ident()] = text
 
     def gather_notes(self, note: int) -> list[int]:
         """Every rank's `note`, where their range is not enough. The caller has called `begin`."""

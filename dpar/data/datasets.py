@@ -1,5 +1,6 @@
 """What the loader can tell about a data set, and so which work it can skip."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -45,6 +46,19 @@ def reads_samples(dataset: Any) -> bool:
     if method is Subset.__getitem__:
         return reads_samples(dataset.dataset)
     return method is not Dataset.__getitem__
+
+
+def part_with(dataset: Any, key: Any) -> Any:
+    """The data set inside subsets and concatenations that holds the sample `key`."""
+    while True:
+        if type(dataset) is Subset:
+            dataset, key = dataset.dataset, dataset.indices[key]
+        elif type(dataset) is ConcatDataset:
+            key, ends = int(key) % len(dataset), dataset.cumulative_sizes
+            index = bisect_right(ends, key)
+            dataset, key = dataset.datasets[index], key - (ends[index - 1] if index else 0)
+        else:
+            return dataset
 
 
 def runs_no_code_of_the_users(dataset: Any) -> bool:

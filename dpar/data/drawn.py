@@ -1,33 +1,49 @@
 """Orders that the user's code draws: what samplers and streams have in common.
 
 Every rank runs that code itself, so iterating never waits for another rank. They all draw the same,
-because the global generators are seeded before each batch, and the code's own generators start from
-rank 0's.
+because the code sees global generators that are seeded for the round, and its own generators start
+from rank 0's.
 """
 
-import zlib
+import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from dpar.communicator import Communicator
-from dpar.data.generators import OwnGenerators
+from dpar.data.checksums import outline_of
+from dpar.data.generators import OwnGenerators, PrivateGlobals
 from dpar.data.order import Batch, Cutting, Order, Place, batches_after
-from dpar.util.batches import map_batch
-from dpar.util.seeding import DataSeeder, random_state_kept
 from dpar.util.text import warn
 
-_VALUES_IN_A_CHECKSUM = 1024
+# How a round began, and after its first batch also how far it has come.
+Bookmark = dict[str, Any]
+
+
+@dataclass
+class _Round:
+    """One that this process has opened."""
+
+    number: int
+    batches: Iterator[Batch] = iter(())  # noqa: RUF009
+    draws: int = 0
+    first_checksum: int | None = None
 
 
 class DrawnOrder(Order):
-    """Batches of what `source` yields. A bookmark says how its round began."""
+    """Batches of what `source` yields.
+
+    A source may carry state from one round to the next, such as a list that it shuffles in place.
+    If it has no `state_dict` for that, a resumed job opens the earlier rounds again.
+    """
+
+    is_drawn = True
+    _draws_replayed: int | None = None  # The most that are repeated of an earlier round.
 
     def __init__(
         self, kind: str, source: Any, cutting: Cutting, comm: Communicator, dataset: Any = None
@@ -35,12 +51,16 @@ class DrawnOrder(Order):
         """Collective if `source` holds generators. Those of its `dataset` do not count."""
         super().__init__(cutting)
         self._kind, self._source = kind, source
-        self._generators = OwnGenerators(source, ignoring=dataset)
-        self._origin = self._generators.states()
-        if self._origin and comm.size > 1:
-            self._origin = comm.broadcast_object(self._origin)
-            self._generators.set_states(self._origin)
+        self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._needs_history = not self._has_state and not isinstance(source, Iterator)
+        self._history: list[_Round] = []
+        self._to_load: Any = None  # A state for the source, when it is next opened.
+        self._outline: Any = None  # Of the source, after the latest look.
         self._has_opened = False
+        self._generators = OwnGenerators(source, ignoring=dataset)
+        if self._generators and comm.size > 1:
+            self._generators.set_states(comm.broadcast_object(self._generators.states()))
+        self._origin = self._snapshot()
 
     def length(self, round: int) -> int:
         if not isinstance(self._source, Sized):
@@ -49,16 +69,28 @@ class DrawnOrder(Order):
                 "as they come, or pass batches_per_epoch."
             )
         # Some samplers run themselves to find out, and only one rank's progress bar may ask.
-        with self._generators.kept(), self._seeded(round, 1):
+        with self._generators.kept(), PrivateGlobals(self.cutting.seed, round):
             return self.cutting.batches_in(len(self._source))
 
     def start(self, round: int) -> Place:
         if round == 0 and self._has_opened:
-            self._rewind()
+            self._return_to(self._origin)
         return self._place(Batch(round, 0, bookmark=self._snapshot()), self._whole_round(round))
 
     def resume(self, last: Batch, looked_at: Place | None) -> Place:
         return self._place(last, self._go_on(last, looked_at))
+
+    def keeps_look(self, start: Place, is_inside_a_loop: bool) -> bool:
+        self._outline = outline_of(self._source)
+        return start.batch.number == 0
+
+    def refreshed(self, place: Place) -> Place:
+        """A round that a look has opened is drawn again if the program has changed the source."""
+        is_looked_at = place.batch.number == 0 and place.is_followed
+        if not is_looked_at or self._outline == outline_of(self._source):
+            return place
+        self._return_to(place.batch.bookmark)
+        return self._place(place.batch, self._whole_round(place.batch.round))
 
     def _go_on(self, last: Batch, looked_at: Place | None) -> Iterator[Batch]:
         """Run the round again, as far as `last`."""
@@ -67,65 +99,109 @@ class DrawnOrder(Order):
         if start and (start.round, start.bookmark["generators"]) == (last.round, generators):
             batches = batches_after(looked_at)
         else:
+            self._replay(last.bookmark["history"])
             self._return_to(last.bookmark)
             batches = self._whole_round(last.round)
         del looked_at  # Or it would keep every batch alive.
         for found in deque(islice(batches, last.number), maxlen=1):
             if found.bookmark["checksum"] != last.bookmark["checksum"]:
-                warn(
-                    f"the {self._kind} does not give batch {last.number} as it did when it was "
-                    "saved, so the rest of this epoch may repeat or miss samples. Its data has "
-                    "changed, or it has state or random numbers that dpar cannot restore."
-                )
+                self._warn_of_other_batches()
         yield from batches
 
-    def _whole_round(self, round: int) -> Iterator[Batch]:
-        yield from self._draw(round, 0, self._snapshot())
+    def _replay(self, history: list[list[Any]]) -> None:
+        """Draw what the saved job drew in its earlier rounds, unless this process has already."""
+        is_same = True
+        for index, (number, draws, first_checksum) in enumerate(history):
+            if index == len(self._history):
+                self._open_round(number, {})
+            round = self._history[index]
+            missing = min(draws, self._draws_replayed or draws) - round.draws
+            deque(islice(round.batches, max(missing, 0)), maxlen=0)
+            is_same &= round.first_checksum == first_checksum
+        if not is_same:
+            self._warn_of_other_batches()
 
-    def _draw(self, round: int, done: int, start: dict[str, Any]) -> Iterator[Batch]:
-        """Open the source, which then gives the batches after the first `done`."""
-        self._has_opened, items = True, None
-        for number in count(done + 1):
-            with self._seeded(round, number):
-                if items is None:
-                    items = self._open(round)
+    def _warn_of_other_batches(self) -> None:
+        warn(
+            f"the {self._kind} does not give the batches that it gave before it was saved, so "
+            "samples may be repeated or missed. Its data has changed, or it has random numbers or "
+            "state that dpar cannot restore: seed it, or give it state_dict and load_state_dict."
+        )
+
+    def _whole_round(self, round: int) -> Iterator[Batch]:
+        may_be_spent = self._to_load is not None
+        for batch in self._open_round(round, self._snapshot()):
+            may_be_spent = False
+            yield batch
+        if may_be_spent:  # Some sources take the state of a round's end to mean that none is left.
+            yield from self._open_round(round, self._snapshot())
+
+    def _open_round(self, number: int, start: Bookmark) -> Iterator[Batch]:
+        batches = self._draw(Batch(number, 0), start, PrivateGlobals(self.cutting.seed, number))
+        if not self._needs_history:
+            return batches
+        if self._history:
+            self._history[-1].batches = iter(())  # Only the latest can be drawn further.
+        self._history.append(round := _Round(number))
+        round.batches = _counted(batches, round)
+        return round.batches
+
+    def _draw(self, last: Batch, start: Bookmark, globals_: PrivateGlobals) -> Iterator[Batch]:
+        """Open the source, which then gives the batches after `last`."""
+        self._has_opened = True
+        with globals_:
+            items = self._open(last)
+        for number in count(last.number + 1):
+            with globals_:
                 keys = self._take(items)
             is_short = len(keys) < (self.cutting.batch_size or 1)
             if not len(keys) or (is_short and self.cutting.drop_last):
                 return
             checksum = self._checksum(keys)
-            bookmark = {**start, **self._progress(is_short), "checksum": checksum}
+            progress = self._progress(number, globals_, is_short=is_short)
+            bookmark = {**start, **progress, "checksum": checksum}
             description = f"batch {number} with checksum {checksum:08x} {self._provenance()}"
             # By position, so that a sample which is drawn twice is augmented in two ways.
             seeds = np.arange(len(keys)) + (number << 32)
-            yield Batch(round, number, keys, seeds, description, bookmark)
+            yield Batch(last.round, number, keys, seeds, description, bookmark)
             if is_short:
                 return
 
-    @contextmanager
-    def _seeded(self, round: int, number: int) -> Iterator[None]:
-        with random_state_kept():
-            DataSeeder(self.cutting.seed, round, 0).seed(number)
-            yield
+    def _open(self, last: Batch) -> Iterator[Any]:
+        """A state from before the round holds the old epoch; `set_epoch` may reset a later one."""
+        if last.number:
+            self._set_epoch(last.round)
+        if self._to_load is not None:
+            state, self._to_load = self._to_load, None
+            self._source.load_state_dict(copy.deepcopy(state))
+        if not last.number:
+            self._set_epoch(last.round)
+        return iter(self._source)
 
-    def _snapshot(self) -> dict[str, Any]:
+    def _set_epoch(self, round: int) -> None:
+        if hasattr(self._source, "set_epoch"):
+            self._source.set_epoch(round)
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self._source.state_dict()) if self._has_state else None
+
+    def _snapshot(self) -> Bookmark:
         """The source between two rounds."""
         self._generators.search()
-        return {"generators": self._generators.states()}
+        return {
+            "generators": self._generators.states(),
+            "start": self._state() if self._to_load is None else self._to_load,
+            "history": [[each.number, each.draws, each.first_checksum] for each in self._history],
+        }
 
-    def _return_to(self, snapshot: dict[str, Any]) -> None:
+    def _return_to(self, snapshot: Bookmark) -> None:
         self._generators.search()
         self._generators.set_states(snapshot["generators"])
+        self._to_load = snapshot["start"] if self._has_state else None
 
-    def _rewind(self) -> None:
-        self._generators.set_states(self._origin)
-
-    def _progress(self, is_last: bool) -> dict[str, Any]:
+    def _progress(self, number: int, globals_: PrivateGlobals, *, is_short: bool) -> Bookmark:
         """What a bookmark gains from the batch that was just drawn."""
         return {}
-
-    @abstractmethod
-    def _open(self, round: int) -> Iterator[Any]: ...
 
     @abstractmethod
     def _take(self, items: Iterator[Any]) -> Any:
@@ -139,26 +215,10 @@ class DrawnOrder(Order):
         """For the message when the ranks' checksums differ."""
 
 
-def checksum_of(values: Any) -> int:
-    """Of the numbers and text in nested containers. Long arrays are only sampled."""
-    checksum = 0
-
-    def add(value: Any) -> None:
-        nonlocal checksum
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            value = _thinned(value.detach()).cpu().resolve_conj().contiguous().clone()
-            value = value.view(torch.uint8).numpy().tobytes()
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            value = _thinned(value).tobytes()
-        elif isinstance(value, str | int | float | np.generic):
-            value = ascii(value.item() if isinstance(value, np.generic) else value).encode()
-        if isinstance(value, bytes):
-            checksum = zlib.crc32(value, checksum)
-
-    map_batch(add, values, add)
-    return checksum
-
-
-def _thinned(array: Any) -> Any:
-    flat = array.reshape(-1)
-    return flat[:: len(flat) // _VALUES_IN_A_CHECKSUM + 1]
+def _counted(batches: Iterator[Batch], round: _Round) -> Iterator[Batch]:
+    for batch in batches:
+        round.draws += 1
+        if round.draws == 1:
+            round.first_checksum = batch.bookmark["checksum"]
+        yield batch
+    round.draws += 1  # The draw that finds the end runs the last lines of a generator.

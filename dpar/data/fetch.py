@@ -1,8 +1,9 @@
 """Turns a rank's part of a global batch into tensors, here or in a worker process."""
 
+import copy
 import pickle
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,6 +14,7 @@ from dpar.data.datasets import (
     Decoded,
     is_plain,
     only_looks_up,
+    part_with,
     reads_batches,
     reads_samples,
     take_at_once,
@@ -42,7 +44,7 @@ class Failure:
     def __init__(self, error: Exception) -> None:
         # A worker's error gains its traceback as text, which an InputError does not need.
         is_sent = get_worker_info() is not None and not isinstance(error, InputError)
-        self._error = portable_error() if is_sent else error
+        self._error: Any = portable_error() if is_sent else error
 
     def throw(self) -> NoReturn:
         try:
@@ -51,6 +53,8 @@ class Failure:
             raise self._error
         except StopIteration as error:  # The loop would take it for the end of the epoch.
             raise RuntimeError("the data set raised StopIteration for a sample") from error
+        finally:
+            self._error = None  # Its traceback leads back here, and would keep the pass open.
 
 
 class Fetcher(Dataset[Any]):
@@ -62,7 +66,7 @@ class Fetcher(Dataset[Any]):
         self._needs_every_seed: bool | None = None
         self._reads_at_once, self._reads_one_by_one = reads_batches(dataset), reads_samples(dataset)
         # Found in the process that reads, and so after `worker_init_fn`.
-        self._generators: OwnGenerators | None = None
+        self._generators: dict[int, OwnGenerators] = {}  # By the id of a part of the data set.
         self._searched_round = -1
 
     def __getitem__(self, request: Request) -> Any:
@@ -74,7 +78,7 @@ class Fetcher(Dataset[Any]):
             return Failure(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_generators": None, "_searched_round": -1}
+        return {**vars(self), "_generators": {}, "_searched_round": -1}
 
     def _fetch(self, request: Request) -> Any:
         dataset, keys = self.dataset, request.keys
@@ -87,24 +91,35 @@ class Fetcher(Dataset[Any]):
             # Then nothing can draw, and saving the generators would cost more than the batch.
             if is_plain(samples[0]):
                 return default_collate(samples)
-        if self._generators is not None and self._searched_round == request.round:
-            return self._fetch_seeded(request, self._generators)
-        self._generators = OwnGenerators((dataset, self._collate))
-        batch = self._fetch_seeded(self._with_copies(request), self._generators)
-        self._searched_round = request.round
-        if self._generators.search():  # One was made on first use, and so was not seeded.
-            batch = self._fetch_seeded(request, self._generators)
-        return batch
+        if self._searched_round != request.round:
+            self._searched_round, self._generators = request.round, {}
+        known = len(self._generators)
+        seeder = _Seeder(self._seed, request, [self._generators_for(key) for key in _as_list(keys)])
+        if len(self._generators) == known:
+            return self._fetch_seeded(request, seeder)
+        batch = self._fetch_seeded(self._with_copies(request), seeder)
+        # A generator that was made on first use was not seeded.
+        changes = [each.search() for each in seeder.generators]
+        return self._fetch_seeded(request, seeder) if any(changes) else batch
 
-    def _fetch_seeded(self, request: Request, generators: OwnGenerators) -> Any:
+    def _generators_for(self, key: Any) -> OwnGenerators:
+        """Only those of the part that holds the sample, since there may be hundreds of parts."""
+        part = part_with(self.dataset, key)
+        if id(part) not in self._generators:
+            self._generators[id(part)] = OwnGenerators((part, self._collate))
+        return self._generators[id(part)]
+
+    def _fetch_seeded(self, request: Request, seeder: "_Seeder") -> Any:
         collate = self._collate or default_collate
-        with random_state_kept(), generators.kept() if generators else nullcontext():
+        with random_state_kept(), ExitStack() as stack:
+            for generators in filter(None, seeder.generators):
+                stack.enter_context(generators.kept())
             if not request.is_empty:
-                return collate(self._read(request, generators))
+                return collate(self._read(request, seeder))
             # Read afresh each time, since a collate function may change its samples.
-            one, again = (self._read(self._with_copies(request), generators) for _ in range(2))
+            one, again = (self._read(self._with_copies(request), seeder) for _ in range(2))
             if isinstance(again, list):
-                return empty_batch(collate(one), collate(again + self._read(request, generators)))
+                return empty_batch(collate(one), collate(again + self._read(request, seeder)))
             two = self.dataset.__getitems__(_as_list(request.keys) * 2)
             return empty_batch(collate(one), collate(two))
 
@@ -112,9 +127,8 @@ class Fetcher(Dataset[Any]):
         is_stream = isinstance(self.dataset, Decoded)
         return request._replace(keys=copies_of(request.keys)) if is_stream else request
 
-    def _read(self, request: Request, generators: OwnGenerators) -> Any:
+    def _read(self, request: Request, seeder: "_Seeder") -> Any:
         dataset, keys, seeds = self.dataset, _as_list(request.keys), request.seeds.tolist()
-        seeder = _Seeder(self._seed, request.round, generators)
         if self._reads_at_once and (samples := self._read_at_once(keys, seeds, seeder)) is not None:
             return samples
         *others, (last, last_seed) = zip(keys, seeds, strict=True)
@@ -174,27 +188,41 @@ class Fetcher(Dataset[Any]):
 
 
 class _Seeder(DataSeeder):
-    """Whenever it seeds torch's generator, it also seeds those that the data set holds."""
+    """Whenever it seeds torch's generator, it also seeds those that the sample may draw from."""
 
-    def __init__(self, seed: int, round: int, generators: OwnGenerators) -> None:
-        super().__init__(seed, round)
-        self._generators = generators
+    def __init__(self, seed: int, request: Request, generators: list[OwnGenerators]) -> None:
+        super().__init__(seed, request.round)
+        self.generators = list(dict.fromkeys(generators))
+        self._by_number = dict(zip(request.seeds.tolist(), generators, strict=True))
 
     def seed_torch(self, number: int) -> tuple[int, ...]:
         seeds = super().seed_torch(number)
-        self._generators.seed(*seeds)
+        self._by_number[number].seed(*seeds)
         return seeds
 
-    def own_states(self) -> tuple[bytes, dict[str, Any]]:
+    def own_states(self) -> tuple[bytes, list[dict[str, Any]]]:
         """Of the generators that `has_drawn_since` does not watch."""
-        return torch.get_rng_state().numpy().tobytes(), self._generators.states()
+        return torch.get_rng_state().numpy().tobytes(), [each.states() for each in self.generators]
 
 
 def copies_of(samples: Any) -> Any:
     """Of a stream's samples, which decoding may change. A view's copy leaves its base behind."""
-    return map_batch(
-        torch.clone, samples, lambda each: each.copy() if isinstance(each, np.ndarray) else each
-    )
+    return map_batch(torch.clone, samples, _copy_of_other)
+
+
+def _copy_of_other(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if not getattr(value, "__dict__", None):
+        return value
+    try:
+        twin = copy.copy(value)
+    except TypeError:  # It holds an open file, say.
+        return value
+    if twin is not value:
+        arrays = {k: v for k, v in vars(twin).items() if isinstance(v, torch.Tensor | np.ndarray)}
+        vars(twin).update(copies_of(arrays))
+    return twin
 
 
 def _as_list(keys: Any) -> list[Any]:

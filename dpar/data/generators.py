@@ -1,6 +1,7 @@
 """Finds the random generators that a data set, a transform or a sampler holds for itself."""
 
 import functools
+import hashlib
 import inspect
 import operator
 import random
@@ -9,21 +10,22 @@ import types
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from dpar.util.seeding import derive_seed
+from dpar.util.seeding import DataSeeder, random_state_kept
 
 _MOST_OBJECTS = 20_000
 _LONG = 256  # A longer container is taken for data, unless it holds objects or generators.
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
+_DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, PurePath)
 _CONTAINERS = (list, tuple, deque, dict)
 _LIBRARIES = ("site-packages", "dist-packages")
 _owner = operator.attrgetter("__self__")
+_GLOBALS = torch.default_generator, _owner(np.random.rand), _owner(random.seed)
 
 
 class OwnGenerators:
@@ -47,7 +49,7 @@ class OwnGenerators:
 
     def seed(self, *keys: int) -> None:
         for path, generator in self._found.items():
-            _seed(generator, derive_seed(path, *keys))
+            _seed(generator, hashlib.blake2b(f"{path} {keys}".encode(), digest_size=32).digest())
 
     def states(self) -> dict[str, Any]:
         """As plain values, which compare with == and fit in a checkpoint."""
@@ -68,13 +70,34 @@ class OwnGenerators:
                 _set_state(generator, state)
 
 
+class PrivateGlobals:
+    """Inside it, the global generators are those of one round of a sampler or a stream.
+
+    They begin at `states`, or else are seeded, and go on from one block to the next.
+    """
+
+    def __init__(self, seed: int, round: int, states: list[Any] | None = None) -> None:
+        self._seeder, self.states = DataSeeder(seed, round, 0), states
+
+    def __enter__(self) -> None:
+        self._outside = random_state_kept()
+        self._outside.__enter__()
+        if self.states is None:
+            self._seeder.seed(0)
+        for generator, state in zip(_GLOBALS, self.states or (), strict=False):
+            _set_state(generator, state)
+
+    def __exit__(self, *exception: object) -> None:
+        self.states = list(map(_state, _GLOBALS))
+        self._outside.__exit__(None, None, None)
+
+
 def _search(root: Any, ignored: Any) -> Iterator[tuple[str, Any]]:
-    """Breadth first, so that what is near the root is found within the limit."""
-    shared = torch.default_generator, *map(_owner, (np.random.rand, random.seed))
-    seen = {id(each): each for each in (ignored, *shared)}
-    queue = deque([("", root)])
-    while queue:
-        path, value = queue.popleft()
+    """Breadth first, and long containers last, so that they do not use up the limit."""
+    seen = {id(each): each for each in (ignored, *_GLOBALS)}
+    queue, long_ones = deque([("", root)]), deque[tuple[str, Any]]()
+    while queue or long_ones:
+        path, value = (queue or long_ones).popleft()
         if isinstance(value, _KINDS):
             if _can_be_seeded(value):
                 yield path, value
@@ -84,7 +107,7 @@ def _search(root: Any, ignored: Any) -> Iterator[tuple[str, Any]]:
                 break
             if not issubclass(type(part), _DATA) and id(part) not in seen:
                 seen[id(part)] = part
-                queue.append((f"{path}/{name}", part))
+                (long_ones if _is_long(part) else queue).append((f"{path}/{name}", part))
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -109,12 +132,21 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield "class", kind
 
 
+def _base_of(container: Any) -> Any:
+    """Its methods are used in place of a subclass's, which may read data."""
+    return next(each for each in _CONTAINERS if issubclass(type(container), each))
+
+
+def _is_long(value: Any) -> bool:
+    return issubclass(type(value), _CONTAINERS) and _base_of(value).__len__(value) > _LONG
+
+
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:
-    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
-    values = dict.values(container) if base is dict else base.__iter__(container)
-    is_long = base.__len__(container) > _LONG
-    for index, value in enumerate(values):
-        if is_long and not index and issubclass(type(value), _DATA + _CONTAINERS):
+    base = _base_of(container)
+    for index, value in enumerate(
+        dict.values(container) if base is dict else base.__iter__(container)
+    ):
+        if not index and _is_long(container) and issubclass(type(value), _DATA + _CONTAINERS):
             return
         yield index, value
 
@@ -168,13 +200,19 @@ def _can_be_seeded(generator: Any) -> bool:
     return not isinstance(generator, random.SystemRandom)
 
 
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
+def _seed(generator: Any, entropy: bytes) -> None:
+    seed = int.from_bytes(entropy[:4])
+    if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
-    else:
+    elif not isinstance(generator, np.random.Generator):
         generator.seed(seed)
+    elif type(bits := generator.bit_generator) is np.random.PCG64:
+        # NumPy's default. Making a new one to copy its state takes ten times as long.
+        words = {"state": int.from_bytes(entropy[:16]), "inc": int.from_bytes(entropy[16:]) | 1}
+        state: Any = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
+        bits.state = state
+    else:
+        bits.state = type(bits)(seed).state
 
 
 def _state(generator: Any) -> Any:

@@ -10,11 +10,13 @@ from dpar.communicator import Communicator, group_of
 from dpar.data.datasets import (
     Decoded,
     is_stream,
+    only_looks_up,
     reads_batches,
     reads_samples,
     runs_no_code_of_the_users,
 )
 from dpar.data.fetch import Fetcher
+from dpar.data.looks import AllLooks, Repeats
 from dpar.data.order import Cutting, IndexOrder, Order
 from dpar.data.passes import Pass
 from dpar.data.position import Tracker
@@ -87,13 +89,13 @@ def create_loader(
         bool(drop_last),
         None if batches_per_epoch is None else _positive("batches_per_epoch", batches_per_epoch),
     )
-    sampler = batch_sampler if sampler is None else sampler
+    either_sampler = batch_sampler if sampler is None else sampler
     if decode is not None and not is_stream(dataset):
         raise ValueError("decode is for streams. A map-style data set decodes in __getitem__.")
-    order = _order_of(dataset, sampler, bool(shuffle), cutting, comm)
+    order = _order_of(dataset, either_sampler, bool(shuffle), cutting, comm)
     if prefetch is None:
         is_stored = collate_fn is None and runs_no_code_of_the_users(dataset)
-        prefetch = num_workers > 0 or (is_stored and sampler is None)
+        prefetch = num_workers > 0 or (is_stored and not order.is_drawn)
     reader = Reader(
         Fetcher(Decoded(decode) if is_stream(dataset) else dataset, collate_fn, cutting.seed),
         comm,
@@ -108,7 +110,11 @@ def create_loader(
         prefetch_factor=prefetch_factor,
         timeout=timeout,
     )
-    return Loader(dataset, comm, order, reader, borrows=on_empty == "borrow")
+    repeats = Repeats(could_differ=shuffle or order.is_drawn or not only_looks_up(dataset))
+    tracker = Tracker(order, group_of(comm).shared(AllLooks), repeats)
+    loader = Loader(dataset, comm, order, tracker, reader, borrows=on_empty == "borrow")
+    loader.sampler, loader.batch_sampler = sampler, batch_sampler
+    return loader
 
 
 def _order_of(
@@ -146,15 +152,25 @@ class Loader:
     """Each pass over it is an epoch of this rank's batches. Make one with `create_loader`.
 
     Attributes:
-        dataset, batch_size: As given.
+        dataset, batch_size, sampler, batch_sampler: As given.
     """
 
+    sampler: Any = None
+    batch_sampler: Any = None
+
     def __init__(
-        self, dataset: Any, comm: Communicator, order: Order, reader: Reader, *, borrows: bool
+        self,
+        dataset: Any,
+        comm: Communicator,
+        order: Order,
+        tracker: Tracker,
+        reader: Reader,
+        *,
+        borrows: bool,
     ) -> None:
         self.dataset, self.batch_size = dataset, order.cutting.batch_size
         self._group, self._order, self._reader = group_of(comm), order, reader
-        self._tracker, self._borrows = Tracker(order), borrows
+        self._tracker, self._borrows = tracker, borrows
 
     @property
     def epoch(self) -> int:
@@ -167,8 +183,8 @@ class Loader:
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether the latest batch is a borrowed sample, which your own sums must leave out."""
-        return self._group.shared(Borrowing).take_into_account()
+        """Whether its latest batch is a borrowed sample, which your own sums must leave out."""
+        return self._group.shared(Borrowing).is_borrowed_from(self._tracker)
 
     def __len__(self) -> int:
         return self._order.cutting.batches_per_epoch or self._order.length(self.epoch)
@@ -195,7 +211,13 @@ class Loader:
     def _pass(self, sharing: Sharing, *, gives_steps: bool) -> Pass:
         limit = self._order.cutting.batches_per_epoch
         return Pass(
-            self._tracker, self._reader, self._group, sharing, limit, gives_steps=gives_steps
+            self._tracker,
+            self._reader,
+            self._group,
+            sharing,
+            limit,
+            gives_steps=gives_steps,
+            is_drawn=self._order.is_drawn,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class Place:
         self._rest: Iterator[Batch] | None = rest
         self._following: Place | None = None
 
+    @property
+    def is_followed(self) -> bool:
+        return self._rest is None
+
     def following(self) -> "Place | None":
         """The place after the next batch, if there is one."""
         if self._rest is not None:
@@ -75,7 +79,7 @@ class Cutting(NamedTuple):
 class Order(ABC):
     """Gives the places from which an epoch can start. None reads anything until it is followed."""
 
-    may_vary = True  # From one round to the next.
+    is_drawn = False  # By the user's code, which could give the ranks different batches.
 
     def __init__(self, cutting: Cutting) -> None:
         self.cutting = cutting
@@ -109,6 +113,14 @@ class Order(ABC):
         """`place`, for a pass that may never go on, while another reads past it."""
         return place
 
+    def set_aside(self, place: Place) -> Place:
+        """`place`, for a pass that will go on after another has opened the next round."""
+        return place
+
+    def keeps_look(self, start: Place, is_inside_a_loop: bool) -> bool:
+        """Whether the round that a look has opened at `start` must be kept for the next pass."""
+        return False
+
     def _place(self, last: Batch, rest_of_round: Iterator[Batch]) -> Place:
         if self.cutting.batches_per_epoch is None:
             return Place(last, rest_of_round)
@@ -137,11 +149,11 @@ class IndexOrder(Order):
 
     def __init__(self, dataset: Any, cutting: Cutting, shuffle: bool) -> None:
         super().__init__(cutting)
-        self._dataset, self.may_vary = dataset, shuffle
+        self._dataset, self._shuffle = dataset, shuffle
         self._samples = len(dataset)
 
     def settings(self) -> dict[str, Any]:
-        return {"samples": self._samples, "shuffle": self.may_vary}
+        return {"samples": self._samples, "shuffle": self._shuffle}
 
     def length(self, round: int) -> int:
         self._samples = len(self._dataset)  # It may have grown.
@@ -163,7 +175,7 @@ class IndexOrder(Order):
         batches, size, seed = self.length(round), self.cutting.batch_size or 1, self.cutting.seed
         indices = np.arange(self._samples)
         settings = f"{self._samples} samples{selection_of(self._dataset)} by {size}"
-        if self.may_vary:
+        if self._shuffle:
             # RandomState's stream is frozen, so a checkpoint resumes alike under any later NumPy.
             np.random.RandomState([*divmod(seed, 2**32), round]).shuffle(indices)
             settings += f", seed {seed}, epoch {round}"

@@ -8,7 +8,7 @@ import torch
 from dpar.comm.group import Group
 from dpar.data.fetch import Failure
 from dpar.data.order import Place
-from dpar.data.position import Position, Tracker
+from dpar.data.position import PassState, Tracker
 from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
 from dpar.nn.borrowing import Loan
@@ -41,56 +41,58 @@ class Pass(Iterator[Any]):
         limit: int | None,
         *,
         gives_steps: bool,
+        is_drawn: bool,
     ) -> None:
         self._tracker, self._reader, self._group = tracker, reader, group
-        self._sharing, self._limit, self._gives_steps = sharing, limit, gives_steps
-        self._state = tracker.new_pass()
-        self._loan, self._label = Loan(group), group.shared(StepLabel)
-        self._reading = self._batches_given = 0
-        self._description = self._description_before = ""
-        self._failed_at: Place | None = None  # The batch before this place could not be read.
+        self._sharing, self._limit = sharing, limit
+        self._gives_steps, self._is_drawn = gives_steps, is_drawn
+        self._made_at = tracker.batches_given
+        self._state: PassState | None = None  # Until the first batch is asked for.
+        self._is_closed = False
+        self._loan, self._label = Loan(group, tracker), group.shared(StepLabel)
+        self._reading = self._calls = 0
+        self._description = self._description_before = self._first_description = ""
         self._fatal: BaseException | None = None
 
     def __next__(self) -> Any:
         self._require_no_fatal_error()
-        if not self._state.is_open:
+        if self._is_closed:
             raise StopIteration
-        position = self._where_to_go_on()
+        state = self._state = self._state or self._tracker.begin_pass(self._made_at)
+        if state.position.failed is not None:
+            self._tracker.skip_failed_batch(state)
+            if self._group.size > 1:
+                warn(_SKIPPED)
         try:
-            place = position.place.following() if position.batches_done != self._limit else None
-            step = [] if place is None else self._read_step(position)
+            is_complete = state.position.batches_done == self._limit
+            place = None if is_complete else state.position.place.following()
+            step = [] if place is None else self._read_step(state)
         except BaseException as error:
             self._fatal = error
             raise
+        self._have_ranks_compare(place)
         if place is None:
-            self._end_epoch()
+            self._end_epoch(state)
             raise StopIteration
         for part in step:
             if isinstance(part, Failure):
-                self._failed_at = place
+                self._tracker.fail(state, place)
                 part.throw()
-        return self._hand_over(place, step)
+        return self._hand_over(state, place, step)
 
     def close(self) -> None:
         """Stop reading, and let go of the workers."""
-        if self._state.is_open:
-            if self._batches_given == 1:  # Perhaps only this rank has looked.
+        state, self._state, self._is_closed = self._state, None, True
+        if state is not None:
+            if state.batches_given == 1:  # Perhaps only this rank has looked.
                 self._label.forget_batch(self._description, self._description_before)
-            self._tracker.close_pass(self._state)
+            self._tracker.close_pass(state)
             self._loan.end()
 
     __del__ = close
 
-    def _where_to_go_on(self) -> Position:
-        position = self._state.position or self._tracker.begin_pass(self._state)
-        if self._failed_at is not None:
-            position, self._failed_at = self._tracker.move(self._state, self._failed_at), None
-            if self._group.size > 1:
-                warn(_SKIPPED)
-        return position
-
-    def _read_step(self, position: Position) -> list[Any]:
-        reader, state = self._reader, self._state
+    def _read_step(self, state: PassState) -> list[Any]:
+        reader, position = self._reader, state.position
         has_lost_workers = reader.has_one_set_of_workers and reader.readings != self._reading
         if state.steps is None or has_lost_workers:
             left = None if self._limit is None else self._limit - position.batches_done
@@ -98,26 +100,39 @@ class Pass(Iterator[Any]):
             self._reading = reader.readings
         return next(state.steps)
 
-    def _hand_over(self, place: Place, step: list[Any]) -> Any:
-        self._tracker.move(self._state, place)
-        self._batches_given += 1
+    def _have_ranks_compare(self, place: Place | None) -> None:
+        """An evaluation exchanges no gradients, so some other collective must compare its data.
+
+        That waits for the second batch, because one rank alone may look at the first.
+        """
+        self._calls += 1
+        if self._calls == 1 and place is not None:
+            self._first_description = place.batch.description
+        elif self._calls == 2 and self._is_drawn:
+            self._group.claim(self._first_description)
+
+    def _hand_over(self, state: PassState, place: Place, step: list[Any]) -> Any:
+        self._tracker.give(state, place)
         if torch.is_grad_enabled():
             self._description = place.batch.description
             self._description_before = self._label.note_batch(self._description)
         samples = self._reader.own_samples(place.batch, self._sharing)
         if self._gives_steps:  # The loop is told of borrowed samples, and deals with them.
-            self._loan.hand_over(is_borrowed=False, has_samples=False)
+            self._loan.hand_over(None, is_borrowed=False, has_samples=False)
             self._group.journal.hint = ""
             return list(zip(step, samples, strict=True))
-        has_samples, borrows = samples[0] > 0, self._sharing.borrows
-        self._loan.hand_over(is_borrowed=borrows and not has_samples, has_samples=has_samples)
+        [batch], has_samples, borrows = step, samples[0] > 0, self._sharing.borrows
+        is_borrowed = borrows and not has_samples
+        self._loan.hand_over(
+            batch if borrows else None, is_borrowed=is_borrowed, has_samples=has_samples
+        )
         self._group.journal.hint = "" if has_samples or borrows else _EMPTY
-        return step[0]
+        return batch
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, state: PassState) -> None:
         self._label.forget_batch(self._description)
         self._group.journal.hint = ""
-        self._tracker.end_epoch(self._state)
+        self._tracker.end_epoch(state)
         self.close()
 
     def _require_no_fatal_error(self) -> None:

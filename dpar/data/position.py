@@ -1,19 +1,15 @@
 """Where a loader is, and where its next pass begins.
 
-A pass that is left early ends its epoch, as with a DataLoader. The exception is a *look*: a pass
-that gave one batch, on which nothing was trained. It leaves the loader where it was.
+A pass that is left early ends its epoch, as with a DataLoader. A look (see looks.py) is undone.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dpar.data.looks import AllLooks, Look, Repeats
 from dpar.data.order import Batch, Order, Place
 from dpar.errors import InputError
-from dpar.util.text import warn
-from dpar.util.torch_private import backward_passes
-
-_LOOKS_BEFORE_A_WARNING = 3
 
 
 class Position(NamedTuple):
@@ -23,111 +19,110 @@ class Position(NamedTuple):
     batches_done: int
     place: Place
     is_begun: bool = False  # By a pass that has not ended.
+    failed: Place | None = None  # After the next batch, if that could not be read.
 
 
 @dataclass(eq=False)
 class PassState:
-    """What the tracker knows of a pass. It must not keep the pass itself alive."""
+    """A pass that has begun. The tracker holds this, so as not to keep the pass itself alive."""
 
-    made_at: int  # The tracker's count of batches.
-    position: Position | None = None
+    position: Position
     steps: Iterator[list[Any]] | None = None  # The reading that goes on from `position`.
-    is_open: bool = True
-    # The tracker's position and latest look before this pass, until it gives its first batch.
-    before: "tuple[Position, _Look | None] | None" = None
-    overtaken: list["PassState"] = field(default_factory=list)  # Open looks that it reads past.
+    batches_given: int = 0
+    # These last until it is known to be a loop.
+    look: Look | None = None
+    looks_before: list[Look] = field(default_factory=list)  # Unused ones, of any loader.
 
-
-class _Look(NamedTuple):
-    """A pass that has given one batch, and so may still turn out to be a look."""
-
-    owner: PassState
-    before: Position
-    earlier: "_Look | None"
-    given_at: int
-    backward_passes: int
-
-    @property
-    def is_unused(self) -> bool:
-        return self.backward_passes == backward_passes()
+    def move_to(self, place: Place) -> None:
+        """`place` is the same point of the order as before, but read in another way."""
+        if place is not self.position.place:
+            self.position, self.steps = self.position._replace(place=place), None
 
 
 class Tracker:
     """Owns a loader's position. Each pass tells it what it hands over."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, order: Order, all_looks: AllLooks, repeats: Repeats) -> None:
+        self._order, self._all_looks, self._repeats = order, all_looks, repeats
         self.position = Position(0, 0, order.start(0))
-        self._batches_given = self._open_passes = self._looks_in_a_row = 0
-        self._look: _Look | None = None
+        self.batches_given = 0
+        self._open: list[PassState] = []  # The oldest first.
+        self._look: Look | None = None  # The latest pass, if it has given one batch.
         self._looked_at: Place | None = None  # The start of a round that only a look has opened.
+        self._before_pass: tuple[Position, Look | None] | None = None
 
-    def new_pass(self) -> PassState:
-        return PassState(self._batches_given)
-
-    def begin_pass(self, state: PassState) -> Position:
-        while self._look and not self._look.owner.is_open:
+    def begin_pass(self, made_at: int) -> PassState:
+        """`made_at` is what `batches_given` was when the pass was made."""
+        while self._look and not self._look.is_open:
             self._undo_look()
-        state.before = self.position, self._look
-        # The passes of zip(loader, loader) are made before either gives a batch.
-        while self._look and self._look.given_at <= state.made_at:
-            state.overtaken.append(self._look.owner)
+        self._before_pass = self.position, self._look
+        # The passes of zip(loader, loader) are made before either gives a batch, and both count.
+        while self._look and self._look.given_at <= made_at:
             self._undo_look()
-        start = self._epoch_after(self.position) if self.position.is_begun else self.position
-        self._open_passes += 1
+        start = self.position
+        if start.is_begun:
+            for other in self._open:
+                other.move_to(self._order.set_aside(other.position.place))
+            start = self._epoch_after(start)
         self.position = start._replace(place=self._order.refreshed(start.place), is_begun=True)
-        state.position = self.position
-        return self.position
+        state = PassState(self.position, looks_before=[s for s in self._all_looks if s.is_unused])
+        self._open.append(state)
+        return state
 
-    def move(self, state: PassState, place: Place) -> Position:
-        """The pass has come to `place`, which is one batch further."""
-        start, self._batches_given = state.position, self._batches_given + 1
-        assert start is not None
-        if state.before is None:
-            self._forget_looks(state)
-        else:
-            self._look = _Look(state, *state.before, self._batches_given, backward_passes())
-            self._looked_at, state.before = None if start.place.batch.number else start.place, None
-            self._warn_of_repeated_looks()
-        self.position = start._replace(batches_done=start.batches_done + 1, place=place)
-        state.position = self.position
-        return self.position
+    def give(self, state: PassState, place: Place) -> None:
+        """The pass hands over the batch that ends at `place`."""
+        self.batches_given += 1
+        state.batches_given += 1
+        if state.batches_given > 1:
+            self._note_loop(state)
+        elif self._before_pass and self._repeats.looks_are_free:
+            self._begin_look(state, *self._before_pass)
+        self._advance(state, place)
+
+    def fail(self, state: PassState, place: Place) -> None:
+        """The batch that ends at `place` could not be read."""
+        self._note_loop(state)
+        self.position = state.position = state.position._replace(failed=place)
+
+    def skip_failed_batch(self, state: PassState) -> None:
+        assert state.position.failed is not None
+        self._advance(state, state.position.failed)
 
     def end_epoch(self, state: PassState) -> None:
-        assert state.position is not None
-        self._forget_looks(state)
+        self._note_loop(state)
         self.position = self._epoch_after(state.position)
 
     def close_pass(self, state: PassState) -> None:
-        self._open_passes -= state.position is not None
-        state.is_open, state.position, state.steps, state.before = False, None, None, None
-        if self._look and self._look.owner is state:
-            self._looks_in_a_row += 1
-            if self._open_passes:
+        self._open.remove(state)
+        state.steps = None  # Ends the workers, even if a traceback holds on to the state.
+        if state.look is not None:
+            state.look.is_open = False
+        if self._look is not None and self._look is state.look:
+            self._repeats.note_look()
+            if self._open:
                 self._undo_look()  # The backward pass that comes next is the outer loop's.
 
     def go_to_epoch(self, epoch: int) -> None:
         while self._look:
             self._undo_look()
-        if epoch == self.position.epoch and not self.position.is_begun:
-            return
-        self._looked_at = None
-        if (batches := self._order.cutting.batches_per_epoch) is None:
-            place = self._order.start(epoch)
-        else:
-            place = self._order.start(0)
-            for _ in range(epoch * batches):
+        following = self._epoch_after(self.position) if self.position.is_begun else self.position
+        if epoch != following.epoch:
+            self._looked_at, batches = None, self._order.cutting.batches_per_epoch
+            place = self._order.start(0 if batches else epoch)
+            for _ in range(epoch * (batches or 0)):
                 place = place.following() or place
-        self.position = Position(epoch, 0, place)
+            following = Position(epoch, 0, place)
+        self.position = following
 
     def state_dict(self, *, is_training: bool) -> dict[str, Any]:
         position, look = self.position, self._look
         # A program that does not train may have used the batch in some other way.
-        if is_training and look and not look.owner.is_open and look.is_unused:
+        if is_training and look and not look.is_open and look.is_unused:
             position = look.before
         state = {"epoch": position.epoch, "batches_done": position.batches_done, **self._settings()}
         if self._order.cutting.batches_per_epoch is not None:
-            state["round"], state["batches_in_round"] = position.place.batch[:2]
+            batch = position.place.batch
+            state.update(round=batch.round, batches_in_round=batch.number)
         if (bookmark := self._order.bookmark(position.place)) is not None:
             state["bookmark"] = bookmark
         return state
@@ -143,44 +138,54 @@ class Tracker:
         epoch, done = state["epoch"], state["batches_done"]
         round, number = state.get("round", epoch), state.get("batches_in_round", done)
         last = Batch(round, number, bookmark=state.get("bookmark"))
-        place = self._order.resume(last, self._looked_at)
-        self.position = Position(epoch, done, place)
-        self._look = self._looked_at = None
+        self.position = Position(epoch, done, self._order.resume(last, self._looked_at))
+        self._look = self._looked_at = self._before_pass = None
 
     def _settings(self) -> dict[str, Any]:
         settings = {**self._order.settings(), **self._order.cutting._asdict()}
         return {key: value for key, value in settings.items() if value is not None}
 
+    def _advance(self, state: PassState, place: Place) -> None:
+        epoch, done = state.position.epoch, state.position.batches_done
+        self.position = state.position = Position(epoch, done + 1, place, is_begun=True)
+        self._before_pass = None
+
     def _epoch_after(self, position: Position) -> Position:
-        epoch, place = position.epoch + 1, position.place
+        place = position.failed or position.place
         if self._order.cutting.batches_per_epoch is None or place.error is not None:
-            round, place = place.batch.round + 1, self._looked_at or place
-            if place.batch[:2] != (round, 0):
-                place = self._order.start(round)
-        return Position(epoch, 0, place)
+            round, looked_at = place.batch.round + 1, self._looked_at
+            is_opened = looked_at is not None and looked_at.batch.round == round
+            place = looked_at if looked_at and is_opened else self._order.start(round)
+        return Position(position.epoch + 1, 0, place)
+
+    def _begin_look(self, state: PassState, before: Position, earlier: Look | None) -> None:
+        self._look = state.look = Look(before, earlier, self.batches_given)
+        self._all_looks.add(self._look)
+        start = state.position.place
+        is_inside_a_loop = before.is_begun and len(self._open) > 1
+        self._looked_at = start if self._order.keeps_look(start, is_inside_a_loop) else None
+        self._repeats.note_pass()
 
     def _undo_look(self) -> None:
         look, self._look = self._look, None
         if look and look.is_unused:
             self.position, self._look = look.before, look.earlier
         else:
-            self._looks_in_a_row = 0
+            self._repeats.note_training()
 
-    def _forget_looks(self, state: PassState) -> None:
-        """The pass is no look, and nothing may hold on to the places that it leaves behind."""
-        self._look, self._looks_in_a_row = None, 0
-        assert state.position is not None
-        if self._looked_at and self._looked_at.batch.round <= state.position.place.batch.round:
+    def _note_loop(self, state: PassState) -> None:
+        """The pass is no look. Nothing may hold on to the places that it leaves behind."""
+        self._look = self._before_pass = state.look = None
+        self._repeats.note_loop()
+        round = state.position.place.batch.round
+        if self._looked_at and self._looked_at.batch.round <= round:
             self._looked_at = None
-        while state.overtaken:
-            if (other := state.overtaken.pop()).position is not None:
-                place = self._order.detached(other.position.place)
-                other.position, other.steps = other.position._replace(place=place), None
-
-    def _warn_of_repeated_looks(self) -> None:
-        if self._looks_in_a_row == _LOOKS_BEFORE_A_WARNING and self._order.may_vary:
-            warn(
-                "next(iter(loader)) gives the same batch each time, because looking at a batch "
-                "does not move the loader on. For new batches, keep one iterator: "
-                "batches = iter(loader), then next(batches)."
-            )
+        if state.batches_given > 2:
+            return
+        while state.looks_before:
+            state.looks_before.pop().is_settled = True
+        is_one_list = self._order.cutting.batches_per_epoch is not None
+        for older in self._open[: self._open.index(state)]:
+            if is_one_list or older.position.place.batch.round == round:
+                older.move_to(self._order.detached(older.position.place))
+                older.look = None

@@ -87,7 +87,8 @@ class Reader:
         for index, batch in enumerate(batches):
             for part in self._cuts(batch, sharing):
                 mine = self._own_run(part)
-                run = slice((mine or part).start, (mine or part[:1]).stop)
+                wanted = mine or part[:1]  # To borrow, or to learn what a batch looks like.
+                run = slice(wanted.start, wanted.stop)
                 keys = batch.keys[run]
                 if self._is_stream and self._batches.num_workers:
                     # torch would send each tensor through shared memory and a file of its own.

@@ -3,7 +3,8 @@
 import operator
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -11,16 +12,13 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from dpar.communicator import Communicator
-from dpar.data.drawn import DrawnOrder, checksum_of
-from dpar.data.order import Batch, Cutting, selection_of
+from dpar.data.checksums import checksum_of
+from dpar.data.drawn import DrawnOrder
+from dpar.data.order import Cutting, Place, batches_after, selection_of
 
 
 class SamplerOrder(DrawnOrder):
-    """A batch sampler's if `cutting` has no batch size.
-
-    A sampler may carry state from one round to the next, such as a list that it shuffles in place.
-    Indices are cheap to draw, so a resumed job draws those of the earlier rounds again.
-    """
+    """A batch sampler's if `cutting` has no batch size."""
 
     def __init__(self, sampler: Any, dataset: Any, cutting: Cutting, comm: Communicator) -> None:
         kind = "sampler" if cutting.batch_size else "batch_sampler"
@@ -36,38 +34,27 @@ class SamplerOrder(DrawnOrder):
             )
         super().__init__(kind, sampler, cutting, comm, dataset)
         self._selection = selection_of(dataset)
-        self._has_memory = not all(map(_has_no_memory, self._layers))
-        self._history: list[list[int]] = []  # Each round that was opened, and the draws from it.
-        self._latest: Iterator[Batch] = iter(())
+        self._needs_history &= not all(map(_has_no_memory, self._layers))
 
     def settings(self) -> dict[str, Any]:
         return {"order": self._kind}
 
-    def _snapshot(self) -> dict[str, Any]:
-        return {**super()._snapshot(), "history": [list(each) for each in self._history]}
+    def length(self, round: int) -> int:
+        self._set_epoch(round)  # It may decide how many batches there are.
+        return super().length(round)
 
-    def _return_to(self, snapshot: dict[str, Any]) -> None:
-        opened = len(self._history)
-        for index, (round, draws) in enumerate(snapshot["history"], 1):
-            if index > opened:
-                self._draw(round, 0, {})
-            if index >= opened:
-                deque(islice(self._latest, max(draws - self._history[-1][1], 0)), maxlen=0)
-        super()._return_to(snapshot)
+    def set_aside(self, place: Place) -> Place:
+        """Draws the rest now, so that the rounds use the sampler's generator in turn."""
+        if self.cutting.batches_per_epoch is None and isinstance(self._source, Sized):
+            with suppress(Exception):  # A place keeps it, for when that batch is asked for.
+                deque(islice(batches_after(place), 2 * self.length(place.batch.round)), maxlen=0)
+        return place
 
-    def _draw(self, round: int, done: int, start: dict[str, Any]) -> Iterator[Batch]:
-        batches = super()._draw(round, done, start)
-        if self._has_memory:
-            self._history.append([round, 0])
-            batches = self._latest = _counted(batches, self._history[-1])
-        return batches
-
-    def _open(self, round: int) -> Iterator[Any]:
+    def _set_epoch(self, round: int) -> None:
         for layer in self._layers:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(round)
-                break
-        return iter(self._source)
+                return
 
     def _take(self, items: Iterator[Any]) -> Any:
         if self.cutting.batch_size:
@@ -96,13 +83,6 @@ def _has_no_memory(sampler: Any) -> bool:
     """Apart from its generator. A subclass of one of torch's may have."""
     kind = type(sampler)
     return kind in (list, tuple, range, np.ndarray) or kind.__module__.startswith("torch.")
-
-
-def _counted(batches: Iterator[Batch], record: list[int]) -> Iterator[Batch]:
-    for batch in batches:
-        record[1] += 1
-        yield batch
-    record[1] += 1  # The draw that finds the end runs the last lines of a generator.
 
 
 def _as_keys(keys: list[Any]) -> Any:

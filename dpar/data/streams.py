@@ -1,17 +1,22 @@
 """The order of a stream of samples, all of which every rank reads."""
 
-import copy
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 from dpar.communicator import Communicator
-from dpar.data.drawn import DrawnOrder, checksum_of
+from dpar.data.checksums import checksum_of
+from dpar.data.drawn import Bookmark, DrawnOrder
+from dpar.data.generators import PrivateGlobals
 from dpar.data.order import Batch, Cutting, Place, batches_after
 from dpar.util.text import warn
 
 _SAMPLES_IN_A_CHECKSUM = 8
+# A state that is slow to copy is copied less often, so as to take at most this share of the time.
+_SLOW_COPY_S, _SHARE_FOR_COPIES = 0.005, 0.01
 
 
 class StreamOrder(DrawnOrder):
@@ -20,11 +25,12 @@ class StreamOrder(DrawnOrder):
     It need not: the state of a shuffled Hugging Face set leaves out the shuffle buffer.
     """
 
+    _draws_replayed = 1  # Enough for a stream that counts epochs or shuffles as it is opened.
+
     def __init__(self, stream: Any, cutting: Cutting, comm: Communicator) -> None:
         super().__init__("stream", stream, cutting, comm)
-        self._has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        self._first_state = self._state()
-        self._to_load: Any = None  # When the stream is next opened.
+        self._copy: Bookmark = {}  # The latest state, and the batch that it was taken after.
+        self._next_copy_at = 0.0
 
     def settings(self) -> dict[str, Any]:
         return {"order": "stream"}
@@ -40,11 +46,25 @@ class StreamOrder(DrawnOrder):
 
     def detached(self, place: Place) -> Place:
         """Or it would keep all the later samples in memory."""
-        return self.resume(Batch(*place.batch[:2], bookmark=self.bookmark(place)), None)
+        batch = place.batch
+        return self.resume(Batch(batch.round, batch.number, bookmark=self.bookmark(place)), None)
+
+    def set_aside(self, place: Place) -> Place:
+        """Opening the stream again disturbs the place that it keeps, so that is loaded later."""
+        return self.detached(place) if self._reopening_disturbs else place
+
+    def keeps_look(self, start: Place, is_inside_a_loop: bool) -> bool:
+        is_disturbed = is_inside_a_loop and self._reopening_disturbs
+        return super().keeps_look(start, is_inside_a_loop) and not is_disturbed
+
+    @property
+    def _reopening_disturbs(self) -> bool:
+        return self._has_state and self.cutting.batches_per_epoch is None
 
     def _go_on(self, last: Batch, looked_at: Place | None) -> Iterator[Batch]:
         bookmark = last.bookmark
         if bookmark.get("has_ended"):
+            self._replay(bookmark["history"])
             self._return_to(bookmark)
             return
         batches = None
@@ -55,11 +75,14 @@ class StreamOrder(DrawnOrder):
         yield from batches
 
     def _from_own_state(self, last: Batch) -> Iterator[Batch] | None:
-        start = {key: last.bookmark[key] for key in ("generators", "start")}
-        self._return_to({**start, "start": last.bookmark["state"]})
-        batches = super()._draw(last.round, last.number, start)
+        bookmark = last.bookmark
+        start = {key: bookmark[key] for key in ("generators", "start", "history")}
+        self._return_to({**start, "start": bookmark["state"]})
+        globals_ = PrivateGlobals(self.cutting.seed, last.round, bookmark["globals"])
+        batches = self._draw(Batch(last.round, bookmark["state_after"]), start, globals_)
+        deque(islice(batches, last.number - bookmark["state_after"]), maxlen=0)
         first = next(batches, None)
-        if _checksum_in(last.round, first) == last.bookmark["next"]:
+        if _checksum_in(last.round, first) == bookmark["next"]:
             return batches if first is None else chain(iter([first]), batches)
         warn(
             "the stream's load_state_dict() does not go on with the sample that came next, as "
@@ -68,50 +91,30 @@ class StreamOrder(DrawnOrder):
         )
         return None
 
-    def _draw(self, round: int, done: int, start: dict[str, Any]) -> Iterator[Batch]:
-        may_be_spent = self._to_load is not None
-        for batch in super()._draw(round, done, start):
-            may_be_spent = False
-            yield batch
-        if may_be_spent:  # Some streams take the state of a round's end to mean that none is left.
-            yield from super()._draw(round, done, start)
-
-    def _open(self, round: int) -> Iterator[Any]:
-        if hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(round)
-        if self._to_load is not None:
-            state, self._to_load = self._to_load, None
-            self._source.load_state_dict(copy.deepcopy(state))
-        return iter(self._source)
+    def _open(self, last: Batch) -> Iterator[Any]:
+        self._copy, self._next_copy_at = {}, 0.0
+        return super()._open(last)
 
     def _take(self, items: Iterator[Any]) -> Any:
         return list(islice(items, self.cutting.batch_size))
 
-    def _state(self) -> Any:
-        return copy.deepcopy(self._source.state_dict()) if self._has_state else None
-
-    def _snapshot(self) -> dict[str, Any]:
-        state = self._state() if self._to_load is None else self._to_load
-        return {**super()._snapshot(), "start": state}
-
-    def _return_to(self, snapshot: dict[str, Any]) -> None:
-        super()._return_to(snapshot)
-        self._to_load = snapshot["start"] if self._has_state else None
-
-    def _rewind(self) -> None:
-        super()._rewind()
-        self._to_load = self._first_state
-
-    def _progress(self, is_last: bool) -> dict[str, Any]:
-        if is_last:  # The stream has seen its end, and may have reset itself.
+    def _progress(self, number: int, globals_: PrivateGlobals, *, is_short: bool) -> Bookmark:
+        if is_short:  # The stream has seen its end, and may have reset itself.
             return {**self._snapshot(), "has_ended": True}
-        return {"state": self._state()} if self._has_state else {}
+        if self._has_state and (began := time.monotonic()) >= self._next_copy_at:
+            self._copy = {"state": self._state(), "state_after": number, "globals": globals_.states}
+            seconds = time.monotonic() - began
+            self._next_copy_at = began + seconds / _SHARE_FOR_COPIES * (seconds > _SLOW_COPY_S)
+        return self._copy
 
     def _checksum(self, keys: Any) -> int:
         return checksum_of(keys[:: -(-len(keys) // _SAMPLES_IN_A_CHECKSUM)])
 
     def _provenance(self) -> str:
-        return "from a stream, which must give every rank all the samples, in the same order"
+        return (
+            "from a stream, which must give every rank all the samples, in the same order: seed "
+            "its shuffle, and augment in decode"
+        )
 
 
 def _checksum_in(round: int, batch: Batch | None) -> int | None:

@@ -49,7 +49,7 @@ def global_mean(
     if group.is_plain:
         return total / (count + (count == 0))
 
-    if group.shared(Borrowing).take_into_account():
+    if group.shared(Borrowing).take_into_account(count):
         # Unlike a product with 0, this also clears a NaN.
         total, count = total.masked_fill(total.new_ones((), dtype=torch.bool), 0), 0
     note_loss(total)

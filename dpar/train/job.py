@@ -15,10 +15,11 @@ from dpar.train import components, trial
 from dpar.train.config import Config
 from dpar.train.loss_scale import LossScale
 from dpar.train.measures import Sums
-from dpar.train.sample_streams import Reopened, holds_samples, may_hold_samples
+from dpar.train.sample_streams import UNSURE, Reopened, declared_kind, is_one_sample
 from dpar.train.streams import SAME_STREAM, StreamLoader
 from dpar.util.batches import is_map_style, map_batch
 from dpar.util.seeding import random_state_kept, seed_all
+from dpar.util.text import warn
 from dpar.util.torch_private import has_step_hooks
 
 _AUTOCAST = {"bf16": torch.bfloat16, "mixed16": torch.float16}
@@ -35,12 +36,11 @@ class Job:
         together = comm.together
 
         self.train_data, self.validation_data = together("reading the data", self._build_data)
-        self._is_sample_stream = self._find_sample_streams()
+        self.train_loader = self._loader(self.train_data, training=True)
         together("checking the config", self._check_batches)
-        self.train_loader = self._loader(training=True)
-        self.validation_loader = (
-            None if self.validation_data is None else self._loader(training=False)
-        )
+        self.validation_loader = None
+        if self.validation_data is not None:
+            self.validation_loader = self._loader(self.validation_data, training=False)
         self.steps_per_epoch = _steps_in(self.train_loader)
 
         together("building the model", self._build_model)
@@ -89,33 +89,9 @@ class Job:
             torch.default_generator.manual_seed(self.config.seed)
             return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
 
-    def _find_sample_streams(self) -> list[bool]:
-        """For the training data and the validation data. Collective."""
-        config, comm, parts = self.config, self.comm, (self.train_data, self.validation_data)
-        if not any(may_hold_samples(config, each) for each in parts):
-            return [False, False]
-
-        def look() -> list[bool]:
-            with random_state_kept():
-                return [
-                    may_hold_samples(config, each)
-                    and holds_samples(config, each, speaks=comm.rank == 0)
-                    for each in parts
-                ]
-
-        everyones = comm.allgather_object(comm.together("reading the data", look))
-        self.train_data, self.validation_data = comm.together("reading the data", self._build_data)
-        return [all(column) for column in zip(*everyones, strict=True)]
-
     def _check_batches(self) -> None:
         config, data = self.config, self.train_data
-        if self._is_sample_stream[0]:
-            return
-        if not is_map_style(data):
-            if config.loader.batches_per_epoch:
-                raise config.error(
-                    "loader.batches_per_epoch", "a stream of batches must end its epochs itself."
-                )
+        if isinstance(self.train_loader, StreamLoader):
             whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
             if whole and self.comm.size > 1 and not components.data_takes(config, "rank"):
                 raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
@@ -123,31 +99,42 @@ class Job:
                 raise config.error(
                     "micro_batches", "a stream's batches cannot be split. Remove it."
                 )
+            if config.loader.batches_per_epoch:
+                raise config.error(
+                    "loader.batches_per_epoch", "a stream of batches must end its epochs itself."
+                )
+        elif not is_map_style(data):
+            if "shuffle" in config.loader.model_fields_set and config.loader.shuffle:
+                warn("loader.shuffle does nothing for a stream. Shuffle inside the stream.")
         elif config.loader.drop_last and len(data) < config.batch_size:
             raise config.error(
                 "batch_size", f"with drop_last, {len(data)} samples give no batch. Lower it."
             )
 
-    def _loader(self, *, training: bool) -> Loader | StreamLoader:
-        config, options = self.config, self.config.loader
-        data = self.train_data if training else self.validation_data
+    def _loader(self, data: Any, *, training: bool) -> Loader | StreamLoader:
+        """Collective."""
+        config, options, comm = self.config, self.config.loader, self.comm
         collate, is_stream = components.attribute_of(data, "collate_fn"), not is_map_style(data)
 
         def build_again() -> Any:
-            return self._build_data()[not training]
+            train, validation = self._build_data()
+            return train if training else validation
 
-        if is_stream and not self._is_sample_stream[not training]:
-            return StreamLoader(
-                data,
-                build_again,
-                self.comm,
-                config.seed,
-                knows_its_rank=components.data_takes(config, "rank"),
-            )
-        is_one_shot = isinstance(data, Iterator) and not isinstance(data, IterableDataset)
+        if is_stream:
+            kind = comm.together("checking the config", lambda: declared_kind(config, data))
+            if kind != "samples":
+                knows_its_rank = components.data_takes(config, "rank")
+                batches = StreamLoader(
+                    data, build_again, comm, config.seed, knows_its_rank=knows_its_rank
+                )
+                if kind == "batches" or not self._begins_with_a_sample(batches):
+                    return batches
+                data = comm.together("reading the data", build_again)
+            if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+                data = Reopened(build_again)
         return dpar.create_loader(
-            Reopened(build_again) if is_one_shot else data,
-            self.comm,
+            data,
+            comm,
             config.batch_size,
             shuffle=training and options.shuffle and not is_stream,
             seed=config.seed,
@@ -157,6 +144,13 @@ class Job:
             num_workers=options.workers,
             persistent_workers=True,
         )
+
+    def _begins_with_a_sample(self, stream: StreamLoader) -> bool:
+        item = self.comm.together("reading the data", stream.first_item)
+        is_sample = all(self.comm.allgather_object(is_one_sample(self.config, item)))
+        if not is_sample and self.comm.rank == 0:
+            warn(UNSURE)
+        return is_sample
 
     def _run_first_sample(self) -> None:
         data, seed = self.train_data, self.config.seed

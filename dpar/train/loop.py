@@ -170,8 +170,8 @@ class _Run:
         self._catch_up(reporter, stopwatch)
         if not progress.steps:
             raise InputError(
-                f"the data stream gave no batch in epoch {progress.epoch + 1}. Its __iter__ must "
-                "start from the beginning each time.",
+                f"the data stream gave no batch in epoch {progress.epoch + 1}. It must start from "
+                "the beginning each time, and with loader.drop_last fill at least one batch.",
                 on_every_rank=True,
             )
         if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:

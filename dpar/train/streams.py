@@ -1,7 +1,7 @@
 """A loader over per-rank streams of ready batches, such as DALI's."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,22 @@ class StreamLoader:
         lengths = comm.allgather_object(len(stream) if isinstance(stream, Sized) else -1)
         self.steps_per_epoch = max(lengths) if min(lengths) >= 0 else None
         self._used = False
+        self._opened: Iterator[Any] | None = None  # The first epoch, after `first_item`.
         self._suspect = comm.size > 1 and not knows_its_rank
+
+    def first_item(self) -> Any:
+        """None if there is none. It still comes in the first epoch, even from a pipe."""
+        items = self._read()
+        first = list(islice(items, 1))
+        self._opened = chain(first, items)
+        return first[0] if first else None
 
     def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
         """As `dpar.Loader.steps`, but a stream's batches are never split."""
         comm, device = self._comm, self._comm.device
-        remaining = ([batch] for batch in islice(self._read(), self.batches_done, None))
+        opened, self._opened = self._opened, None
+        items = opened if opened and self.epoch == 0 else self._read()
+        remaining = ([batch] for batch in islice(items, self.batches_done, None))
         has_workers = comes_from_workers(self._stream)
         steps = on_device(remaining, device, never_refilled=has_workers, read_ahead=has_workers)
         stand_in, lent = None, False

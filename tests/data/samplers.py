@@ -191,7 +191,7 @@ def a_resumed_sampler_that_gives_other_batches_warns(comm):
     first, second = (dpar.create_loader(range(4), comm, 2, sampler=s) for s in ([0, 1], [1, 0]))
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="does not give batch 1 as it did"):
+    with pytest.warns(UserWarning, match="does not give the batches that it gave"):
         list(second)
     with pytest.raises(InputError, match="saved with order=sampler but now has order=None"):
         dpar.create_loader(range(4), comm, 2).load_state_dict(first.state_dict())

@@ -149,6 +149,6 @@ def misuse_is_named(comm):
 def batch_norm_warns_after_the_gather_but_not_before_it(comm):
     layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2))
     before, after = dpar.convert_batchnorm(layers.to(comm.device), comm)
-    with oracle.warnings_of("batch norm 1 has the same input on every rank"):
+    with oracle.warnings_of("batch norm '1' has the same input on every rank"):
         for _ in range(2):
             after(dpar.global_cat(before(torch.randn(comm.rank, 2, device=comm.device)), comm))
