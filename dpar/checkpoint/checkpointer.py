@@ -109,7 +109,7 @@ class Checkpointer:
                 check(states)
             targets = {name: each for name, each in objects.items() if each is not None}
             buffers = decode(contents.state.get("ranks", []), contents.tensors)
-            rank_state.restore(self._comm, buffers, states, set(targets))
+            rank_state.restore(self._comm, buffers, states, targets)
             _load_states(targets, states)
 
         self._comm.together(f"restoring step {contents.step}", load)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dpar.communicator import Communicator, group_of
 from dpar.nn.fingerprints import differing
@@ -16,38 +17,51 @@ def gather(comm: Communicator, objects: dict[str, Any], states: dict[str, Any]) 
     """Empty if the ranks' models are the same, as they nearly always are. Collective."""
     if comm.size == 1:
         return []
-    candidates = {
-        f"{name}.{key}": ((name, key), states[name][key])
-        for name, model in objects.items()
-        if isinstance(model, nn.Module)
-        for key in _untrained(model)
-        if isinstance(states[name].get(key), Tensor)
-    }
-    tensors = {label: tensor for label, (_, tensor) in candidates.items()}
-    if not (labels := differing(group_of(comm), "the buffers to save", tensors)):
-        return []
-    mine = {candidates[label][0]: tensors[label].cpu() for label in labels}
-    return group_of(comm).allgather_object(mine, "saving each rank's buffers")
+    mine = {}
+    for name, model in objects.items():
+        if isinstance(model, nn.Module):
+            for key in _own_to_each_rank(comm, name, model, states[name], objects):
+                mine[name, key] = states[name][key].cpu()
+    return group_of(comm).allgather_object(mine, "saving each rank's buffers") if mine else []
 
 
-def restore(comm: Communicator, saved: RankStates, states: dict[str, Any], names: set[str]) -> None:
-    """Put this rank's own tensors into `states`, which are rank 0's, for the objects in `names`."""
+def restore(
+    comm: Communicator, saved: RankStates, states: dict[str, Any], targets: dict[str, Any]
+) -> None:
+    """Put this rank's own tensors into `states`, which are rank 0's."""
     if len(saved) == comm.size:
         for (name, key), tensor in saved[comm.rank].items():
-            states[name][key] = tensor
-    elif saved and comm.rank == 0 and (keys := [".".join(k) for k in saved[0] if k[0] in names]):
+            if tensor.shape == states[name][key].shape:
+                states[name][key] = tensor
+            elif name in targets:  # A cache that has grown, which the new model may not take.
+                warn(f"rank {comm.rank}'s {name}.{key} had another shape, so it gets rank 0's.")
+    elif saved and comm.rank == 0 and (keys := [".".join(k) for k in saved[0] if k[0] in targets]):
         warn(
             f"each of the checkpoint's {len(saved)} ranks had its own {listing(keys)}. This job "
             f"has {comm.size}, so all go on with rank 0's."
         )
 
 
-def _untrained(model: nn.Module) -> list[str]:
-    """Buffers, and frozen parameters, as which some layers keep a codebook.
+def _own_to_each_rank(
+    comm: Communicator, name: str, model: nn.Module, state: dict[str, Any], objects: dict[str, Any]
+) -> list[str]:
+    """The keys of the buffers and frozen parameters that differ, if the weights do not.
 
-    A model that is frozen whole is a copy, such as an average that only rank 0 keeps up.
+    If the weights differ too, rank 0's are saved, and only its own buffers go with them. An
+    average that only rank 0 keeps up is like that.
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    frozen = [name for name, each in parameters.items() if not each.requires_grad]
-    buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-    return buffers + frozen if len(frozen) < len(parameters) else buffers
+    keys = [*parameters, *dict(model.named_buffers(remove_duplicate=False))]
+    tensors = {key: state[key] for key in keys if isinstance(state.get(key), Tensor)}
+    found = list(differing(group_of(comm), f"{name} before saving it", tensors))
+    weights = {key for key, each in parameters.items() if each.requires_grad} or parameters.keys()
+    if not (drifted := [key for key in found if key in weights]):
+        return found
+    optimizers = (each for each in objects.values() if isinstance(each, Optimizer))
+    trained = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    if comm.rank == 0 and (keys := [key for key in drifted if parameters[key] in trained]):
+        warn(
+            f"the ranks' weights have drifted apart in {listing(keys)}, and the checkpoint holds "
+            "rank 0's. To find the cause, wrap the optimizer with drift_every_steps=1."
+        )
+    return []

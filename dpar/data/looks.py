@@ -45,7 +45,10 @@ class Repeats:
     def __init__(self, *, could_differ: bool) -> None:
         self.looks_are_free = True
         self._could_differ = could_differ
-        self._looks = self._steps_on_repeats = 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._looks = self._used_looks = self._steps_on_repeats = 0
 
     def note_pass(self) -> None:
         """One has given its first batch."""
@@ -61,6 +64,7 @@ class Repeats:
     def note_training(self) -> None:
         """The latest look has been trained on, and so was none."""
         self._steps_on_repeats = self._steps_on_repeats + 1 if self._looks > 1 else 0
+        self._used_looks += self._looks > 0
         self._looks = 0
         if self._steps_on_repeats == 2 and self._could_differ:
             self.looks_are_free = False
@@ -71,4 +75,9 @@ class Repeats:
 
     def note_loop(self) -> None:
         """A pass has gone beyond its first batch."""
-        self._looks = self._steps_on_repeats = 0
+        if self._used_looks == 1:
+            warn(
+                "an earlier pass over this loader took one batch and was followed by backward(), "
+                "so it counted as an epoch. If it was only a look, set loader.epoch back after it."
+            )
+        self.forget()

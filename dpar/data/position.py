@@ -105,6 +105,7 @@ class Tracker:
     def go_to_epoch(self, epoch: int) -> None:
         while self._look:
             self._undo_look()
+        self._repeats.forget()
         following = self._epoch_after(self.position) if self.position.is_begun else self.position
         if epoch != following.epoch:
             self._looked_at, batches = None, self._order.cutting.batches_per_epoch
@@ -140,6 +141,7 @@ class Tracker:
         last = Batch(round, number, bookmark=state.get("bookmark"))
         self.position = Position(epoch, done, self._order.resume(last, self._looked_at))
         self._look = self._looked_at = self._before_pass = None
+        self._repeats.forget()
 
     def _settings(self) -> dict[str, Any]:
         settings = {**self._order.settings(), **self._order.cutting._asdict()}

@@ -17,6 +17,8 @@ from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 from dpar.nn.fingerprints import fingerprints
 from dpar.util.text import warn
 
+_EXAMINED = "_dpar_input_was_examined"
+
 
 class Layers:
     """What the batch-norm layers of one group have in common. Get it with `group.shared`."""
@@ -24,8 +26,7 @@ class Layers:
     def __init__(self, group: Group) -> None:
         self._made = 0
         self.exclusions = 0  # The `excluded_from_batchnorm` blocks that this rank is in.
-        # The layers that have run since `global_cat` first did. Until then it is None.
-        self.after_a_cat: set[str] | None = None
+        self.may_get_gathered_rows = False  # `global_cat` has run.
 
     def next_number(self) -> int:
         self._made += 1
@@ -71,7 +72,8 @@ def global_batch_norm(
             raise RuntimeError(f"batch norm {name} is on {tensor.device}, its input on {device}")
     if running_mean is None or running_var is None:
         running_mean = running_var = None
-    else:
+    elif group.shared(Layers).may_get_gathered_rows and _EXAMINED not in vars(running_var):
+        vars(running_var)[_EXAMINED] = True  # Unlike its name, this belongs to one layer alone.
         _warn_of_a_gathered_batch(group, name, input)
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     label = f"batch norm {name} ({channels} channels, {dtype})"
@@ -91,10 +93,6 @@ def global_batch_norm(
 
 def _warn_of_a_gathered_batch(group: Group, name: str, input: Tensor) -> None:
     """Each row would count once for each rank, which shows in the unbiased variance alone."""
-    seen = group.shared(Layers).after_a_cat
-    if seen is None or name in seen:
-        return
-    seen.add(name)
     [mine] = fingerprints([input])
     if not group.check(f"batch norm {name}, first input", mine).differ and group.size > 1:
         warn(

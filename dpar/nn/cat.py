@@ -14,12 +14,12 @@ from torch import Tensor
 from dpar.comm.arrays import buffer_of, contiguous, numpy_dtype
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
-from dpar.errors import JobError, MismatchError
+from dpar.errors import MismatchError
 from dpar.nn.batch_norm_function import Layers
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import Communicating, gather_rows
-from dpar.nn.fingerprints import fingerprints
 from dpar.nn.gradients.reducer import Reducer
+from dpar.util.text import warn
 
 
 class _Call(NamedTuple):
@@ -57,8 +57,7 @@ def global_cat(tensor: Tensor, comm: Communicator) -> Tensor:
         forms_differ = group.begin("global_cat", zlib.crc32(_form(tensor).encode())).differ
         number, counts = group.waiter.sequence, group.gather_notes(len(tensor))
         any_needs_gradient = any(group.gather_notes(needs_gradient))
-    layers = group.shared(Layers)
-    layers.after_a_cat = layers.after_a_cat or set()
+    group.shared(Layers).may_get_gathered_rows = True
     if forms_differ:
         tensor = _like_the_others(group, tensor, counts)
     if any_needs_gradient and not needs_gradient:  # This rank must join backward all the same.
@@ -102,7 +101,11 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         group = ctx.call.group
         if torch.is_grad_enabled():
-            _refuse_a_replicated_loss(group, gradient)
+            warn(
+                "create_graph=True through global_cat is exact only if each rank differentiates "
+                "the sum over its own samples, as in a gradient penalty. A loss that every rank "
+                "computes whole gives gradients that are comm.size times too large."
+            )
         # This rank must join the gradient exchange even if it reaches no parameter.
         group.shared(Reducer).expect_gradients()
         return _SumAndScatter.apply(gradient, ctx.call), None
@@ -145,15 +148,3 @@ def _padded(parts: Sequence[Tensor], rows: int, dtype: torch.dtype) -> Tensor:
     for target, part in zip(result, parts, strict=True):
         target[: len(part)] = part
     return result
-
-
-def _refuse_a_replicated_loss(group: Group, gradient: Tensor) -> None:
-    """Under create_graph, each rank may differentiate its own samples' sum, but not the whole."""
-    [mine] = fingerprints([gradient])
-    is_replicated = not group.check("global_cat backward with create_graph", mine).differ
-    if is_replicated and group.size > 1 and gradient.any():
-        raise JobError(
-            "dpar does not support create_graph=True on a loss that every rank computes whole from "
-            "global_cat, whose gradients are right only once they are averaged over the ranks. "
-            "For a gradient penalty, differentiate the sum over this rank's own samples instead."
-        )

@@ -9,13 +9,14 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from dpar.comm.group import Group
+from dpar.communicator import Communicator, group_of
 from dpar.nn.fingerprints import differing
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.tracked import TrackedOptimizer
 from dpar.util.text import listing, warn
-from dpar.util.torch_private import BatchNorm
+from dpar.util.torch_private import BatchNorm, has_several_gradient_hooks, version
 
+_LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
 _ADD_A_TERM = (
     "To add a term of this rank's own, put it in the loss, or assign it: p.grad = p.grad + term."
 )
@@ -26,21 +27,25 @@ class DriftCheck:
 
     def __init__(
         self,
-        group: Group,
+        comm: Communicator,
         reducer: Reducer | None,
         record: TrackedOptimizer,
         model: nn.Module | None,
         every_steps: int,
     ) -> None:
         """There is no `reducer` where gradients stay local until the update."""
-        self._group, self._record, self._every = group, record, every_steps
+        self._comm, self._group = comm, group_of(comm)
+        self._record, self._every = record, every_steps
         self._reducer = reducer if every_steps else None
         # Weak, because the reducer holds on to this until the first step.
         self._model = None if model is None else weakref.ref(model)
         self._step, self._passes = 1, 0
         self._reported: set[str] = set()
+        self.averages_again = False
+        # Gathering the shards hides a fault for good, so under sharding writes are watched.
+        self._watches_writes = False
         self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the mean gradients.
-        self._averages_again = self._watches_writes = False
+        self._versions: dict[str, int] = {}  # Of the parameters, as the last step left them.
 
     def start(self, *, is_sharded: bool) -> None:
         """The optimizer has been wrapped."""
@@ -52,28 +57,39 @@ class DriftCheck:
                 self._reducer.count_writes()
 
     def _after_backward(self) -> None:
-        """Only before the first step, which a program that updates in its hooks may never take."""
+        """Only before the first step, which a program that updates in its hooks may never take.
+
+        Without such hooks, the weights may be perturbed for this pass alone, as SAM does.
+        """
         self._passes += 1
         if self._passes > 1 and self._is_due(self._passes):
-            self.check_weights()
+            trained = self._trained().values()
+            is_hooked = any(map(has_several_gradient_hooks, trained))
+            is_suspect = is_hooked or all(each.grad is None for each in trained)
+            if self._group.check("looking for updates in hooks", is_suspect).high:
+                self.check_weights(mends_rounding=True)
 
     def before_update(self) -> None:
         if self._reducer is not None:
             self._reducer.after_backward.pop(self._record, None)
         if self._record.is_being_checked:
-            self.check_weights()
+            self.check_weights(mends_rounding=True)
+        elif self._watches_writes:
+            self._check_written_weights()
 
     def after_step(self) -> None:
         self._step += 1
         self._record.is_being_checked = self._is_due(self._step)
+        if self._watches_writes:
+            self._versions = {name: version(each) for name, each in self._trained().items()}
 
     @torch.compiler.disable
-    def check_weights(self) -> None:
+    def check_weights(self, *, mends_rounding: bool = False) -> None:
         """Raise if a trained parameter differs, and warn once of any other tensor. Collective."""
-        members = {each.name: each.parameter() for each in self._record.members}
-        trained = {name: p for name, p in members.items() if p is not None and p.requires_grad}
+        trained = self._trained()
+        self._require_same(trained, mends_rounding)
         model = self._model() if self._model else None
-        rest: dict[str, Tensor | None] = members
+        rest = {each.name: each.parameter() for each in self._record.members}
         if model is not None:
             rest = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         known = set(trained.values())
@@ -82,21 +98,58 @@ class DriftCheck:
             for name, each in rest.items()
             if each is not None and each not in known and name not in self._reported
         }
-        if found := differing(self._group, "the weights", trained):
-            raise self._group.mismatch(
-                "the weights, which have drifted apart",
-                next(iter(found.values())),
-                f"Seen at step {max(self._group.journal.step, 1)}. Something changed it from one "
-                "rank's own data or random numbers: a gradient hook that steps an optimizer "
-                "before the gradients are averaged (step after backward instead), a term added to "
-                ".grad in place (assign it instead), or the model or optimizer itself. Otherwise "
-                "the ranks' hardware is unlike or faulty. drift_every_steps=0 turns this check "
-                "off.",
-            )
         if found := differing(self._group, "the buffers", others):
             self._reported.update(found)
             if self._group.rank == 0:
                 _warn_of_buffers(list(found), model)
+
+    def _trained(self) -> dict[str, Tensor]:
+        members = ((each.name, each.parameter()) for each in self._record.members)
+        return {name: each for name, each in members if each is not None and each.requires_grad}
+
+    def _check_written_weights(self) -> None:
+        trained, before = self._trained(), self._versions
+        written = [name for name, each in trained.items() if version(each) != before.get(name)]
+        if self._group.check("looking for changed weights", bool(written)).high:
+            anywhere = set().union(*self._group.allgather_object(written, "the changed weights"))
+            self._require_same({k: v for k, v in trained.items() if k in anywhere}, True)
+
+    def _require_same(self, trained: dict[str, Tensor], mends_rounding: bool) -> None:
+        if not (found := differing(self._group, "the weights", trained)):
+            return
+        if mends_rounding and self._mend_rounding({name: trained[name] for name in found}):
+            return
+        raise self._group.mismatch(
+            "the weights, which have drifted apart",
+            next(iter(found.values())),
+            f"Seen at step {max(self._group.journal.step, 1)}. Something changed it on some ranks "
+            "only, or from one rank's own data or random numbers: a gradient hook that steps an "
+            "optimizer before the gradients are averaged (step after backward instead), a term "
+            "added to .grad in place (assign it instead), an optimizer's eval() (call it on every "
+            "rank), or the model itself. Otherwise the ranks' hardware is unlike or faulty. "
+            "drift_every_steps=0 turns this check off.",
+        )
+
+    @torch.no_grad()
+    def _mend_rounding(self, weights: dict[str, Tensor]) -> bool:
+        """Take rank 0's, unless one is further from it than a few roundings would put it."""
+        for name, mine in weights.items():
+            if not mine.is_floating_point() or mine.layout is not torch.strided:
+                return False
+            first = self._comm.broadcast(mine.detach().clone(memory_format=torch.contiguous_format))
+            tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
+            is_far = not (mine - first).abs().max() <= tolerance
+            if self._group.check(f"measuring the drift of {name}", is_far).high:
+                return False
+            mine.copy_(first)
+        if self._group.rank == 0 and not self._reported.issuperset(weights):
+            warn(
+                f"the ranks differ by rounding in {listing(list(weights))}, so all take rank 0's. "
+                "Some rank has changed the weights and changed them back, as a schedule-free "
+                "optimizer's eval() and train() do. Do that on every rank, or on a copy."
+            )
+        self._reported.update(weights)
+        return True
 
     @torch.compiler.disable
     def check_gradients(self) -> None:
@@ -104,12 +157,11 @@ class DriftCheck:
         reducer, record = self._reducer, self._record
         if reducer is None:
             return
-        if self._averages_again:
+        if self.averages_again:
             reducer.average_again(record)
             return
         is_due = record.is_being_checked
         if self._watches_writes:
-            # Gathering the shards would hide the fault for good, so no new kind of step may pass.
             pattern = reducer.writes_since_averaging(record)
             is_new = pattern not in self._patterns
             self._patterns.add(pattern)
@@ -134,7 +186,7 @@ class DriftCheck:
                 f"{_ADD_A_TERM} drift_every_steps=0 turns this check off.",
             )
         # No update has gone wrong yet, and a mean is linear, so a second one puts it right.
-        self._averages_again = True
+        self.averages_again = True
         reducer.average_again(record)
         if self._group.rank == 0:
             warn(

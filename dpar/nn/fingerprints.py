@@ -20,7 +20,15 @@ def differing(group: Group, subject: str, tensors: Mapping[str, Tensor]) -> dict
     A name that some rank lacks is left out.
     """
     readable = {name: each for name, each in tensors.items() if _has_values(each)}
-    mine = dict(zip(readable, fingerprints(list(readable.values())), strict=True))
+    if suspects := _differing_bits(group, subject, readable):
+        # An allreduce may leave NaNs with other bits on each rank, which does no harm.
+        alike = {name: _with_one_nan(readable[name]) for name in suspects}
+        return _differing_bits(group, f"{subject} apart from NaNs", alike)
+    return {}
+
+
+def _differing_bits(group: Group, subject: str, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+    mine = dict(zip(tensors, fingerprints(list(tensors.values())), strict=True))
     if not group.check(f"comparing {subject}", zlib.crc32(repr(mine).encode())).differ:
         return {}
     everyone = group.allgather_object(mine, f"comparing {subject} one by one")
@@ -30,6 +38,13 @@ def differing(group: Group, subject: str, tensors: Mapping[str, Tensor]) -> dict
         for name, column in columns.items()
         if None not in column and len(set(column)) > 1
     }
+
+
+def _with_one_nan(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided or not tensor.is_floating_point() or tensor.itemsize < 2:
+        return tensor
+    is_nan = tensor.isnan()
+    return tensor.detach().masked_fill(is_nan, torch.nan) if is_nan.any() else tensor
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
@@ -48,7 +63,8 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
 def _folded(tensor: Tensor) -> Tensor:
     """A few kilobytes: the bits as rows of integers, added up with wrap-around, and the rest."""
     if tensor.layout is not torch.strided:
-        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        entries = tensor.to_sparse_coo().coalesce()
+        return torch.cat([_folded(entries.indices()), _folded(entries.values())])
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
     if len(flat) > 4 * _COLUMNS:
         words = flat.view(_WORDS[flat.itemsize])
@@ -59,6 +75,8 @@ def _folded(tensor: Tensor) -> Tensor:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(tensor):
+    # A subclass with its own dispatch, such as a quantised weight, has no bits of its own.
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(tensor):
         return False
-    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn)

@@ -1,5 +1,6 @@
 """shard=True: each rank runs the user's optimizer on its shard, then the shards are gathered."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, optim
 
 from dpar.comm.group import Group
+from dpar.nn.fingerprints import fingerprints
 from dpar.nn.gradients.tracked import Piece
 from dpar.nn.parameter_gather import ParameterGather, is_dense, rows_are_dense
 from dpar.util.torch_private import map_tensors, version
 
+_CALLS_EXAMINED = 8
 # Exact classes only: a subclass may add anything, such as a norm over all parameters.
 ELEMENT_WISE = (
     optim.Adadelta,
@@ -51,6 +54,8 @@ class Sharding:
         self._mine: dict[Tensor, slice | None] = {}
         self._gather = ParameterGather(ranks, self._pieces, arrival)
         self._is_in_a_call = False  # Of one of the optimizer's methods, which may call others.
+        self._calls: Counter[str] = Counter()
+        self._collective_methods = {"train", "eval"}
         self.finish_gathering = self._gather.finish
 
     def pieces_of(self, parameter: Tensor) -> list[Piece] | None:
@@ -136,17 +141,26 @@ class Sharding:
         """Call a method other than `step`, and pass on the parameters if it may have moved them.
 
         Only a parameter's owner has the state to move it by. A method that writes none stays a
-        local call, but the usual two are always collective: they may write through `.data`.
+        local call, but the usual two are always collective. A write through `.data` shows only in
+        the values, which are slow to read, so those are compared in a method's first calls.
         """
         if self._is_in_a_call:
             return method()
         self.finish_gathering()
-        before, self._is_in_a_call = list(map(version, self._pieces)), True
+        self._calls[name] += 1
+        is_collective, parameters = name in self._collective_methods, list(self._pieces)
+        reads_values = not is_collective and self._calls[name] <= _CALLS_EXAMINED
+
+        def evidence() -> list[int]:
+            return [*map(version, parameters), *fingerprints(parameters if reads_values else [])]
+
+        before, self._is_in_a_call = evidence(), True
         try:
             result = method()
         finally:
             self._is_in_a_call = False
-        if name in ("train", "eval") or before != list(map(version, self._pieces)):
+        if is_collective or before != evidence():
+            self._collective_methods.add(name)
             self._ranks.check(f"{name}() of a sharded optimizer, which every rank must call")
             self._gather.run(list(self._pieces))
             self.finish_gathering()

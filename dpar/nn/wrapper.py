@@ -22,9 +22,10 @@ from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
 from dpar.nn.mean import global_mean
 from dpar.nn.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
 from dpar.nn.sharding import Sharding
-from dpar.util.torch_private import step_within
+from dpar.util.torch_private import has_step_hooks, step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
+_AVERAGES_AGAIN = "dpar_averages_again"
 _ORDER = "dpar_gradient_order"
 
 
@@ -56,7 +57,7 @@ class Wrapper:
         self._member_ids: list[int] = []
         self._share: list[Tensor] = []  # What `gradient_shard` covers if nothing is sharded.
         reducer = self._reducer if isinstance(self._reducer, Reducer) else None
-        self._drift = DriftCheck(self._group, reducer, self._record, model, drift_every_steps)
+        self._drift = DriftCheck(comm, reducer, self._record, model, drift_every_steps)
 
         allow_swapping()
         wait_for_all()
@@ -166,10 +167,13 @@ class Wrapper:
             }
         elif any(each.arrival >= 0 for each in self._record.members):
             result[_ORDER] = [each.arrival for each in self._record.members]
+        if self._drift.averages_again:
+            result[_AVERAGES_AGAIN] = True
         return result
 
     def load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any]) -> None:
         load(state_dict)
+        self._drift.averages_again |= state_dict.get(_AVERAGES_AGAIN, False)
         if self._sharding is not None:
             self._sharding.drop_foreign_state(self._parameters())
         if isinstance(self._reducer, StaleReducer):
@@ -187,7 +191,15 @@ class Wrapper:
         if self._sharding is None:
             return step(*args, **kwargs)
         self._sharding.finish_gathering()
-        return step_within(self._sharding.own_shard_only, self._optimizer, step, args, kwargs)
+        is_hooked = has_step_hooks(self._optimizer)
+
+        def own_shard_only() -> AbstractContextManager[None]:
+            assert self._sharding is not None
+            if is_hooked:  # Those that run before the update have had their turn.
+                self._drift.check_gradients()
+            return self._sharding.own_shard_only()
+
+        return step_within(own_shard_only, self._optimizer, step, args, kwargs)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """LBFGS branches on the loss, so every rank must see the same one."""

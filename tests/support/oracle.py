@@ -42,7 +42,7 @@ class Topic(Suite):
 
         def isolated(comm, *values):
             comm._group._shared.pop(Reducer, None)
-            comm._group.shared(Layers).after_a_cat = None
+            comm._group.shared(Layers).may_get_gathered_rows = False
             comm._group.keep_in_order(None)
             function(comm, *values)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpar
-from dpar import JobError, MismatchError
+from dpar import MismatchError
 from tests.nn.cases import sharded_gradients
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
@@ -141,7 +141,7 @@ def misuse_is_named(comm):
         job.cat(x.double() if comm.rank else x)
     with pytest.raises(MismatchError, match="reach different calls of global_cat"):
         [job.cat(x), job.cat(x)][comm.rank].sum().backward()
-    with pytest.raises(JobError, match="create_graph=True on a loss that every rank computes"):
+    with pytest.warns(UserWarning, match="every rank computes whole gives gradients"):
         torch.autograd.grad(job.cat(x).square().sum(), x, create_graph=True)
 
 

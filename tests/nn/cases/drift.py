@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dpar import MismatchError
+from dpar.nn.fingerprints import differing
 from tests.nn.cases import batches, loops, sharded_gradients
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, sgd, warnings_of
@@ -216,3 +217,66 @@ def checks_thin_out_and_0_turns_them_off(comm):
             Parallel(comm, drift_every_steps=value).wrap(sgd(model))
     with pytest.raises(MismatchError, match=r"drift_every_steps=0\n.*drift_every_steps=1"):
         Parallel(comm, drift_every_steps=comm.rank).wrap(sgd(model))
+
+
+@topic.case(**ONCE, each=["rounding", "a weight under sharding", "a step hook under sharding"])
+def a_change_between_checks_on_one_rank_is_found(comm, kind):
+    def program(job):
+        model = job.place(mlp())
+        optimizer, weight = job.wrap(sgd(model), model), model[2].weight
+        job.train(model, optimizer, 2)
+        if "hook" in kind:
+
+            @optimizer.register_step_pre_hook
+            def add_a_term(*_):
+                weight.grad += job.rank
+
+        elif job.rank:
+            weight.detach().mul_(1 + 4e-16 if kind == "rounding" else 2)
+        job.train(model, optimizer, 2 if kind == "rounding" else 1)
+        return model
+
+    if kind == "rounding":
+        with on_rank_0(comm, r"differ by rounding in 2\.weight"):
+            oracle.assert_exact(comm, program)
+    else:
+        with pytest.raises(MismatchError, match=r"2\.weight has checksum"):
+            program(Parallel(comm, shard=True))
+
+
+@topic.case(**ONCE, gpu=False)
+def harmless_differences_raise_no_alarm(comm):
+    job = Parallel(comm)
+    model = job.place(mlp())
+    model.register_buffer("opaque", torch.ones(2).to_mkldnn())
+    optimizer, weight = job.wrap(sgd(model)), model[2].weight
+    clean = weight.detach().clone()
+    with warnings_of():
+        for x, y in job.batches(2):  # Each pass has this rank's own noise, as in m-SAM.
+            weight.detach().add_(comm.rank)
+            job.loss(model(x), y).backward()
+            weight.detach().copy_(clean)
+        weight.grad.fill_(torch.nan).copysign_(comm.rank - 0.5)
+        optimizer.step()
+        optimizer.check_drift()
+    assert not differing(comm._group, "buffers", dict(model.named_buffers()))
+    assert differing(comm._group, "buffers", {"moved": torch.eye(2)[comm.rank].to_sparse()})
+
+
+@topic.case(**ONCE, gpu=False)
+def averaging_a_second_time_is_resumed(comm):
+    job = Parallel(comm)
+    first, second = (job.wrap(sgd(model), model) for model in [job.place(mlp()) for _ in "12"])
+
+    def step_with_a_term(optimizer):
+        weight = optimizer.param_groups[0]["params"][0]
+        optimizer.zero_grad()
+        weight.sum().backward()
+        weight.grad += comm.rank
+        optimizer.step()
+        return weight.grad.unique().tolist()
+
+    with on_rank_0(comm, "a second time"):
+        step_with_a_term(first)
+        second.load_state_dict(first.state_dict())
+        assert step_with_a_term(second) == [1.5]
