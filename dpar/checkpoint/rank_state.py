@@ -51,7 +51,7 @@ def _own_to_each_rank(
     average that only rank 0 keeps up is like that.
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    keys = [*parameters, *dict(model.named_buffers(remove_duplicate=False))]
+    keys = [*dict(model.named_buffers(remove_duplicate=False)), *parameters]
     tensors = {key: state[key] for key in keys if isinstance(state.get(key), Tensor)}
     found = list(differing(group_of(comm), f"{name} before saving it", tensors))
     weights = {key for key, each in parameters.items() if each.requires_grad} or parameters.keys()

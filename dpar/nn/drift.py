@@ -14,7 +14,12 @@ from dpar.nn.fingerprints import differing
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.tracked import TrackedOptimizer
 from dpar.util.text import listing, warn
-from dpar.util.torch_private import BatchNorm, has_several_gradient_hooks, version
+from dpar.util.torch_private import (
+    BatchNorm,
+    has_several_gradient_hooks,
+    version,
+    without_subclass_overrides,
+)
 
 _LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
 _ADD_A_TERM = (
@@ -41,9 +46,9 @@ class DriftCheck:
         self._model = None if model is None else weakref.ref(model)
         self._step, self._passes = 1, 0
         self._reported: set[str] = set()
-        self.averages_again = False
+        self.averages_again = self._has_mended = False
         # Gathering the shards hides a fault for good, so under sharding writes are watched.
-        self._watches_writes = False
+        self._watches_weights = self._watches_gradients = False
         self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the mean gradients.
         self._versions: dict[str, int] = {}  # Of the parameters, as the last step left them.
 
@@ -52,8 +57,9 @@ class DriftCheck:
         self._record.is_being_checked = self._is_due(1)
         if self._reducer is not None:
             self._reducer.after_backward[self._record] = self._after_backward
+            self._watches_weights = is_sharded
             if is_sharded and not self._record.pieces:
-                self._watches_writes = True
+                self._watches_gradients = True
                 self._reducer.count_writes()
 
     def _after_backward(self) -> None:
@@ -67,27 +73,30 @@ class DriftCheck:
             is_hooked = any(map(has_several_gradient_hooks, trained))
             is_suspect = is_hooked or all(each.grad is None for each in trained)
             if self._group.check("looking for updates in hooks", is_suspect).high:
-                self.check_weights(mends_rounding=True)
+                self.check_weights(in_a_step=True)
 
     def before_update(self) -> None:
         if self._reducer is not None:
             self._reducer.after_backward.pop(self._record, None)
         if self._record.is_being_checked:
-            self.check_weights(mends_rounding=True)
-        elif self._watches_writes:
+            self.check_weights(in_a_step=True)
+        elif self._watches_weights:
             self._check_written_weights()
 
     def after_step(self) -> None:
         self._step += 1
         self._record.is_being_checked = self._is_due(self._step)
-        if self._watches_writes:
-            self._versions = {name: version(each) for name, each in self._trained().items()}
+        if self._watches_weights:
+            self._versions = self._current_versions()
 
     @torch.compiler.disable
-    def check_weights(self, *, mends_rounding: bool = False) -> None:
-        """Raise if a trained parameter differs, and warn once of any other tensor. Collective."""
+    def check_weights(self, *, in_a_step: bool = False) -> None:
+        """Raise if a trained parameter differs, and warn once of any other tensor. Collective.
+
+        The checks that run `in_a_step`, unasked, mend a difference that is only rounding.
+        """
         trained = self._trained()
-        self._require_same(trained, mends_rounding)
+        self._require_same(trained, in_a_step)
         model = self._model() if self._model else None
         rest = {each.name: each.parameter() for each in self._record.members}
         if model is not None:
@@ -107,22 +116,26 @@ class DriftCheck:
         members = ((each.name, each.parameter()) for each in self._record.members)
         return {name: each for name, each in members if each is not None and each.requires_grad}
 
+    def _current_versions(self) -> dict[str, int]:
+        with without_subclass_overrides():  # Or it would wait for parameters that are on their way.
+            return {name: version(each) for name, each in self._trained().items()}
+
     def _check_written_weights(self) -> None:
-        trained, before = self._trained(), self._versions
-        written = [name for name, each in trained.items() if version(each) != before.get(name)]
+        written = [name for name, _ in self._current_versions().items() - self._versions.items()]
         if self._group.check("looking for changed weights", bool(written)).high:
             anywhere = set().union(*self._group.allgather_object(written, "the changed weights"))
-            self._require_same({k: v for k, v in trained.items() if k in anywhere}, True)
+            self._require_same({k: v for k, v in self._trained().items() if k in anywhere}, True)
 
-    def _require_same(self, trained: dict[str, Tensor], mends_rounding: bool) -> None:
+    def _require_same(self, trained: dict[str, Tensor], in_a_step: bool) -> None:
         if not (found := differing(self._group, "the weights", trained)):
             return
-        if mends_rounding and self._mend_rounding({name: trained[name] for name in found}):
+        if in_a_step and self._mend_rounding({name: trained[name] for name in found}):
             return
+        step = self._group.journal.step - (0 if in_a_step else 1)
         raise self._group.mismatch(
             "the weights, which have drifted apart",
             next(iter(found.values())),
-            f"Seen at step {max(self._group.journal.step, 1)}. Something changed it on some ranks "
+            f"Seen at step {max(step, 1)}. Something changed it on some ranks "
             "only, or from one rank's own data or random numbers: a gradient hook that steps an "
             "optimizer before the gradients are averaged (step after backward instead), a term "
             "added to .grad in place (assign it instead), an optimizer's eval() (call it on every "
@@ -142,13 +155,13 @@ class DriftCheck:
             if self._group.check(f"measuring the drift of {name}", is_far).high:
                 return False
             mine.copy_(first)
-        if self._group.rank == 0 and not self._reported.issuperset(weights):
+        if self._group.rank == 0 and not self._has_mended:
             warn(
                 f"the ranks differ by rounding in {listing(list(weights))}, so all take rank 0's. "
                 "Some rank has changed the weights and changed them back, as a schedule-free "
                 "optimizer's eval() and train() do. Do that on every rank, or on a copy."
             )
-        self._reported.update(weights)
+        self._has_mended = True
         return True
 
     @torch.compiler.disable
@@ -161,7 +174,7 @@ class DriftCheck:
             reducer.average_again(record)
             return
         is_due = record.is_being_checked
-        if self._watches_writes:
+        if self._watches_gradients:
             pattern = reducer.writes_since_averaging(record)
             is_new = pattern not in self._patterns
             self._patterns.add(pattern)

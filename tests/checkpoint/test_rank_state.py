@@ -52,6 +52,18 @@ def resume(folder, comm, steps):
     return outcome(comm, run["model"], caught)
 
 
+def with_weights_apart(folder, comm, run):
+    run["model"][0].weight.data += comm.rank
+    with (
+        dpar.Checkpointer(folder, comm) as checkpointer,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        checkpointer.save(1, average=run["model"])  # No optimizer trains it, so that is no fault.
+        checkpointer.save(2, **run)
+        checkpointer.restore(**run)
+    return outcome(comm, run["model"], caught)
+
+
 def main(folder):
     comm = dpar.create_communicator(device="cpu")
     job, run, results = oracle.Parallel(comm), training(comm, seed=0), {}
@@ -65,6 +77,7 @@ def main(folder):
     pair = comm.split(comm.rank // 2)
     if pair.size == 2:
         results["resized"] = resume(folder, pair, steps=0)
+    results["apart"] = with_weights_apart(Path(folder, "apart"), comm, run)
     if comm.rank == 0:
         Path(folder, "results.json").write_text(json.dumps(results))
 
@@ -86,6 +99,12 @@ def test_other_ranks_go_on_with_rank_0s_buffers_and_say_which(results):
     assert first["state"] == second["state"] == results["saved"][0]["state"]
     [warning] = first["warnings"] + second["warnings"]
     assert "3 ranks had its own model.1.fast, model.1.slow. This job has 2" in warning
+
+
+def test_a_model_whose_weights_differ_is_rank_0s_whole(results):
+    assert len({str(rank["state"]) for rank in results["apart"]}) == 1
+    [warning] = [text for rank in results["apart"] for text in rank["warnings"]]
+    assert "drifted apart in 0.weight" in warning
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Cases for on_empty="borrow"."""
 
+from itertools import cycle, islice
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,11 +38,38 @@ def a_borrowed_sample_counts_for_nothing_with_shard(comm, shard):
         assert_exact(comm, program, shard=shard)
 
 
+def borrowing(comm):
+    return dpar.create_loader(torch.tensor([1.0, 2.0, 6.0]), comm, 2, on_empty="borrow")
+
+
+def mean_of(batch, comm):
+    return dpar.global_mean(batch.sum(), len(batch), comm).item()
+
+
 @topic.case(**ONCE, gpu=False)
 def a_loop_that_may_have_counted_a_borrowed_sample_is_warned(comm):
-    loader = dpar.create_loader(range(3), comm, 2, on_empty="borrow")
-    with pytest.warns(UserWarning, match="may have been counted") if comm.rank else no_warnings():
-        list(loader)
+    def on_the_borrower(text):
+        return pytest.warns(UserWarning, match=text) if comm.rank else no_warnings()
+
+    with on_the_borrower("may have been counted"):
+        list(borrowing(comm))
+    with on_the_borrower("keeps its batches"):
+        for batch in islice(cycle(borrowing(comm)), 3):
+            mean_of(batch, comm)
+    with on_the_borrower("If those are other data"), torch.no_grad():
+        for batch in borrowing(comm):
+            mean_of(batch, comm), mean_of(torch.ones(5), comm)
+
+
+@topic.case(**ONCE, gpu=False)
+def a_batch_stays_borrowed_across_an_evaluation(comm):
+    with no_warnings():
+        for batch, expected in zip(loader := borrowing(comm), [1.5, 6], strict=True):
+            assert mean_of(batch, comm) == expected
+            for other in dpar.create_loader(torch.arange(2.0), comm, 2):
+                assert mean_of(other, comm) == 0.5
+                assert loader.is_borrowed == (expected == 6 and comm.rank == 1)
+            assert mean_of(batch, comm) == expected
 
 
 @topic.case(**ONCE, gpu=False)

@@ -2,11 +2,13 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 
 import dpar
 from tests.data.helpers import alone, global_batches, no_warnings, numbers
@@ -72,6 +74,31 @@ def a_loop_that_trains_on_first_batches_gets_a_new_one_each_time(comm):
 
 
 @topic.case(**ON_CPU)
+def a_loop_that_trains_on_two_first_batches_soon_gets_different_ones(comm):
+    loader = shuffled(comm)
+    with pytest.warns(UserWarning, match="From now on each such call ends an epoch"):
+        for _ in range(3):
+            pair = [next(iter(loader)), next(iter(loader))]
+            backward()
+    first, second = global_batches(comm, pair)
+    assert first != second
+
+
+@topic.case(**ON_CPU)
+def a_look_stays_free_while_another_loader_trains(comm):
+    looked_at = shuffled(comm)
+    next(iter(looked_at))
+    for _ in shuffled(comm):
+        backward()
+    with no_warnings():
+        assert [global_batches(comm, looked_at)] == epochs_of(comm, 1)
+    next(iter(looked_at))
+    backward()
+    with pytest.warns(UserWarning, match="so it counted as an epoch"):
+        list(looked_at)
+
+
+@topic.case(**ON_CPU)
 def a_loader_zipped_with_itself_gives_two_orders(comm):
     loader = shuffled(comm)
     sides = zip(*zip(loader, loader, strict=False), strict=True)
@@ -102,6 +129,14 @@ def the_epoch_goes_on_after_a_caught_error_with_workers(comm, workers):
         with pytest.warns(UserWarning, match="other ranks do not know to skip"):
             assert global_batches(comm, [first, *batches]) == [[0, 1], [4, 5], [6, 7]]
         assert loader.epoch == 1
+
+
+@topic.case(**ON_CPU)
+def the_next_short_epoch_begins_after_a_batch_that_failed(comm):
+    loader = dpar.create_loader(Corrupt(OSError), comm, 2, batches_per_epoch=2)
+    with pytest.raises(OSError):
+        list(loader)
+    assert global_batches(comm, loader) == [[4, 5], [6, 7]]
 
 
 class Batched(Dataset):
@@ -179,6 +214,7 @@ TRANSFORMS = {
 
 class Transformed(Dataset):
     def __init__(self, transform):
+        self.records = [SimpleNamespace() for _ in range(300)]
         self.transforms = {"all": [transform]}
 
     def __len__(self):
@@ -191,12 +227,14 @@ class Transformed(Dataset):
 @topic.case(**FEW, gpu=False, each=TRANSFORMS)
 def each_sample_gets_its_own_draws_from_a_generator_in(comm, where):
     def draws(comm, **options):
-        loader = dpar.create_loader(Transformed(TRANSFORMS[where]()), comm, 5, **options)
+        parts = [Subset(Transformed(TRANSFORMS[where]()), range(count)) for count in (3, 4)]
+        loader = dpar.create_loader(ConcatDataset(parts), comm, 5, **options)
         return np.concatenate(global_batches(comm, loader) + global_batches(comm, loader)).tolist()
 
     GENERATOR.seed(comm.rank)
-    expected = draws(alone(comm))
-    assert draws(comm) == draws(comm, num_workers=comm.rank % 2) == expected
+    with mock.patch("dpar.data.generators._MOST_OBJECTS", 200):  # Fewer than the records.
+        expected = draws(alone(comm))
+        assert draws(comm) == draws(comm, num_workers=comm.rank % 2) == expected
     assert len(set(expected)) == 14
     assert GENERATOR.rand() == np.random.RandomState(comm.rank).rand()
 

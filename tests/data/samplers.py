@@ -70,6 +70,14 @@ class CountsEpochs:
         self.epoch += 1
 
 
+class WithState(CountsEpochs):
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
 def seeded(seed):
     return torch.Generator().manual_seed(seed)
 
@@ -86,6 +94,7 @@ SAMPLERS = {
         "batch_sampler": BatchSampler(DistributedSampler(range(11), 1, 0), 5, False)
     },
     "counting epochs": lambda seed: {"sampler": CountsEpochs(), "batch_size": 4},
+    "with a state": lambda seed: {"sampler": WithState(), "batch_size": 4},
     "buckets": lambda seed: {"batch_sampler": Buckets(random.shuffle)},
     "buckets with a generator": lambda seed: {
         "batch_sampler": Buckets(random.Random(seed).shuffle)
@@ -164,6 +173,25 @@ def training_on_a_token_budget_in_micro_batches_is_exact_with_shard(comm, shard)
         return model
 
     assert_exact(comm, program, shard=shard)
+
+
+@topic.case(**ONCE, gpu=False)
+def looks_leave_a_sampler_as_the_program_has_set_it(comm):
+    def batches(looks):
+        sampler = WeightedRandomSampler([1.0] * 8, 6, generator=seeded(0))
+        loader = dpar.create_loader(numbers(8), comm, 2, sampler=sampler)
+        if looks:
+            next(iter(loader))
+        sampler.weights[:4] = 0
+        for _ in range(2):
+            for number, batch in enumerate(loader):
+                yield batch
+                if looks and number == 1:
+                    next(iter(loader))
+
+    expected = global_batches(comm, batches(False))
+    assert global_batches(comm, batches(comm.rank == 0)) == expected
+    assert np.min(expected) >= 4
 
 
 @topic.case(**ONCE, gpu=False)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,7 +84,26 @@ class Buffered(Resumable):
         yield from reversed(list(super().__iter__()))
 
 
-STREAMS = {kind.__name__: kind for kind in (Counting, Shuffled, Resumable, StartsWhereLoaded)}
+class EpochInState(StartsWhereLoaded):
+    def load_state_dict(self, state):
+        self.start, self.epoch = state["place"], state["epoch"]
+
+    def __iter__(self):
+        for (value,) in super().__iter__():
+            yield (value + random.random(),)
+
+
+class ShufflesInPlace(IterableDataset):
+    def __init__(self, count):
+        self.values = list(range(count))
+
+    def __iter__(self):
+        random.shuffle(self.values)
+        return zip(self.values.copy())
+
+
+KINDS = Counting, Shuffled, Resumable, StartsWhereLoaded, EpochInState, ShufflesInPlace
+STREAMS = {kind.__name__: kind for kind in KINDS}
 
 
 @topic.case(**FEW, each=[0, 2])
@@ -157,8 +177,8 @@ def only_the_rank_that_needs_a_sample_decodes_it(comm):
     assert decoded == {*(v for v in range(18) if v % 6 // 2 == comm.rank), 18 + comm.rank % 2}
 
 
-@topic.case(**ONCE, gpu=False)
-def an_endless_stream_keeps_no_sample_that_has_been_used(comm):
+@topic.case(**ONCE, gpu=False, each=[1, 2])
+def an_endless_stream_keeps_no_used_sample_for_an_iterator_that_has_taken(comm, taken):
     alive = weakref.WeakSet()
 
     class Endless(IterableDataset):
@@ -169,13 +189,13 @@ def an_endless_stream_keeps_no_sample_that_has_been_used(comm):
 
     loader = dpar.create_loader(Endless(), comm, 2, batches_per_epoch=20)
     forgotten = iter(loader)
-    next(forgotten)
+    list(itertools.islice(forgotten, taken))
+    first = 0 if taken == 1 else 2 * taken  # One batch is only a look.
     for epoch in range(2):
-        last = global_batches(comm, loader)[-1]
-        assert last == [40 * epoch + 38, 40 * epoch + 39]
+        assert global_batches(comm, loader)[0][0] == first + 40 * epoch
     gc.collect()
     assert len(alive) <= 6
-    assert global_batches(comm, [next(forgotten)]) == [[2, 3]]
+    assert global_batches(comm, [next(forgotten)]) == [[2 * taken, 2 * taken + 1]]
 
 
 @topic.case(**ONCE, gpu=False)
@@ -197,6 +217,53 @@ def a_stream_that_is_split_by_rank_is_named(comm):
     with pytest.raises(MismatchError, match="must give every rank all the samples"):
         for batch in loader:
             model(batch).sum().backward()
+    loader = dpar.create_loader(iter(range(comm.rank, 8, 2)), comm, 2)
+    with pytest.raises(MismatchError, match="must give every rank all the samples"):
+        with torch.no_grad():
+            total = sum(batch.sum() for batch in loader)
+        comm.allreduce(total)
+
+
+@topic.case(**ONCE, gpu=False)
+def a_stream_that_seeds_itself_gives_one_processs_samples(comm):
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            random.seed(3)
+            return ((random.random(),) for _ in range(6))
+
+    expected = [batch.tolist() for (batch,) in DataLoader(Seeded(), 2)]
+    loader = dpar.create_loader(Seeded(), comm, 2)
+    assert global_batches(comm, loader) == global_batches(comm, loader) == expected
+
+
+@topic.case(**ONCE, gpu=False)
+def a_state_that_is_slow_to_copy_is_copied_seldom_and_still_resumes(comm):
+    class Slow(Resumable):
+        copies = 0
+
+        def state_dict(self):
+            self.copies += 1
+            return super().state_dict()
+
+    with mock.patch.multiple("dpar.data.streams", _SLOW_COPY_S=-1, _SHARE_FOR_COPIES=1e-12):
+        loader = dpar.create_loader(Slow(40), comm, 2)
+        list(loader)
+        assert loader.dataset.copies < 10
+        with no_warnings():
+            assert_resumes_everywhere(comm, lambda comm: dpar.create_loader(Slow(7), comm, 2))
+
+
+@topic.case(**ONCE, gpu=False, each=STREAMS)
+def a_look_inside_the_loop_takes_nothing_from_the_stream(comm, name):
+    def batches(looks):
+        loader = dpar.create_loader(STREAMS[name](7), comm, 2)
+        for _ in range(2):
+            for number, batch in enumerate(loader):
+                yield batch
+                if looks and number == 1:
+                    next(iter(loader))
+
+    assert global_batches(comm, batches(comm.rank == 0)) == global_batches(comm, batches(False))
 
 
 @topic.case(**ONCE, gpu=False)

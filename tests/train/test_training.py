@@ -161,8 +161,8 @@ def streams_of_unequal_length_end_together(comm):
 
 SAMPLE_STREAMS = {
     "found by itself": [],
-    "a generator": ["data.one_shot=true", "loader.stream=samples"],
-    "in short epochs": ["loader.batches_per_epoch=1", "epochs=8"],
+    "a generator": ["data.one_shot=true"],
+    "in short epochs": ["loader.batches_per_epoch=1", "epochs=8", "loader.stream=samples"],
 }
 
 
@@ -176,6 +176,18 @@ def a_stream_of_samples_is_exact_across_a_resize(comm, kind):
         comm.barrier()
         run.train(*options, "shard=true")
         assert_weights(run.output, user_job.plain_run(batches=user_job.batches_in_order())[0])
+
+
+@suite.case(ranks=[1], only=["shm"], gpu=False)
+def telling_the_kind_of_a_stream_loses_none_of_its_batches(comm):
+    pipe = iter(user_job.batches_in_order())
+    with (
+        folder(comm) as run,
+        mock.patch("dpar.train.components.build_data", return_value=(pipe, None)),
+        pytest.warns(UserWarning, match="taken as a ready batch"),
+    ):
+        run.train("epochs=1")
+        assert_weights(run.output, user_job.plain_run(1, batches=user_job.batches_in_order())[0])
 
 
 @suite.case(**two_ranks, gpu=False)
