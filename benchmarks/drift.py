@@ -32,6 +32,15 @@ class _Job:
         total = F.cross_entropy(self._model(x), y, reduction="sum")
         dpar.global_mean(total, len(y), self._comm).backward()
 
+    def watch(self) -> None:
+        """The drift check's part of a step that is not checked."""
+        wrapper = self.optimizer.check_drift.__self__  # type: ignore[attr-defined]
+        drift, parameters = wrapper._drift, wrapper._parameters()
+        drift.check_gradients(parameters)
+        drift.before_update(parameters)
+        drift._step -= 1
+        drift.after_step(parameters)
+
     def step(self) -> None:
         self.backward()
         self.optimizer.step()
@@ -51,7 +60,7 @@ def measure(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
                 "step": unchecked.step,
                 "weights": due.optimizer.check_drift,
                 "gradients": due.optimizer.prepare_gradients,
-                "every step": between.optimizer.prepare_gradients,
+                "every step": between.watch,
             }
             ms = {key: np.median(each) for key, each in interleave(comm, calls, rounds).items()}
             check_ms = ms["weights"] + ms["gradients"]

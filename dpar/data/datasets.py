@@ -48,8 +48,17 @@ def reads_samples(dataset: Any) -> bool:
     return method is not Dataset.__getitem__
 
 
-def part_with(dataset: Any, key: Any) -> Any:
-    """The data set inside subsets and concatenations that holds the sample `key`."""
+def parts_with(dataset: Any, keys: list[Any]) -> list[Any]:
+    """For each key, the data set inside subsets and concatenations that holds its sample."""
+    inner = dataset
+    while type(inner) is Subset:
+        inner = inner.dataset
+    if type(inner) is not ConcatDataset:
+        return [inner] * len(keys)
+    return [_part_with(dataset, key) for key in keys]
+
+
+def _part_with(dataset: Any, key: Any) -> Any:
     while True:
         if type(dataset) is Subset:
             dataset, key = dataset.dataset, dataset.indices[key]

@@ -14,7 +14,7 @@ from dpar.data.datasets import (
     Decoded,
     is_plain,
     only_looks_up,
-    part_with,
+    parts_with,
     reads_batches,
     reads_samples,
     take_at_once,
@@ -94,7 +94,7 @@ class Fetcher(Dataset[Any]):
         if self._searched_round != request.round:
             self._searched_round, self._generators = request.round, {}
         known = len(self._generators)
-        seeder = _Seeder(self._seed, request, [self._generators_for(key) for key in _as_list(keys)])
+        seeder = _Seeder(self._seed, request, self._generators_for(keys))
         if len(self._generators) == known:
             return self._fetch_seeded(request, seeder)
         batch = self._fetch_seeded(self._with_copies(request), seeder)
@@ -102,12 +102,13 @@ class Fetcher(Dataset[Any]):
         changes = [each.search() for each in seeder.generators]
         return self._fetch_seeded(request, seeder) if any(changes) else batch
 
-    def _generators_for(self, key: Any) -> OwnGenerators:
-        """Only those of the part that holds the sample, since there may be hundreds of parts."""
-        part = part_with(self.dataset, key)
-        if id(part) not in self._generators:
-            self._generators[id(part)] = OwnGenerators((part, self._collate))
-        return self._generators[id(part)]
+    def _generators_for(self, keys: Any) -> list[OwnGenerators]:
+        """For each sample, only those of the part that holds it, since there may be hundreds."""
+        parts = parts_with(self.dataset, _as_list(keys))
+        known, distinct = self._generators, dict(zip(map(id, parts), parts, strict=True))
+        for key in distinct.keys() - known.keys():
+            known[key] = OwnGenerators((distinct[key], self._collate))
+        return list(map(known.__getitem__, map(id, parts)))
 
     def _fetch_seeded(self, request: Request, seeder: "_Seeder") -> Any:
         collate = self._collate or default_collate
@@ -194,10 +195,12 @@ class _Seeder(DataSeeder):
         super().__init__(seed, request.round)
         self.generators = list(dict.fromkeys(generators))
         self._by_number = dict(zip(request.seeds.tolist(), generators, strict=True))
+        self._has_any = any(self.generators)
 
     def seed_torch(self, number: int) -> tuple[int, ...]:
-        seeds = super().seed_torch(number)
-        self._by_number[number].seed(*seeds)
+        seeds = DataSeeder.seed_torch(self, number)
+        if self._has_any:
+            self._by_number[number].seed(*seeds)
         return seeds
 
     def own_states(self) -> tuple[bytes, list[dict[str, Any]]]:

@@ -4,7 +4,9 @@ A comparison reads every tensor, so most steps have none. A fault in the program
 steps, so those are checked more often: 1, 2, 4, 8 and so on.
 """
 
+import operator
 import weakref
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +16,7 @@ from dpar.nn.fingerprints import differing
 from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.gradients.tracked import TrackedOptimizer
 from dpar.util.text import listing, warn
-from dpar.util.torch_private import (
-    BatchNorm,
-    has_several_gradient_hooks,
-    version,
-    without_subclass_overrides,
-)
+from dpar.util.torch_private import BatchNorm, has_several_gradient_hooks, versions
 
 _LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
 _ADD_A_TERM = (
@@ -49,8 +46,9 @@ class DriftCheck:
         self.averages_again = self._has_mended = False
         # Gathering the shards hides a fault for good, so under sharding writes are watched.
         self._watches_weights = self._watches_gradients = False
-        self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the mean gradients.
-        self._versions: dict[str, int] = {}  # Of the parameters, as the last step left them.
+        self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the gradients.
+        self._gradient_versions: list[int] = []
+        self._versions: list[int] = []  # Of the parameters, as the last step left them.
 
     def start(self, *, is_sharded: bool) -> None:
         """The optimizer has been wrapped."""
@@ -58,9 +56,7 @@ class DriftCheck:
         if self._reducer is not None:
             self._reducer.after_backward[self._record] = self._after_backward
             self._watches_weights = is_sharded
-            if is_sharded and not self._record.pieces:
-                self._watches_gradients = True
-                self._reducer.count_writes()
+            self._watches_gradients = is_sharded and not self._record.pieces
 
     def _after_backward(self) -> None:
         """Only before the first step, which a program that updates in its hooks may never take.
@@ -75,19 +71,19 @@ class DriftCheck:
             if self._group.check("looking for updates in hooks", is_suspect).high:
                 self.check_weights(in_a_step=True)
 
-    def before_update(self) -> None:
+    def before_update(self, parameters: list[Tensor]) -> None:
         if self._reducer is not None:
             self._reducer.after_backward.pop(self._record, None)
         if self._record.is_being_checked:
             self.check_weights(in_a_step=True)
         elif self._watches_weights:
-            self._check_written_weights()
+            self._check_written_weights(parameters)
 
-    def after_step(self) -> None:
+    def after_step(self, parameters: list[Tensor]) -> None:
         self._step += 1
         self._record.is_being_checked = self._is_due(self._step)
         if self._watches_weights:
-            self._versions = self._current_versions()
+            self._versions = versions(parameters)
 
     @torch.compiler.disable
     def check_weights(self, *, in_a_step: bool = False) -> None:
@@ -116,15 +112,16 @@ class DriftCheck:
         members = ((each.name, each.parameter()) for each in self._record.members)
         return {name: each for name, each in members if each is not None and each.requires_grad}
 
-    def _current_versions(self) -> dict[str, int]:
-        with without_subclass_overrides():  # Or it would wait for parameters that are on their way.
-            return {name: version(each) for name, each in self._trained().items()}
-
-    def _check_written_weights(self) -> None:
-        written = [name for name, _ in self._current_versions().items() - self._versions.items()]
-        if self._group.check("looking for changed weights", bool(written)).high:
-            anywhere = set().union(*self._group.allgather_object(written, "the changed weights"))
-            self._require_same({k: v for k, v in self._trained().items() if k in anywhere}, True)
+    def _check_written_weights(self, parameters: list[Tensor]) -> None:
+        now, before = versions(parameters), self._versions
+        if self._group.check("looking for changed weights", now != before).high:
+            mine = [
+                index for index, pair in enumerate(zip_longest(now, before)) if len(set(pair)) > 1
+            ]
+            anywhere = set().union(*self._group.allgather_object(mine, "the changed weights"))
+            written = {each for index, each in enumerate(parameters) if index in anywhere}
+            trained = {name: each for name, each in self._trained().items() if each in written}
+            self._require_same(trained, in_a_step=True)
 
     def _require_same(self, trained: dict[str, Tensor], in_a_step: bool) -> None:
         if not (found := differing(self._group, "the weights", trained)):
@@ -165,7 +162,7 @@ class DriftCheck:
         return True
 
     @torch.compiler.disable
-    def check_gradients(self) -> None:
+    def check_gradients(self, parameters: list[Tensor]) -> None:
         """Just before an update, look for a rank's own change to the mean gradients. Collective."""
         reducer, record = self._reducer, self._record
         if reducer is None:
@@ -175,12 +172,22 @@ class DriftCheck:
             return
         is_due = record.is_being_checked
         if self._watches_gradients:
-            pattern = reducer.writes_since_averaging(record)
-            is_new = pattern not in self._patterns
-            self._patterns.add(pattern)
+            is_new = self._are_written_in_a_new_way(parameters)
             is_due |= self._group.check("looking for changed gradients", is_new).high > 0
         if is_due:
             self._compare_gradients(reducer)
+
+    def _are_written_in_a_new_way(self, parameters: list[Tensor]) -> bool:
+        """A new gradient's version counts this step's writes, and a reused one's grows by them."""
+        now = versions(map(operator.attrgetter("grad"), parameters))
+        before, self._gradient_versions = self._gradient_versions, now
+        if tuple(now) in self._patterns:
+            return False
+        growth = tuple(map(operator.sub, now, before))
+        if growth in self._patterns:
+            return False
+        self._patterns.update((tuple(now), growth))
+        return True
 
     def _compare_gradients(self, reducer: Reducer) -> None:
         record, gradients = self._record, {}

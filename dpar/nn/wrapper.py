@@ -97,7 +97,8 @@ class Wrapper:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
             self.prepare_gradients()  # First, as a rank that ran no backward is an exchange behind.
-        self._drift.before_update()
+        parameters = self._parameters()
+        self._drift.before_update(parameters)
         if closure is None:
             result = self._update(step, *args, **kwargs)
         elif self._sharding is None and not self._is_stale:
@@ -111,7 +112,7 @@ class Wrapper:
                 result = self._evaluate(closure)
             kwargs.pop("closure", None)
             self._update(step, **kwargs)
-        self._drift.after_step()
+        self._drift.after_step(parameters)
         self._reducer.forget(self._record)
         self._reducer.begin_step(self._record)
         self._group.shared(StepLabel).note_step(self._optimizer)
@@ -121,7 +122,7 @@ class Wrapper:
     def prepare_gradients(self) -> None:
         """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""
         self._reducer.prepare(self._record)
-        self._drift.check_gradients()
+        self._drift.check_gradients(self._parameters())
 
     def check_drift(self) -> None:
         """Compare the ranks' parameters and buffers now. Collective."""
@@ -196,7 +197,7 @@ class Wrapper:
         def own_shard_only() -> AbstractContextManager[None]:
             assert self._sharding is not None
             if is_hooked:  # Those that run before the update have had their turn.
-                self._drift.check_gradients()
+                self._drift.check_gradients(self._parameters())
             return self._sharding.own_shard_only()
 
         return step_within(own_shard_only, self._optimizer, step, args, kwargs)

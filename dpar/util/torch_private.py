@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -256,6 +256,12 @@ def is_profiling() -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Goes up with every in-place change."""
     return tensor._version
+
+
+def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:
+    """Each one's `version`, or 0 for None. It is quick enough for every step, and never waits."""
+    with without_subclass_overrides():
+        return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(0)))
 
 
 def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> object:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from dpar.errors import JobError
 from dpar.nn.gradients.tracked import Seal, Tracked, gradients_of
-from dpar.util.torch_private import version
 
 
 class Ledger:
@@ -26,23 +25,11 @@ class Ledger:
         self._means: dict[Tracked, weakref.ref[Tensor]] = {}
         self._seals: dict[Tracked, Seal] = {}  # Changing these gradients would break exactness.
         self._left_over: dict[Tracked, Seal] = {}  # Scattered gradients, as an update left them.
-        self.counts_writes = False
-        self._versions: dict[Tracked, int] = {}  # Of each mean, when it was new.
 
     def note_means(self, averaged: Sequence[Tracked], gradients: Sequence[Tensor]) -> None:
         self.local.difference_update(averaged)
         self._means.update(zip(averaged, map(weakref.ref, gradients), strict=True))
         _drop(self._seals, averaged)
-        if self.counts_writes:
-            self._versions.update(zip(averaged, map(version, gradients), strict=True))
-
-    def writes_since_averaging(self, members: Sequence[Tracked]) -> tuple[int, ...]:
-        """How often each gradient has been changed in place. It needs `counts_writes`."""
-        versions, gradients = self._versions, gradients_of(members)
-        return tuple(
-            0 if gradient is None else version(gradient) - versions.get(each, 0)
-            for each, gradient in zip(members, gradients, strict=True)
-        )
 
     def seal(self, tracked: Tracked) -> None:
         """The gradient must stay as it is until the next exchange or update."""
@@ -67,7 +54,6 @@ class Ledger:
             self.local.difference_update(members)
         _drop(self._means, members)
         _drop(self._seals, members)
-        _drop(self._versions, members)
 
     def end_scattering(self, members: Sequence[Tracked], *, zeroing: bool) -> None:
         """After an update, which leaves scattered gradients in `.grad`, or as they are zeroed."""

@@ -117,13 +117,6 @@ class Reducer:
         self._local.update(optimizer.members)
         self._reduce(optimizer.members)
 
-    def count_writes(self) -> None:
-        """Make `writes_since_averaging` possible from now on."""
-        self._ledger.counts_writes = True
-
-    def writes_since_averaging(self, optimizer: TrackedOptimizer) -> tuple[int, ...]:
-        return self._ledger.writes_since_averaging(optimizer.members)
-
     def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None:
         """Whatever is in `.grad` at the next update may have been written there by hand."""
         if zeroing and self._backward_ids:
