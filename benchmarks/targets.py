@@ -43,6 +43,9 @@ def _others(results: Results) -> Iterator[Figure]:
             yield "mlp, sharded, train command: time over the floor's", row["time_ratio"], 1.05
     for row in results.get("loader", []):
         yield f"loader, {row['data set']}: µs a sample", row["own_cost_us"], 3.0
+    for row in results.get("drift", []):
+        sharded = ", sharded" if row["shard"] else ""
+        yield f"drift check, {row['model']}{sharded}: % of the time", row["percent"], 1.0
     for row in results.get("scale", []):
         if row["ranks"] == 1024:
             yield f"headers at 1,024 ranks, {row['batches']} batches: ms a step", row["ms"], 1.0
