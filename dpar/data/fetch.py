@@ -99,8 +99,7 @@ class Fetcher(Dataset[Any]):
             return self._fetch_seeded(request, seeder)
         batch = self._fetch_seeded(self._with_copies(request), seeder)
         # A generator that was made on first use was not seeded.
-        changes = [each.search() for each in seeder.generators]
-        return self._fetch_seeded(request, seeder) if any(changes) else batch
+        return self._fetch_seeded(request, seeder) if seeder.search_again() else batch
 
     def _generators_for(self, keys: Any) -> list[OwnGenerators]:
         """For each sample, only those of the part that holds it, since there may be hundreds."""
@@ -196,6 +195,12 @@ class _Seeder(DataSeeder):
         self.generators = list(dict.fromkeys(generators))
         self._by_number = dict(zip(request.seeds.tolist(), generators, strict=True))
         self._has_any = any(self.generators)
+
+    def search_again(self) -> bool:
+        """Return whether the generators have changed."""
+        changes = [each.search() for each in self.generators]
+        self._has_any = any(self.generators)
+        return any(changes)
 
     def seed_torch(self, number: int) -> tuple[int, ...]:
         seeds = DataSeeder.seed_torch(self, number)
