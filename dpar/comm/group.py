@@ -4,7 +4,7 @@ import pickle
 import socket
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import lru_cache
 from itertools import zip_longest
@@ -18,11 +18,13 @@ from dpar.comm.backends.alone import AloneBackend
 from dpar.comm.backends.base import HEADER, Backend, HostBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
+from dpar.comm.claims import Claim, Claims, digest_of, in_conflict
 from dpar.comm.gpu import Gpu
 from dpar.errors import InputError, JobError, MismatchError
 from dpar.faults import report
 from dpar.faults.journal import Journal
 from dpar.faults.waiter import Waiter
+from dpar.util.text import warn
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -74,8 +76,8 @@ class EarlyBuckets(Protocol):
 class Group:
     """What the core builds on. Users see it through `Communicator`.
 
-    Its attributes are set while it connects, and nothing outside changes them. State that belongs
-    to a higher layer lives in that layer's own class: see `shared`.
+    Nothing outside changes its attributes. State that belongs to a higher layer lives in that
+    layer's own class: see `shared`.
     """
 
     def __init__(
@@ -93,7 +95,8 @@ class Group:
         self._cleanup = ExitStack()
         self._shared: dict[Any, Any] = {}
         self._early_buckets: EarlyBuckets | None = None
-        self._claims: dict[int, str] = {}  # By thread.
+        self._claims: dict[int, Claims] = {}  # By thread.
+        self.detours = 0  # Times that a check has gathered details, over any data sent with it.
         if mpi is None:
             self.hosts, self.local_ranks = [socket.gethostname()], [0]
             self._names = [f"rank 0 on {self.hosts[0]}"]
@@ -170,9 +173,11 @@ class Group:
         The work is the same at any number of ranks: one maximum over a fixed header, in which the
         complement of a field gives its minimum. Details are gathered only after a mismatch.
         """
-        if self._claims and (claim := self._claims.pop(threading.get_ident(), None)):
-            collective = f"{collective}, after {claim}"
         waiter, (encoded, digest) = self.waiter, _encode(collective)
+        claims: Sequence[Claim] = ()
+        if self._claims and (by_subject := self._claims.pop(threading.get_ident(), None)):
+            claims = sorted(by_subject.values())
+            digest ^= digest_of(claims)
         waiter.collective = collective
         waiter.sequence += 1
         self.journal.record(waiter.sequence, collective, encoded)
@@ -186,21 +191,36 @@ class Group:
             (digest, ~digest, caller, not_caller, started, note, ~note)
         )
         if digest != ~not_digest:
-            calls, hints = zip(
-                *self._allgather_unchecked((collective, self.journal.hint)), strict=True
-            )
-            fix = ["Every rank must run the same collectives in the same order."]
-            fix += filter(None, dict.fromkeys(hints))
-            raise self.mismatch(f"collective {waiter.sequence}", calls, "\n".join(fix[:3]))
+            self._explain_difference(collective, claims)
         if caller > ~not_caller:
             self._check_threads(collective)
         if early and most_started > started:
             early.catch_up(most_started)
         return _notes(~not_low, high)
 
-    def claim(self, text: str) -> None:
-        """Have this thread's next collective also check that every rank has claimed the same."""
-        self._claims[threading.get_ident()] = text
+    def claim(self, subject: Hashable, claim: Claim) -> None:
+        """Have this thread's next collective compare `claim`, in place of any on that `subject`."""
+        self._claims.setdefault(threading.get_ident(), {})[subject] = claim
+
+    def _explain_difference(self, collective: str, claims: Sequence[Claim]) -> None:
+        """Returns if the ranks differ only in claims that need not end the job."""
+        everyone = self._allgather_unchecked((collective, self.journal.hint, claims))
+        calls, hints, all_claims = zip(*everyone, strict=True)
+        conflicts = in_conflict(all_claims)
+        texts = ["; ".join(claim.text for claim in each) or "none" for each in conflicts]
+        if len(set(calls)) > 1:
+            if conflicts:
+                calls = tuple(map("{}, after {}".format, calls, texts))
+            fix = ["Every rank must run the same collectives in the same order."]
+            fix += filter(None, dict.fromkeys(hints))
+            raise self.mismatch(f"collective {self.waiter.sequence}", calls, "\n".join(fix[:3]))
+        if conflicts:
+            warnings = [claim.warning for each in conflicts for claim in each]
+            error = self.mismatch(f"what came before {collective}", texts, min(warnings))
+            if not all(warnings):
+                raise error
+            if self.rank == 0:
+                warn(str(error))
 
     def gather_notes(self, note: int) -> list[int]:
         """Every rank's `note`, where their range is not enough. The caller has called `begin`."""
@@ -257,6 +277,7 @@ class Group:
             return self._allgather_pickles(data, self.begin(label, len(data)).high)
 
     def _allgather_unchecked(self, value: Any) -> list[Any]:
+        self.detours += 1
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         longest, *_ = self.host.combine((len(data),) * (HEADER.size // 8))
         return self._allgather_pickles(data, longest)

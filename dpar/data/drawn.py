@@ -9,7 +9,7 @@ import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
 
@@ -33,6 +33,8 @@ class _Round:
     batches: Iterator[Batch] = iter(())  # noqa: RUF009
     draws: int = 0
     first_checksum: int | None = None
+    # What the source's last lines set, for a replay that stops before them.
+    counters: dict[str, int] = field(default_factory=dict)
 
 
 class DrawnOrder(Order):
@@ -56,7 +58,7 @@ class DrawnOrder(Order):
         self._history: list[_Round] = []
         self._to_load: Any = None  # A state for the source, when it is next opened.
         self._outline: Any = None  # Of the source, after the latest look.
-        self._has_opened = False
+        self._latest: Batch | None = None  # The start of the round that was opened last.
         self._generators = OwnGenerators(source, ignoring=dataset)
         if self._generators and comm.size > 1:
             self._generators.set_states(comm.broadcast_object(self._generators.states()))
@@ -73,7 +75,7 @@ class DrawnOrder(Order):
             return self.cutting.batches_in(len(self._source))
 
     def start(self, round: int) -> Place:
-        if round == 0 and self._has_opened:
+        if round == 0 and self._latest:
             self._return_to(self._origin)
         return self._place(Batch(round, 0, bookmark=self._snapshot()), self._whole_round(round))
 
@@ -111,13 +113,16 @@ class DrawnOrder(Order):
     def _replay(self, history: list[list[Any]]) -> None:
         """Draw what the saved job drew in its earlier rounds, unless this process has already."""
         is_same = True
-        for index, (number, draws, first_checksum) in enumerate(history):
+        for index, (number, draws, first_checksum, counters) in enumerate(history):
             if index == len(self._history):
                 self._open_round(number, {})
             round = self._history[index]
             missing = min(draws, self._draws_replayed or draws) - round.draws
             deque(islice(round.batches, max(missing, 0)), maxlen=0)
             is_same &= round.first_checksum == first_checksum
+            round.counters = counters
+            for name, value in counters.items():
+                setattr(self._source, name, value)
         if not is_same:
             self._warn_of_other_batches()
 
@@ -129,11 +134,11 @@ class DrawnOrder(Order):
         )
 
     def _whole_round(self, round: int) -> Iterator[Batch]:
-        may_be_spent = self._to_load is not None
+        may_be_spent = self._has_state
         for batch in self._open_round(round, self._snapshot()):
             may_be_spent = False
             yield batch
-        if may_be_spent:  # Some sources take the state of a round's end to mean that none is left.
+        if may_be_spent:  # A source that keeps its place may have been left at a round's end.
             yield from self._open_round(round, self._snapshot())
 
     def _open_round(self, number: int, start: Bookmark) -> Iterator[Batch]:
@@ -148,7 +153,7 @@ class DrawnOrder(Order):
 
     def _draw(self, last: Batch, start: Bookmark, globals_: PrivateGlobals) -> Iterator[Batch]:
         """Open the source, which then gives the batches after `last`."""
-        self._has_opened = True
+        self._latest = Batch(last.round, 0, bookmark=start)
         with globals_:
             items = self._open(last)
         for number in count(last.number + 1):
@@ -158,7 +163,7 @@ class DrawnOrder(Order):
             if not len(keys) or (is_short and self.cutting.drop_last):
                 return
             checksum = self._checksum(keys)
-            progress = self._progress(number, globals_, is_short=is_short)
+            progress = self._progress(last.round, number, globals_, is_short=is_short)
             bookmark = {**start, **progress, "checksum": checksum}
             description = f"batch {number} with checksum {checksum:08x} {self._provenance()}"
             # By position, so that a sample which is drawn twice is augmented in two ways.
@@ -191,7 +196,10 @@ class DrawnOrder(Order):
         return {
             "generators": self._generators.states(),
             "start": self._state() if self._to_load is None else self._to_load,
-            "history": [[each.number, each.draws, each.first_checksum] for each in self._history],
+            "history": [
+                [each.number, each.draws, each.first_checksum, each.counters]
+                for each in self._history
+            ],
         }
 
     def _return_to(self, snapshot: Bookmark) -> None:
@@ -199,7 +207,9 @@ class DrawnOrder(Order):
         self._generators.set_states(snapshot["generators"])
         self._to_load = snapshot["start"] if self._has_state else None
 
-    def _progress(self, number: int, globals_: PrivateGlobals, *, is_short: bool) -> Bookmark:
+    def _progress(
+        self, round: int, number: int, globals_: PrivateGlobals, *, is_short: bool
+    ) -> Bookmark:
         """What a bookmark gains from the batch that was just drawn."""
         return {}
 

@@ -31,6 +31,7 @@ from dpar.util.torch_private import portable_error
 class Request(NamedTuple):
     """The samples of one batch. `Batch` explains the fields."""
 
+    reading: int  # Counts the loader's passes.
     round: int
     keys: Any  # Pickled, if they are samples on their way to a worker.
     seeds: np.ndarray
@@ -67,7 +68,7 @@ class Fetcher(Dataset[Any]):
         self._reads_at_once, self._reads_one_by_one = reads_batches(dataset), reads_samples(dataset)
         # Found in the process that reads, and so after `worker_init_fn`.
         self._generators: dict[int, OwnGenerators] = {}  # By the id of a part of the data set.
-        self._searched_round = -1
+        self._searched_in: tuple[int, int] | None = None  # The reading and the round.
 
     def __getitem__(self, request: Request) -> Any:
         try:
@@ -78,7 +79,7 @@ class Fetcher(Dataset[Any]):
             return Failure(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_generators": {}, "_searched_round": -1}
+        return {**vars(self), "_generators": {}, "_searched_in": None}
 
     def _fetch(self, request: Request) -> Any:
         dataset, keys = self.dataset, request.keys
@@ -91,8 +92,8 @@ class Fetcher(Dataset[Any]):
             # Then nothing can draw, and saving the generators would cost more than the batch.
             if is_plain(samples[0]):
                 return default_collate(samples)
-        if self._searched_round != request.round:
-            self._searched_round, self._generators = request.round, {}
+        if self._searched_in != (request.reading, request.round):  # A transform may be new.
+            self._searched_in, self._generators = (request.reading, request.round), {}
         known = len(self._generators)
         seeder = _Seeder(self._seed, request, self._generators_for(keys))
         if len(self._generators) == known:

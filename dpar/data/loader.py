@@ -209,15 +209,8 @@ class Loader:
         return self._pass(sharing, gives_steps=True)
 
     def _pass(self, sharing: Sharing, *, gives_steps: bool) -> Pass:
-        limit = self._order.cutting.batches_per_epoch
         return Pass(
-            self._tracker,
-            self._reader,
-            self._group,
-            sharing,
-            limit,
-            gives_steps=gives_steps,
-            is_drawn=self._order.is_drawn,
+            self._tracker, self._reader, self._group, self._order, sharing, gives_steps=gives_steps
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class Order(ABC):
     """Gives the places from which an epoch can start. None reads anything until it is followed."""
 
     is_drawn = False  # By the user's code, which could give the ranks different batches.
+    is_shuffled = False  # By dpar, so that ranks in different epochs have different batches.
 
     def __init__(self, cutting: Cutting) -> None:
         self.cutting = cutting
@@ -149,11 +150,11 @@ class IndexOrder(Order):
 
     def __init__(self, dataset: Any, cutting: Cutting, shuffle: bool) -> None:
         super().__init__(cutting)
-        self._dataset, self._shuffle = dataset, shuffle
+        self._dataset, self.is_shuffled = dataset, shuffle
         self._samples = len(dataset)
 
     def settings(self) -> dict[str, Any]:
-        return {"samples": self._samples, "shuffle": self._shuffle}
+        return {"samples": self._samples, "shuffle": self.is_shuffled}
 
     def length(self, round: int) -> int:
         self._samples = len(self._dataset)  # It may have grown.
@@ -175,7 +176,7 @@ class IndexOrder(Order):
         batches, size, seed = self.length(round), self.cutting.batch_size or 1, self.cutting.seed
         indices = np.arange(self._samples)
         settings = f"{self._samples} samples{selection_of(self._dataset)} by {size}"
-        if self._shuffle:
+        if self.is_shuffled:
             # RandomState's stream is frozen, so a checkpoint resumes alike under any later NumPy.
             np.random.RandomState([*divmod(seed, 2**32), round]).shuffle(indices)
             settings += f", seed {seed}, epoch {round}"

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from dpar.comm.claims import Claim
 from dpar.comm.group import Group
 from dpar.data.fetch import Failure
-from dpar.data.order import Place
+from dpar.data.order import Order, Place
 from dpar.data.position import PassState, Tracker
 from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
@@ -24,6 +25,15 @@ _SKIPPED = (
     "skip theirs. Catch the error in the data set and return another sample, or let all ranks "
     "agree to skip, with comm.allreduce."
 )
+_OTHER_ORDERS = (
+    "The ranks have shuffled one loader differently, so some samples were used twice and others "
+    "not at all. Give every rank the same seed, and the same passes: one that a rank makes alone "
+    "needs a loader of its own."
+)
+_NOTHING_LEFT = (
+    "the loader was saved after the last batch of an epoch, so its first pass has none left. To "
+    "look at a batch, do so before you restore the loader."
+)
 
 
 class Pass(Iterator[Any]):
@@ -37,15 +47,14 @@ class Pass(Iterator[Any]):
         tracker: Tracker,
         reader: Reader,
         group: Group,
+        order: Order,
         sharing: Sharing,
-        limit: int | None,
         *,
         gives_steps: bool,
-        is_drawn: bool,
     ) -> None:
         self._tracker, self._reader, self._group = tracker, reader, group
-        self._sharing, self._limit = sharing, limit
-        self._gives_steps, self._is_drawn = gives_steps, is_drawn
+        self._order, self._limit = order, order.cutting.batches_per_epoch
+        self._sharing, self._gives_steps = sharing, gives_steps
         self._made_at = tracker.batches_given
         self._state: PassState | None = None  # Until the first batch is asked for.
         self._is_closed = False
@@ -72,8 +81,9 @@ class Pass(Iterator[Any]):
             raise
         self._have_ranks_compare(place)
         if place is None:
+            is_resumed_at_the_end = self._calls == 1 and state.position.batches_done > 0
             self._end_epoch(state)
-            raise StopIteration
+            raise StopIteration(_NOTHING_LEFT) if is_resumed_at_the_end else StopIteration
         for part in step:
             if isinstance(part, Failure):
                 self._tracker.fail(state, place)
@@ -108,8 +118,9 @@ class Pass(Iterator[Any]):
         self._calls += 1
         if self._calls == 1 and place is not None:
             self._first_description = place.batch.description
-        elif self._calls == 2 and self._is_drawn:
-            self._group.claim(self._first_description)
+        elif self._calls == 2 and (self._order.is_drawn or self._order.is_shuffled):
+            warning = "" if self._order.is_drawn else _OTHER_ORDERS
+            self._group.claim(id(self._tracker), Claim(self._first_description, warning))
 
     def _hand_over(self, state: PassState, place: Place, step: list[Any]) -> Any:
         self._tracker.give(state, place)

@@ -68,7 +68,7 @@ class Reader:
     def read(self, place: Place, limit: int | None, sharing: Sharing) -> Iterator[list[Any]]:
         """The micro-batches of each batch after `place`, up to `limit` batches."""
         self.readings += 1
-        self._requests.coming = self._requests_for(_ahead_of(place, limit), sharing)
+        self._requests.coming = self._requests_for(_ahead_of(place, limit), sharing, self.readings)
         with stop_signals_held():
             fetched = iter(self._batches)
         self._requests.coming = iter(())
@@ -83,7 +83,9 @@ class Reader:
         """How many of each micro-batch's samples are this rank's."""
         return [len(self._own_run(part)) for part in self._cuts(batch, sharing)]
 
-    def _requests_for(self, batches: Iterator[Batch], sharing: Sharing) -> Iterator[Request]:
+    def _requests_for(
+        self, batches: Iterator[Batch], sharing: Sharing, reading: int
+    ) -> Iterator[Request]:
         for index, batch in enumerate(batches):
             for part in self._cuts(batch, sharing):
                 mine = self._own_run(part)
@@ -95,7 +97,8 @@ class Reader:
                     keys = pickle.dumps(copies_of(keys))
                 elif self._is_stream and index < 2:  # If this is only a look, they are read again.
                     keys = copies_of(keys)
-                yield Request(batch.round, keys, batch.seeds[run], not (mine or sharing.borrows))
+                is_empty = not (mine or sharing.borrows)
+                yield Request(reading, batch.round, keys, batch.seeds[run], is_empty)
 
     def _cuts(self, batch: Batch, sharing: Sharing) -> list[range]:
         samples = len(batch.keys)

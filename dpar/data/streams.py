@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from dpar.communicator import Communicator
-from dpar.data.checksums import checksum_of
+from dpar.data.checksums import checksum_of, outline_of
 from dpar.data.drawn import Bookmark, DrawnOrder
 from dpar.data.generators import PrivateGlobals
 from dpar.data.order import Batch, Cutting, Place, batches_after
@@ -31,6 +31,7 @@ class StreamOrder(DrawnOrder):
         super().__init__("stream", stream, cutting, comm)
         self._copy: Bookmark = {}  # The latest state, and the batch that it was taken after.
         self._next_copy_at = 0.0
+        self._moving: set[str] = set()  # The stream's counters that change before its end.
 
     def settings(self) -> dict[str, Any]:
         return {"order": "stream"}
@@ -96,11 +97,32 @@ class StreamOrder(DrawnOrder):
         return super()._open(last)
 
     def _take(self, items: Iterator[Any]) -> Any:
-        return list(islice(items, self.cutting.batch_size))
+        """Notes a count of epochs that the stream keeps, as in a last line `self.epoch += 1`."""
+        before = _counters_of(self._source)
+        samples = list(islice(items, self.cutting.batch_size))
+        changed = dict(_counters_of(self._source).items() - before.items())
+        if len(samples) == self.cutting.batch_size:
+            self._moving.update(changed)
+        elif self._history:
+            self._history[-1].counters = {
+                k: changed[k] for k in sorted(changed.keys() - self._moving)
+            }
+        return samples
 
-    def _progress(self, number: int, globals_: PrivateGlobals, *, is_short: bool) -> Bookmark:
+    def _start_after(self, round: int) -> Bookmark:
+        """How the next round begins. A look may have opened it already; see `refreshed`."""
+        now, latest = self._snapshot(), self._latest
+        if latest is None or latest.round <= round:
+            return now
+        if self._outline == outline_of(self._source):
+            return latest.bookmark
+        return {**now, "generators": latest.bookmark["generators"]}
+
+    def _progress(
+        self, round: int, number: int, globals_: PrivateGlobals, *, is_short: bool
+    ) -> Bookmark:
         if is_short:  # The stream has seen its end, and may have reset itself.
-            return {**self._snapshot(), "has_ended": True}
+            return {**self._start_after(round), "has_ended": True}
         if self._has_state and (began := time.monotonic()) >= self._next_copy_at:
             self._copy = {"state": self._state(), "state_after": number, "globals": globals_.states}
             seconds = time.monotonic() - began
@@ -115,6 +137,12 @@ class StreamOrder(DrawnOrder):
             "from a stream, which must give every rank all the samples, in the same order: seed "
             "its shuffle, and augment in decode"
         )
+
+
+def _counters_of(stream: Any) -> dict[str, int]:
+    return {
+        name: each for name, each in getattr(stream, "__dict__", {}).items() if type(each) is int
+    }
 
 
 def _checksum_in(round: int, batch: Batch | None) -> int | None:

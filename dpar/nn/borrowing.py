@@ -24,12 +24,18 @@ class Borrowing:
 
     @property
     def is_borrowed(self) -> bool:
-        return bool(self.loans) and self.loans[-1].is_borrowed
+        return bool(self.loans) and self.loans[-1].is_borrowed and not self.loans[-1].is_superseded
 
     def take_into_account(self, count: Any = None) -> bool:
         """`is_borrowed`, for a caller that keeps a borrowed sample out of a sum over `count`."""
         for loan in self.loans:
             loan.awaits_use = False
+        if self.loans and self.loans[-1].is_superseded:
+            warn(
+                'on_empty="borrow" has given this rank a borrowed sample, and another loader has '
+                "given real ones since. dpar takes this sum to be over those, and counts it. Make "
+                f"all sums over a batch before you use another loader, {_USE_STEPS}"
+            )
         if self.is_borrowed and isinstance(count, int):
             self.loans[-1].note_count(count)
         return self.is_borrowed
@@ -49,6 +55,7 @@ class Loan:
     def __init__(self, group: Group, loader: object) -> None:
         self._loans, self.loader = group.shared(Borrowing).loans, loader
         self.is_borrowed = self.has_samples = self.awaits_use = self.is_watched = False
+        self.is_superseded = False  # By a later pass, whose samples are still to be summed.
         self._has_lent = self._has_unused_batch = False
         self._counts: set[int] = set()  # That the borrowed batch has been summed with.
         self._first_tensor: weakref.ref[torch.Tensor] | None = None
@@ -86,6 +93,9 @@ class Loan:
     def end(self) -> None:
         """The pass is over, or has been dropped."""
         self._leave_batch()
+        if self._loans and (self.awaits_use or self.is_watched):
+            outer = self._loans[-1]
+            outer.is_superseded = outer.is_borrowed and not outer.awaits_use
         is_kept = self._batches > 1 and self._first_tensor and self._first_tensor() is not None
         if self._has_lent and is_kept and not self.is_watched:
             warn(
@@ -98,6 +108,7 @@ class Loan:
         if self in self._loans:
             self._loans.remove(self)
         self._has_unused_batch |= self.awaits_use
+        self.is_superseded = False
         self._counts.clear()
         if self._has_lent and self._has_unused_batch:
             self._has_lent = False

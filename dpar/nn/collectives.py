@@ -36,13 +36,15 @@ class Communicating:
 def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
     """`group.begin`'s notes, and the sum of a contiguous vector, which it may overwrite."""
     with Communicating(group, label):
-        shm = group.shm
+        shm, detours = group.shm, group.detours
         # In shared memory a small array travels with the check, which saves a barrier.
         if shm is not None and isinstance(mine, np.ndarray) and shm.post(mine):
             notes = group.begin(label, note)
-            with np.errstate(all="ignore"):
-                return notes, np.add.reduce(shm.posted(mine))
-        notes = group.begin(label, note)
+            if group.detours == detours:
+                with np.errstate(all="ignore"):
+                    return notes, np.add.reduce(shm.posted(mine))
+        else:
+            notes = group.begin(label, note)
         buffer = buffer_of(mine)
         with group.scope(buffer.gpu, torch_stream=True):
             group.backend_for(buffer.gpu).allreduce(buffer, "sum")

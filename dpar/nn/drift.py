@@ -179,7 +179,7 @@ class DriftCheck:
 
     def _are_written_in_a_new_way(self, parameters: list[Tensor]) -> bool:
         """A new gradient's version counts this step's writes, and a reused one's grows by them."""
-        now = versions(map(operator.attrgetter("grad"), parameters))
+        now = versions(list(map(operator.attrgetter("grad"), parameters)))
         before, self._gradient_versions = self._gradient_versions, now
         if tuple(now) in self._patterns:
             return False

@@ -98,10 +98,11 @@ class Wrapper:
         if closure is None:
             self.prepare_gradients()  # First, as a rank that ran no backward is an exchange behind.
         parameters = self._parameters()
-        self._drift.before_update(parameters)
         if closure is None:
+            self._drift.before_update(parameters)
             result = self._update(step, *args, **kwargs)
         elif self._sharding is None and not self._is_stale:
+            self._drift.before_update(parameters)
             if "closure" in kwargs:
                 kwargs["closure"] = lambda: self._evaluate(closure)
             else:
@@ -110,6 +111,7 @@ class Wrapper:
         else:
             with torch.enable_grad():
                 result = self._evaluate(closure)
+            self._drift.before_update(parameters)  # The closure may have written to a weight.
             kwargs.pop("closure", None)
             self._update(step, **kwargs)
         self._drift.after_step(parameters)

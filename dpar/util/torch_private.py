@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -258,10 +258,13 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:
-    """Each one's `version`, or 0 for None. It is quick enough for every step, and never waits."""
+def versions(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    """Each one's `version`, or else 0. It is quick enough for every step, and never waits."""
     with without_subclass_overrides():
-        return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(0)))
+        try:
+            return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(0)))
+        except RuntimeError:  # A tensor that was made in inference mode has none.
+            return [0 if each is None or each.is_inference() else each._version for each in tensors]
 
 
 def map_tensors(function: Callable[[torch.Tensor], object], tree: object) -> object:

@@ -72,6 +72,17 @@ def a_batch_stays_borrowed_across_an_evaluation(comm):
             assert mean_of(batch, comm) == expected
 
 
+@topic.case(**ONCE, gpu=False, each=["a look", "a whole pass"])
+def real_samples_count_when_they_are_summed_after(comm, kind):
+    other = dpar.create_loader(torch.arange(2.0), comm, 2)
+    with pytest.warns(UserWarning, match="given real ones since") if comm.rank else no_warnings():
+        for batch, expected in zip(borrowing(comm), [1.5, 6], strict=True):
+            assert mean_of(batch, comm) == expected
+            values = next(iter(other)) if kind == "a look" else torch.cat(list(other))
+            assert mean_of(values, comm) == 0.5
+            assert dpar.global_cat(values, comm).tolist() == [0, 1]
+
+
 @topic.case(**ONCE, gpu=False)
 def a_rank_that_skips_its_empty_batch_is_told_of_borrowing(comm):
     with pytest.raises(MismatchError, match='on_empty="borrow"'):

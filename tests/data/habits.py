@@ -99,6 +99,30 @@ def a_look_stays_free_while_another_loader_trains(comm):
 
 
 @topic.case(**ON_CPU)
+def a_look_at_a_restored_epoch_with_no_batch_left_is_explained(comm):
+    loader = shuffled(comm)
+    loader.load_state_dict({**loader.state_dict(), "batches_done": 3})
+    with pytest.raises(StopIteration, match="before you restore"):
+        next(iter(loader))
+
+
+@topic.case(**ON_CPU)
+def one_rank_may_run_a_loader_alone_unless_all_then_share_it(comm):
+    own, shared = dpar.create_loader(numbers(8), comm, 4, sampler=range(8)), shuffled(comm)
+    with no_warnings():
+        for loaders in ([own], [shared, own]):
+            for loader in loaders if comm.rank == 0 else loaders[:-1]:
+                list(loader)
+            assert comm.allgather_object(comm.rank) == [0, 1]
+    if comm.rank == 0:
+        list(shared)
+    list(shared)
+    differently = "(?s)epoch 2.*epoch 1.*shuffled one loader differently"
+    with no_warnings() if comm.rank else pytest.warns(UserWarning, match=differently):
+        assert dpar.global_mean(comm.rank + 1.0, 1, comm) == 1.5
+
+
+@topic.case(**ON_CPU)
 def a_loader_zipped_with_itself_gives_two_orders(comm):
     loader = shuffled(comm)
     sides = zip(*zip(loader, loader, strict=False), strict=True)
@@ -237,6 +261,20 @@ def each_sample_gets_its_own_draws_from_a_generator_in(comm, where):
         assert draws(comm) == draws(comm, num_workers=comm.rank % 2) == expected
     assert len(set(expected)) == 14
     assert GENERATOR.rand() == np.random.RandomState(comm.rank).rand()
+
+
+@topic.case(**ON_CPU)
+def a_transform_that_is_replaced_between_passes_is_seeded(comm):
+    def draws(comm):
+        data, batches = Transformed(in_a_closure()), []
+        loader = dpar.create_loader(data, comm, 2, batches_per_epoch=2)
+        next(iter(loader))
+        for _ in range(2):
+            data.transforms = {"all": [np.random.default_rng(0).random]}
+            batches += global_batches(comm, loader)
+        return batches
+
+    assert draws(comm) == draws(alone(comm))
 
 
 class Opened(Dataset):

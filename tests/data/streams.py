@@ -102,8 +102,16 @@ class ShufflesInPlace(IterableDataset):
         return zip(self.values.copy())
 
 
+class CountsAtItsEnd(Counting):
+    epoch = 0
+
+    def __iter__(self):
+        yield from zip(np.random.default_rng(self.epoch).permutation(self.count).tolist())
+        self.epoch += 1
+
+
 KINDS = Counting, Shuffled, Resumable, StartsWhereLoaded, EpochInState, ShufflesInPlace
-STREAMS = {kind.__name__: kind for kind in KINDS}
+STREAMS = {kind.__name__: kind for kind in (*KINDS, CountsAtItsEnd)}
 
 
 @topic.case(**FEW, each=[0, 2])
@@ -136,6 +144,20 @@ def it_resumes_at_every_batch_of_the_stream(comm, name):
 
             with no_warnings():
                 assert_resumes_everywhere(comm, make, look=look)
+
+
+@topic.case(**ONCE, gpu=False, each=STREAMS)
+def it_resumes_at_an_epochs_end_after_a_look_inside_the_loop_over(comm, name):
+    for count, look_after in [(8, 1), (8, 2), (8, 3), (9, 1), (9, 2)]:
+        unbroken, resumed = (dpar.create_loader(STREAMS[name](count), comm, 3) for _ in "12")
+        for done, _ in enumerate(unbroken, 1):
+            if done == look_after:
+                next(iter(unbroken))
+            state = unbroken.state_dict()
+        resumed.load_state_dict(state)
+        with no_warnings():
+            assert list(resumed) == []
+            assert global_batches(comm, resumed) == global_batches(comm, unbroken), look_after
 
 
 @topic.case(**ONCE, each=[0, 1])

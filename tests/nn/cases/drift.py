@@ -244,6 +244,38 @@ def a_change_between_checks_on_one_rank_is_found(comm, kind):
             program(Parallel(comm, shard=True))
 
 
+@topic.case(**ONCE)
+def a_weight_that_a_closure_writes_is_found_under_sharding(comm):
+    job = Parallel(comm, shard=True)
+    model = job.place(mlp())
+    optimizer = job.wrap(sgd(model), model)
+    job.train(model, optimizer, 2)
+
+    def closure():
+        model[2].weight.detach().add_(comm.rank)
+        model[2].weight.sum().backward()
+
+    with pytest.raises(MismatchError, match=r"2\.weight has checksum"):
+        optimizer.step(closure)
+
+
+@topic.case(**ONCE)
+def gradients_may_be_assigned_in_inference_mode_under_sharding(comm):
+    def program(job):
+        model = job.place(mlp())
+        optimizer = job.wrap(sgd(model), model)
+        for x, y in job.batches(4):
+            optimizer.zero_grad()
+            job.loss(model(x), y).backward()
+            with torch.inference_mode():
+                for each in model.parameters():
+                    each.grad = each.grad.clamp(-0.01, 0.01)
+                optimizer.step()
+        return model
+
+    oracle.assert_exact(comm, program, shard=True)
+
+
 @topic.case(**ONCE, gpu=False)
 def harmless_differences_raise_no_alarm(comm):
     job = Parallel(comm)

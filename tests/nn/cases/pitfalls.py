@@ -4,6 +4,7 @@ import copy
 import gc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import dpar
 from dpar import JobError
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
@@ -311,3 +313,9 @@ def a_step_skipped_on_one_rank_is_not_paired_with_a_later_one(comm):
             scaler.step(optimizer)
             scaler.update()
         optimizer.state_dict()  # Waits for what is in flight.
+
+
+@topic.case(**ONCE, gpu=False)
+def a_mean_is_right_between_threads_of_different_names(comm):
+    with ThreadPoolExecutor(1, f"only on rank {comm.rank}") as pool:
+        assert pool.submit(dpar.global_mean, comm.rank + 1.0, 1, comm).result() == 1.5

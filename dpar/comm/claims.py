@@ -1,0 +1,30 @@
+"""Facts that ride on the next collective's check, so that stating one waits for no other rank."""
+
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    """Something that should be the same on every rank that states it."""
+
+    text: str
+    warning: str = ""  # If there is one, a difference does not end the job.
+
+
+# One rank's, by what they are about.
+Claims = dict[Hashable, Claim]
+
+
+def digest_of(claims: Sequence[Claim]) -> int:
+    """The same on two ranks if their claims are."""
+    return zlib.crc32(ascii(claims).encode())
+
+
+def in_conflict(everyone: Sequence[Sequence[Claim]]) -> list[list[Claim]]:
+    """Each rank's claims that not all share, or nothing if some ranks have merely claimed more."""
+    stated = [set(each) for each in everyone if each]
+    shared = set.intersection(*stated) if stated else set()
+    if not stated or shared in stated:
+        return []
+    return [[claim for claim in each if claim not in shared] for each in everyone]
