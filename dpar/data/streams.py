@@ -38,6 +38,9 @@ class StreamOrder(DrawnOrder):
 
     def bookmark(self, place: Place) -> Any:
         batch = place.batch
+        is_looked_at = place.is_followed and self._latest and self._latest.round == batch.round
+        if batch.number == 0 and is_looked_at and self._needs_history:
+            return self._start_after(batch.round - 1)
         if "state" not in batch.bookmark or "next" in batch.bookmark:
             return batch.bookmark
         following = None

@@ -149,15 +149,17 @@ def it_resumes_at_every_batch_of_the_stream(comm, name):
 @topic.case(**ONCE, gpu=False, each=STREAMS)
 def it_resumes_at_an_epochs_end_after_a_look_inside_the_loop_over(comm, name):
     for count, look_after in [(8, 1), (8, 2), (8, 3), (9, 1), (9, 2)]:
-        unbroken, resumed = (dpar.create_loader(STREAMS[name](count), comm, 3) for _ in "12")
+        unbroken, *resumed = (dpar.create_loader(STREAMS[name](count), comm, 3) for _ in "123")
         for done, _ in enumerate(unbroken, 1):
             if done == look_after:
                 next(iter(unbroken))
             state = unbroken.state_dict()
-        resumed.load_state_dict(state)
+        resumed[0].load_state_dict(state)
+        resumed[1].load_state_dict(unbroken.state_dict())
         with no_warnings():
-            assert list(resumed) == []
-            assert global_batches(comm, resumed) == global_batches(comm, unbroken), look_after
+            assert list(resumed[0]) == []
+            expected = global_batches(comm, unbroken)
+            assert [global_batches(comm, each) for each in resumed] == [expected] * 2, look_after
 
 
 @topic.case(**ONCE, each=[0, 1])
