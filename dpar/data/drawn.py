@@ -89,10 +89,13 @@ class DrawnOrder(Order):
     def refreshed(self, place: Place) -> Place:
         """A round that a look has opened is drawn again if the program has changed the source."""
         is_looked_at = place.batch.number == 0 and place.is_followed
-        if not is_looked_at or self._outline == outline_of(self._source):
+        if not is_looked_at or self._is_as_the_look_left_it():
             return place
         self._return_to(place.batch.bookmark)
         return self._place(place.batch, self._whole_round(place.batch.round))
+
+    def _is_as_the_look_left_it(self) -> bool:
+        return bool(self._outline == outline_of(self._source))
 
     def _go_on(self, last: Batch, looked_at: Place | None) -> Iterator[Batch]:
         """Run the round again, as far as `last`."""

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from dpar.communicator import Communicator
-from dpar.data.checksums import checksum_of, outline_of
+from dpar.data.checksums import checksum_of
 from dpar.data.drawn import Bookmark, DrawnOrder
 from dpar.data.generators import PrivateGlobals
 from dpar.data.order import Batch, Cutting, Place, batches_after
@@ -101,12 +101,14 @@ class StreamOrder(DrawnOrder):
 
     def _take(self, items: Iterator[Any]) -> Any:
         """Notes a count of epochs that the stream keeps, as in a last line `self.epoch += 1`."""
+        if not self._history:  # Only a replay needs it.
+            return list(islice(items, self.cutting.batch_size))
         before = _counters_of(self._source)
         samples = list(islice(items, self.cutting.batch_size))
         changed = dict(_counters_of(self._source).items() - before.items())
         if len(samples) == self.cutting.batch_size:
             self._moving.update(changed)
-        elif self._history:
+        else:
             self._history[-1].counters = {
                 k: changed[k] for k in sorted(changed.keys() - self._moving)
             }
@@ -117,7 +119,7 @@ class StreamOrder(DrawnOrder):
         now, latest = self._snapshot(), self._latest
         if latest is None or latest.round <= round:
             return now
-        if self._outline == outline_of(self._source):
+        if self._is_as_the_look_left_it():
             return latest.bookmark
         return {**now, "generators": latest.bookmark["generators"]}
 

@@ -55,8 +55,8 @@ def global_cat(tensor: Tensor, comm: Communicator) -> Tensor:
     needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
     with Communicating(group, "global_cat"):
         forms_differ = group.begin("global_cat", zlib.crc32(_form(tensor).encode())).differ
-        number, counts = group.waiter.sequence, group.gather_notes(len(tensor))
-        any_needs_gradient = any(group.gather_notes(needs_gradient))
+        number, notes = group.waiter.sequence, group.gather_notes(2 * len(tensor) + needs_gradient)
+    counts, any_needs_gradient = [each // 2 for each in notes], any(each % 2 for each in notes)
     group.shared(Layers).may_get_gathered_rows = True
     if forms_differ:
         tensor = _like_the_others(group, tensor, counts)

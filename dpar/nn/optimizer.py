@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
@@ -19,6 +18,7 @@ from dpar.errors import JobError
 from dpar.nn.gradients.label import StepLabel
 from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
 from dpar.nn.wrapper import Wrapper
+from dpar.util.text import warn
 from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def create_multi_node_optimizer(
         )
         return cast("MultiNodeOptimizer", optimizer)
 
-    sharded = comm.size > 1 and _can_shard(optimizer, shard, warn=comm.rank == 0)
+    sharded = comm.size > 1 and _can_shard(optimizer, shard, warns=comm.rank == 0)
     options = sharded, shard_gradients, double_buffering, int(drift_every_steps)
     wrapper = Wrapper(optimizer, comm, model, wire, *options)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
@@ -158,7 +158,7 @@ def _parse_wire_dtype(wire_dtype: torch.dtype | str | None) -> np.dtype | None:
     return numpy_dtype(_WIRE_DTYPES[name])
 
 
-def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
+def _can_shard(optimizer: Optimizer, shard: bool | str, *, warns: bool) -> bool:
     if not shard:
         return False
     if type(optimizer) in ELEMENT_WISE + TENSOR_WISE:
@@ -171,8 +171,8 @@ def _can_shard(optimizer: Optimizer, shard: bool | str, *, warn: bool) -> bool:
         return True
     else:
         reason = 'its update may couple parameters. If it treats each alone, pass shard="tensors"'
-    if warn:
-        warnings.warn(f"{type(optimizer).__name__} is not sharded: {reason}.", stacklevel=3)
+    if warns:
+        warn(f"{type(optimizer).__name__} is not sharded: {reason}.")
     return False
 
 

@@ -87,7 +87,7 @@ class Wrapper:
 
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._adopt_new_parameters()
+        parameters = self._adopt_new_parameters()
         if (self._is_stale or self._shards_gradients) and hasattr(self._optimizer, "grad_scale"):
             option = "double_buffering" if self._is_stale else "shard_gradients"
             raise JobError(
@@ -97,8 +97,6 @@ class Wrapper:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         if closure is None:
             self.prepare_gradients()  # First, as a rank that ran no backward is an exchange behind.
-        parameters = self._parameters()
-        if closure is None:
             self._drift.before_update(parameters)
             result = self._update(step, *args, **kwargs)
         elif self._sharding is None and not self._is_stale:
@@ -218,11 +216,12 @@ class Wrapper:
     def _parameters(self) -> list[Tensor]:
         return [each for group in self._optimizer.param_groups for each in group["params"]]
 
-    def _adopt_new_parameters(self) -> None:
+    def _adopt_new_parameters(self) -> list[Tensor]:
+        """Returns all the optimizer's parameters, new and old."""
         parameters = self._parameters()
         ids = list(map(id, parameters))
         if ids == self._member_ids:
-            return
+            return parameters
         known: dict[Tensor, str] = {}
         if self._model is not None:
             known.update((parameter, name) for name, parameter in self._model.named_parameters())
@@ -242,6 +241,7 @@ class Wrapper:
         largest_first = sorted(dict.fromkeys(parameters), key=Tensor.numel, reverse=True)
         self._share = largest_first[self._comm.rank :: self._comm.size]
         self._record.members, self._member_ids = [self._tracked[each] for each in parameters], ids
+        return parameters
 
     def _shard(self, parameters: list[Tensor]) -> None:
         if self._sharding is not None:

@@ -198,9 +198,9 @@ def portable_error() -> Any:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether anything is registered to run before or after its `step()`, or before any one's."""
-    finish_optimizer_init(optimizer)
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks)
+    before = getattr(optimizer, "_optimizer_step_pre_hooks", None)  # See `finish_optimizer_init`.
+    after = getattr(optimizer, "_optimizer_step_post_hooks", None)
+    return bool(before or after or _global_optimizer_pre_hooks)
 
 
 def next_node_number() -> int:
