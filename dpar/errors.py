@@ -21,6 +21,10 @@ class JobError(_Explained, RuntimeError):
     """
 
 
+class InUseError(InputError, JobError):
+    """Another job is using a folder. That may pass, so the job exits with 1 and can be retried."""
+
+
 class MismatchError(JobError):
     """The ranks did different things. Every rank raises it, before any data is mixed."""
 

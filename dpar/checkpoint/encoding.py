@@ -6,21 +6,59 @@ docs/checkpoints.md lists the tags.
 import base64
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dpar.checkpoint.pieces import Piece
 from dpar.util.torch_private import sparse_entries
+
+TensorTag = dict[str, Any]
+
+
+@dataclass
+class Rows:
+    """Stands for a tensor of `total` rows, of which this rank has those from `first` on."""
+
+    values: Tensor
+    first: int
+    total: int
+
+
+@dataclass
+class Encoded:
+    """Stands for a value that another encoder, perhaps on another rank, has dealt with."""
+
+    json: Any
 
 
 class Encoder:
-    """Tensors are copied to the CPU, so that training can go on while they are written."""
+    """Collects the tensors in `pieces`, without copying them."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.pieces: dict[str, Piece] = {}
+        self._tied: dict[Hashable, Any] = {}
+
+    def encode_module(self, state: Any, path: str) -> Any:
+        """As `encode`, but tied weights become one tensor, within a module and across modules."""
+        if not isinstance(state, dict):
+            return self.encode(state, path)
+        outline = OrderedDict(state)
+        vars(outline).update(getattr(state, "__dict__", {}))
+        for key, value in state.items():
+            if (memory := memory_of(value)) is not None:
+                if memory not in self._tied:
+                    self._tied[memory] = self.encode(value, f"{path}/{key}")
+                outline[key] = Encoded(self._tied[memory])
+        return self.encode(outline, path)
+
+    def name_of(self, weight: Any) -> str | None:
+        """The name that `encode_module` gave a dense tensor."""
+        return next((tag["tensor"] for tag in tags_in(self._tied.get(memory_of(weight)))), None)
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
@@ -32,6 +70,10 @@ class Encoder:
             return value if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), path)
+        if isinstance(value, Rows):
+            return self._tensor(value.values.detach(), path, value)
+        if isinstance(value, Encoded):
+            return value.json
         if isinstance(value, Mapping):
             pairs = [
                 [self.encode(k, path), self.encode(v, f"{path}/{k}")] for k, v in value.items()
@@ -47,43 +89,85 @@ class Encoder:
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
+            return {"dtype": _name(value)}
         raise TypeError(
             f"cannot save {path}: checkpoints hold no pickles, and so no {type(value).__name__}. "
             "Use tensors, arrays, numbers, strings, lists and dicts."
         )
 
-    def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
+    def _tensor(self, tensor: Tensor, path: str, rows: Rows | None = None) -> dict[str, Any]:
         if tensor.is_sparse:
             # Coalescing would change later roundings, so the entries stay as they are.
             parts = (*sparse_entries(tensor), list(tensor.shape), tensor.is_coalesced())
             return {"sparse": self.encode(list(parts), path)}
         if tensor.is_complex():
-            return {"complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
+            return {"complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path, rows)}
         name = path
-        while name in self.tensors:
+        while name in self.pieces:
             name += "'"
-        self.tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if tensor.is_contiguous():
-            return {"tensor": name}
-        # Fused optimizers assume that their state is laid out like its parameter.
-        return {"tensor": name, "dim_order": sorted(range(tensor.ndim), key=tensor.stride)[::-1]}
+        self.pieces[name] = Piece.of(name, tensor, rows.first if rows else 0)
+        tag = tag_for(name, tensor)
+        if not tensor.is_contiguous():
+            # Fused optimizers assume that their state is laid out like its parameter.
+            tag["dim_order"] = sorted(range(tensor.ndim), key=tensor.stride)[::-1]
+        if rows:
+            tag["shape"][0] = rows.total
+            tag.get("dim_order", []).sort(key=bool)  # The rows are outermost, even if we have one.
+        return tag
 
 
-def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The value that `Encoder.encode` was given, from its result and the encoder's `tensors`."""
+def memory_of(value: Any) -> Hashable | None:
+    """The same for tensors that are the same view of the same memory. None if there is none."""
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
+        return None
+    view = value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    return (value.device, value.data_ptr(), *view) if value.data_ptr() else None
+
+
+def tag_for(name: str, tensor: Tensor) -> TensorTag:
+    """What stands for a contiguous tensor in the JSON."""
+    return {"tensor": name, "dtype": _name(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def tags_in(value: Any) -> Iterator[TensorTag]:
+    """Those of all the tensors in an encoded value."""
+    if isinstance(value, dict) and "tensor" in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tags_in(item)
+
+
+def entries(value: Any) -> dict[Any, Any]:
+    """The still encoded values of an encoded dict, by those keys that are strings or integers."""
+    pairs = value.get("dict", []) if isinstance(value, dict) else []
+    return {key: item for key, item in pairs if isinstance(key, str | int)}
+
+
+def dtype_of(tag: TensorTag) -> torch.dtype:
+    """That of the tensor which `tag` stands for."""
+    return decode({"dtype": tag["dtype"]}, {}.__getitem__)
+
+
+def empty_for(tag: TensorTag, rows: int | None = None, device: Any = "cpu") -> Tensor:
+    """Room for the tensor, or for that many of its rows, laid out in memory as it was."""
+    shape = tag["shape"] if rows is None else [rows, *tag["shape"][1:]]
+    order = tag.get("dim_order", list(range(len(shape))))
+    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    return torch.empty_strided(shape, strides, dtype=dtype_of(tag), device=device)
+
+
+def decode(value: Any, tensor_named: Callable[[str], Tensor]) -> Any:
+    """The value that `Encoder.encode` was given, from its result and the tensors."""
 
     def inner(item: Any) -> Any:
-        return decode(item, tensors)
+        return decode(item, tensor_named)
 
     match value:
         case list():
             return [inner(item) for item in value]
-        case {"tensor": name, "dim_order": order}:
-            stored = tensors[name]
-            return torch.empty_permuted(stored.shape, order, dtype=stored.dtype).copy_(stored)
         case {"tensor": name}:
-            return tensors[name]
+            return tensor_named(name)
         case {"dict": pairs, "module_versions": versions}:
             state = OrderedDict(inner(pairs))
             vars(state)["_metadata"] = inner(versions)
@@ -114,3 +198,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case dict():
             raise ValueError(f"unknown value {list(value)}")
     return value
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

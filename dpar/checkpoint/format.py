@@ -2,48 +2,90 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dpar.checkpoint.encoding import tag_for, tags_in
+from dpar.checkpoint.pieces import Part, Piece
 from dpar.errors import InputError
 from dpar.util import files
 
-VERSION = 1
-_MANIFEST, _STATE, _TENSORS = _FILES = ("manifest.json", "state.json", "tensors.safetensors")
-_CHECKSUMS = "SHA256SUMS"
+VERSION = 2
+_MANIFEST, _STATE, _CHECKSUMS = "manifest.json", "state.json", "SHA256SUMS"
+_VERSION_1_TENSORS = "tensors.safetensors"
+_TENSOR_FILE = re.compile(r"[\w-]+\.safetensors")
 
 
 class DamagedError(Exception):
     """A checkpoint is incomplete or corrupt. An older one may still be whole."""
 
 
-class Contents(NamedTuple):
-    """A checkpoint in memory."""
+class Outline(NamedTuple):
+    """All of a checkpoint but its tensors."""
 
     step: int
     metric: float | None
     state: Any  # Encoded: JSON values that name the tensors.
-    tensors: dict[str, Tensor]
+    checksums: dict[str, str]  # Of each file of tensors.
 
 
-def write(folder: Path, contents: Contents) -> None:
-    """Fill a new folder, and return once all of it is on the disk."""
-    folder.mkdir()
-    manifest = {"format_version": VERSION, "step": contents.step, "metric": contents.metric}
+def write_part(path: Path, part: Part) -> None:
+    """Write one file of tensors. It has yet to be synced."""
+    files.save_tensors({_key(piece): piece.values for piece in part}, path)
+
+
+def read_part(path: Path) -> Part:
+    """The pieces map the file, so they take memory only as they are read."""
+    pieces = []
+    for key, values in load_file(path).items():
+        if path.name == _VERSION_1_TENSORS:
+            pieces.append(Piece.of(key, values))
+        else:
+            name, _, start = key.rpartition("@")
+            pieces.append(Piece(name, tuple(map(int, filter(None, start.split(",")))), values))
+    return pieces
+
+
+def holds_exactly(path: Path, part: Part) -> bool:
+    """Whether the file has these pieces, bit for bit, and nothing else."""
+    try:
+        stored = load_file(path)
+    except (OSError, RuntimeError, SafetensorError):
+        return False
+    return len(stored) == len(part) and all(
+        _key(piece) in stored and _same_bits(stored[_key(piece)], piece.values) for piece in part
+    )
+
+
+def checksum(path: Path) -> str:
+    """As sha256sum prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_outline(folder: Path, outline: Outline) -> None:
+    """Complete a folder whose files of tensors are on the disk, and return once all of it is."""
+    step, metric, tensor_files = outline.step, outline.metric, sorted(outline.checksums)
+    manifest = {"format_version": VERSION, "step": step, "metric": metric, "files": tensor_files}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-    (folder / _STATE).write_text(json.dumps(contents.state, allow_nan=False) + "\n")
-    files.save_tensors(contents.tensors, folder / _TENSORS)
-    (folder / _CHECKSUMS).write_text("".join(_checksum_line(folder / name) for name in _FILES))
-    for name in (*_FILES, _CHECKSUMS, "."):
+    (folder / _STATE).write_text(json.dumps(outline.state, allow_nan=False) + "\n")
+    sums = {name: checksum(folder / name) for name in (_MANIFEST, _STATE)} | outline.checksums
+    (folder / _CHECKSUMS).write_text("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+    for name in (_MANIFEST, _STATE, _CHECKSUMS, "."):
         files.sync(folder / name)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The format version, step and metric, or DamagedError."""
+    """The format version, step, metric and files of tensors, or DamagedError."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -55,28 +97,64 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 f"version {VERSION}. Upgrade dpar."
             )
         case {"format_version": 1, "step": int(), "metric": None | float()}:
+            return manifest | {"files": [_VERSION_1_TENSORS]}
+        case {"format_version": 2, "step": int(), "metric": None | float(), "files": [*names]} if (
+            all(_TENSOR_FILE.fullmatch(str(name)) for name in names)
+        ):
             return manifest
-    raise DamagedError(f"{_MANIFEST} lacks a version, step or metric")
+    raise DamagedError(f"{_MANIFEST} lacks a version, step, metric or list of files")
 
 
-def read(folder: Path) -> Contents:
-    """The checkpoint in `folder` if it matches its checksums, or else DamagedError."""
+def read_outline(folder: Path) -> Outline:
+    """Or DamagedError. The files of tensors have yet to be verified."""
     manifest = read_manifest(folder)
-    try:
-        recorded = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
-        for name in _FILES:
-            if _checksum_line(folder / name).rstrip() not in recorded:
-                raise DamagedError(f"{name} does not match its checksum")
+    with _finding_damage():
+        lines = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
+        recorded = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        for name in (_MANIFEST, _STATE):
+            _require_checksum(folder / name, recorded.get(name, ""))
         state = json.loads((folder / _STATE).read_bytes())
-        # The loaded tensors may map the file, which pruning will delete.
-        tensors = {name: each.clone() for name, each in load_file(folder / _TENSORS).items()}
+        checksums = {name: recorded.get(name, "") for name in manifest["files"]}
+        if manifest["format_version"] == 1:  # Its tags lack the dtype and the shape.
+            (folder / _VERSION_1_TENSORS).stat()
+            tensors = load_file(folder / _VERSION_1_TENSORS)
+            for tag in tags_in(state):
+                tag.update(tag_for(tag["tensor"], tensors[tag["tensor"]]))
+    return Outline(manifest["step"], manifest["metric"], state, checksums)
+
+
+def verify_part(path: Path, expected_checksum: str) -> set[str]:
+    """The names of the tensors that the file has pieces of, or DamagedError."""
+    with _finding_damage():
+        _require_checksum(path, expected_checksum)
+        return {piece.name for piece in read_part(path)}
+
+
+@contextmanager
+def _finding_damage() -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
-        raise DamagedError(f"{Path(error.filename).name} is missing") from None
-    except (SafetensorError, ValueError) as error:
+        raise DamagedError(f"{Path(error.filename or 'a file').name} is missing") from None
+    except (KeyError, SafetensorError, ValueError) as error:
         raise DamagedError(str(error)) from None
-    return Contents(manifest["step"], manifest["metric"], state, tensors)
 
 
-def _checksum_line(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
+def _require_checksum(path: Path, expected: str) -> None:
+    if checksum(path) != expected:
+        raise DamagedError(f"{path.name} does not match its checksum")
+
+
+def _key(piece: Piece) -> str:
+    return f"{piece.name}@{','.join(map(str, piece.start))}"
+
+
+def _same_bits(stored: Tensor, live: Tensor) -> bool:
+    if (stored.dtype, stored.shape) != (live.dtype, live.shape):
+        return False
+    words = np.int64 if stored.nbytes % 8 == 0 else np.uint8
+    one, other = (
+        each.cpu().resolve_neg().contiguous().as_strided([each.numel()], [1]).view(torch.uint8)
+        for each in (stored, live)
+    )
+    return np.array_equal(one.numpy().view(words), other.numpy().view(words))

@@ -1,21 +1,22 @@
-"""A folder of checkpoints: locked to one job, and whole at every instant."""
+"""A folder of checkpoints, which is whole at every instant. Only rank 0 has one of these."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
-import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from dpar.checkpoint import format
+from dpar.checkpoint.lock import lock_for
 from dpar.errors import InputError, JobError
 from dpar.util import files
 from dpar.util.text import say
 
 # A serial number orders them, because one step can be saved twice.
 _NAME = re.compile(r"(\d+)-step-\d+(\.damaged|\.partial)?")
+_CAN_STILL_BE_READ = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 class Store:
@@ -24,73 +25,86 @@ class Store:
     def __init__(self, directory: Path, keep: int, best: str) -> None:
         self.directory, self._keep = directory, keep
         self._sign = 1 if best == "min" else -1
-        self._lock: int | None = None
+        self.lock = lock_for(directory)
+        self._unwritable: OSError | None = None
+
+    def try_to_open(self) -> bool:
+        """False while the lock's holder is being watched. Call it again until it is True."""
         try:
-            directory.mkdir(parents=True, exist_ok=True)
-            self._take_lock()
+            self.directory.mkdir(parents=True, exist_ok=True)
+            if not self.lock.try_to_take():
+                return False
         except OSError as error:
-            # A folder that can only be read can still be restored from.
-            if not (directory.is_dir() and error.errno in (errno.EACCES, errno.EROFS)):
+            if not (self.directory.is_dir() and error.errno in _CAN_STILL_BE_READ):
                 raise InputError(
-                    f"cannot keep checkpoints in {directory}: {error.strerror}. "
+                    f"cannot keep checkpoints in {self.directory}: {error.strerror}. "
                     "Choose a folder that can be written."
                 ) from None
+            self._unwritable = error
         else:
-            for leftover in self._entries(".partial"):
+            for leftover in self._entries(".partial"):  # From format version 1.
                 shutil.rmtree(leftover, ignore_errors=True)
+        return True
 
-    def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+    def require_held(self) -> None:
+        if self._unwritable is None:
+            self.lock.require_held()
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         return self._entries(None)
 
-    def add(self, contents: format.Contents) -> None:
-        taken = [_serial(each) for kind in (None, ".damaged") for each in self._entries(kind)]
-        final = self.directory / f"{max(taken, default=0) + 1:06d}-step-{contents.step}"
-        partial = final.with_suffix(".partial")
-        try:
-            format.write(partial, contents)
-            partial.rename(final)
-            files.sync(self.directory)
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise JobError(
-                f"cannot write the checkpoint of step {contents.step} to {self.directory}: "
-                f"{error.strerror or error}. Earlier checkpoints are intact. Free some space or "
-                "fix the folder, then run the job again to resume."
-            ) from None
-        for old in set(self.checkpoints()[: -self._keep]) - set(self._best_first()[:1]):
-            with suppress(OSError):  # Renamed first, so that none is ever seen half deleted.
-                shutil.rmtree(old.rename(old.with_suffix(".partial")))
+    def candidates(self, *, best: bool) -> list[Path]:
+        """Those to restore from, in order, once this process's other saves have landed."""
+        for writer in list(self.lock.writers):
+            writer.join()
+        self.require_held()
+        return self._best_first() if best else self.checkpoints()[::-1]
 
-    def load(self, *, best: bool = False) -> format.Contents | None:
-        """The newest or best checkpoint that is whole. Damaged ones are set aside, not deleted."""
-        damaged: dict[Path, Exception] = {}
-        for folder in self._best_first() if best else self.checkpoints()[::-1]:
-            try:
-                contents = format.read(folder)
-            except PermissionError as error:
-                raise InputError(f"cannot read {error.filename}; check its permissions") from None
-            except (format.DamagedError, OSError) as error:
-                damaged[folder] = error
-                continue
-            for bad, reason in damaged.items():
-                say(f"warning: checkpoint {bad} is damaged ({reason}). Using {folder.name}.")
-                if isinstance(reason, format.DamagedError):  # A read error may pass.
-                    with suppress(OSError):
-                        bad.rename(bad.with_suffix(".damaged"))
-            return contents
-        if damaged:
+    def begin(self) -> Path:
+        """A new folder to build a checkpoint in."""
+        if self._unwritable is not None:
+            raise self._unwritable
+        folder = self.lock.scratch_path()
+        folder.mkdir()
+        return folder
+
+    def add(self, folder: Path, step: int) -> None:
+        """Make the complete `folder` the newest checkpoint, and then delete those too old."""
+        with self.lock.changing:
+            taken = [_serial(each) for kind in (None, ".damaged") for each in self._entries(kind)]
+            folder.rename(self.directory / f"{max(taken, default=0) + 1:06d}-step-{step}")
+            files.sync(self.directory)
+            for old in set(self.checkpoints()[: -self._keep]) - set(self._best_first()[:1]):
+                with suppress(OSError):  # Renamed first, so that none is ever seen half deleted.
+                    shutil.rmtree(old.rename(self.lock.scratch_path()))
+
+    def failure(self, step: int, reason: str) -> JobError:
+        """The error for a save that failed."""
+        try:
+            self.require_held()
+        except JobError as error:
+            return error
+        return JobError(
+            f"cannot write the checkpoint of step {step} to {self.directory}: {reason}. Earlier "
+            "checkpoints are intact. Free some space or fix the folder, then run the job again to "
+            "resume."
+        )
+
+    def pass_over(self, damaged: Mapping[Path, Exception], chosen: Path | None) -> None:
+        """Set the `damaged` ones aside, without deleting them, if another has been `chosen`."""
+        if damaged and chosen is None:
             reasons = "".join(f"\n  {bad.name}: {reason}" for bad, reason in damaged.items())
             raise InputError(
                 f"every checkpoint in {self.directory} is damaged:{reasons}\n"
                 "Restore one from a backup, or move the folder away to start again."
             )
-        return None
+        self.require_held()
+        for bad, reason in damaged.items() if chosen else ():
+            say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen and chosen.name}.")
+            if isinstance(reason, format.DamagedError):  # A read error may pass.
+                with suppress(OSError):
+                    bad.rename(bad.with_suffix(".damaged"))
 
     def _best_first(self) -> list[Path]:
         scores = {}
@@ -104,25 +118,6 @@ class Store:
         matches = (_NAME.fullmatch(name) for name in os.listdir(self.directory))
         found = [self.directory / match[0] for match in matches if match and match[2] == suffix]
         return sorted(found, key=_serial)
-
-    def _take_lock(self) -> None:
-        """A POSIX lock: it works over NFS, forked workers do not inherit it, and death frees it."""
-        lock = os.open(self.directory / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            holder = os.read(lock, 200).decode(errors="replace").strip()
-            os.close(lock)
-            raise InputError(
-                f"another job ({holder}) is using {self.directory}. "
-                "Wait for it to end, or choose another output."
-            ) from None
-        except OSError as error:
-            say(f"warning: cannot lock {self.directory} ({error.strerror}); run one job at a time.")
-        self._lock = lock
-        with suppress(OSError):
-            os.ftruncate(lock, 0)
-            os.write(lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
 
 def _serial(folder: Path) -> int:

@@ -19,7 +19,7 @@ def differing(group: Group, subject: str, tensors: Mapping[str, Tensor]) -> dict
 
     A name that some rank lacks is left out.
     """
-    readable = {name: each for name, each in tensors.items() if _has_values(each)}
+    readable = {name: each for name, each in tensors.items() if has_values(each)}
     if suspects := _differing_bits(group, subject, readable):
         # An allreduce may leave NaNs with other bits on each rank, which does no harm.
         alike = {name: _with_one_nan(readable[name]) for name in suspects}
@@ -74,7 +74,8 @@ def _folded(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
+    """Whether `fingerprints` can read it."""
     # A subclass with its own dispatch, such as a quantised weight, has no bits of its own.
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_wrapper or torch.nn.parameter.is_lazy(tensor):

@@ -15,6 +15,7 @@ from dpar.nn.parameter_gather import ParameterGather, is_dense, rows_are_dense
 from dpar.util.torch_private import map_tensors, version
 
 _CALLS_EXAMINED = 8
+_SHARDING = "_dpar_sharding"
 # Exact classes only: a subclass may add anything, such as a norm over all parameters.
 ELEMENT_WISE = (
     optim.Adadelta,
@@ -56,7 +57,22 @@ class Sharding:
         self._is_in_a_call = False  # Of one of the optimizer's methods, which may call others.
         self._calls: Counter[str] = Counter()
         self._collective_methods = {"train", "eval"}
+        self._gathers_state = True
         self.finish_gathering = self._gather.finish
+        vars(optimizer)[_SHARDING] = self
+
+    @staticmethod
+    def of(optimizer: optim.Optimizer) -> "Sharding | None":
+        return vars(optimizer).get(_SHARDING)
+
+    def is_over(self, ranks: Group) -> bool:
+        return ranks is self._ranks
+
+    def own_piece(self, parameter: Tensor) -> Piece | None:
+        """What this rank has the state of, if anything."""
+        if parameter in self._pieces and parameter not in self._mine:
+            return None
+        return Piece(self._ranks.rank, self._mine.get(parameter))
 
     def pieces_of(self, parameter: Tensor) -> list[Piece] | None:
         """None for one that stays with every rank."""
@@ -106,7 +122,7 @@ class Sharding:
             self._load = [0] * size
 
     def drop_foreign_state(self, parameters: Sequence[Tensor]) -> None:
-        """Cut whole-tensor state down to this rank's pieces."""
+        """Cut state down to this rank's pieces, where it is still that of whole tensors."""
         states = self._optimizer.state
         for parameter in parameters:
             if parameter not in states or parameter not in self._pieces:
@@ -115,11 +131,22 @@ class Sharding:
                 del states[parameter]
             elif (rows := self._mine[parameter]) is not None:
                 for key, value in states[parameter].items():
-                    if _has_rows(value):
+                    if has_rows(value) and len(value) == len(parameter):
                         states[parameter][key] = _take_rows(value, rows).clone()
+
+    @contextmanager
+    def not_gathering_state(self) -> Iterator[None]:
+        """A block in which `state_dict()` gives this rank's pieces alone."""
+        self._gathers_state = False
+        try:
+            yield
+        finally:
+            self._gathers_state = True
 
     def whole_state(self, mine: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """Join every rank's `state_dict()["state"]`, on the CPU. Collective."""
+        if not self._gathers_state:
+            return mine
         ranks = self._ranks.allgather_object(
             map_tensors(Tensor.cpu, mine), "state_dict() of a sharded optimizer"
         )
@@ -131,7 +158,7 @@ class Sharding:
             if states[0]:
                 whole[index] = {
                     key: torch.cat([state[key] for state in states])
-                    if len(states) > 1 and _has_rows(value)
+                    if len(states) > 1 and has_rows(value)
                     else value
                     for key, value in states[0].items()
                 }
@@ -203,7 +230,7 @@ class Sharding:
         return view
 
 
-def _has_rows(value: object) -> bool:
+def has_rows(value: object) -> bool:
     """In an element-wise optimizer's state, whatever is not a scalar is shaped like its piece."""
     return isinstance(value, Tensor) and value.ndim > 0
 

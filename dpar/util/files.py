@@ -1,6 +1,9 @@
 """Writing files that must survive a crash."""
 
+import errno
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -8,15 +11,31 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """Write a safetensors file with the usual permissions, or raise OSError."""
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write a safetensors file with the usual permissions, or raise OSError.
+
+    A tensor is copied first only if it is on a GPU, is not contiguous, or overlaps another.
+    """
+    dense = {
+        name: each.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        for name, each in tensors.items()
+    }
+    end = 0
+    for name, each in sorted(dense.items(), key=lambda item: item[1].data_ptr()):
+        if each.data_ptr() < end or not each.numel():
+            dense[name] = each.clone()
+        else:
+            end = each.data_ptr() + each.nbytes
+
     path.touch()
     mode = path.stat().st_mode  # safetensors makes a private file, whatever the umask.
+    path.unlink()  # ext4 makes a rename over a file wait for the disk.
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(dense, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(mode)
+    with suppress(OSError):  # On SMB shares, for one, the mount decides the permissions.
+        path.chmod(mode)
 
 
 def sync(path: Path) -> None:
@@ -24,5 +43,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder. Their servers do it at each change.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)

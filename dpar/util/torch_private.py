@@ -203,6 +203,33 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(before or after or _global_optimizer_pre_hooks)
 
 
+def tensors_loaded_by_copying(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """By key: the parameters and buffers that `load_state_dict` does nothing to but overwrite."""
+
+    def walk(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+        if module is None or not _is_stock(module, torch.nn.Module, "_load_from_state_dict"):
+            return
+        if module._load_state_dict_pre_hooks:
+            return
+        for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, tensor
+        for name, child in module._modules.items():
+            yield from walk(child, f"{prefix}{name}.")
+
+    return dict(walk(module, "")) if _is_stock(module, torch.nn.Module, "load_state_dict") else {}
+
+
+def loads_as_torch_does(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether no code of the user's sees a state on its way into the optimizer."""
+    is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+    return is_stock and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+
+
+def _is_stock(instance: object, base: type, method: str) -> bool:
+    return getattr(getattr(instance, method), "__func__", None) is getattr(base, method)
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
     return torch.autograd._get_sequence_nr()

@@ -128,7 +128,7 @@ def test_saved_on_a_gpu_it_opens_on_a_cpu(tmp_path, comm):
 def round_trip(value):
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, "value"), allow_nan=False)
-    return decode(json.loads(text), encoder.tensors)
+    return decode(json.loads(text), lambda name: encoder.pieces[name].values.clone())
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()

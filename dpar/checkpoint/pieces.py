@@ -1,0 +1,115 @@
+"""Pieces of tensors. A checkpoint is written, read and sent a few of them at a time."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpar.communicator import Communicator
+
+# The most that goes into one file, or one message.
+PART_BYTES = 64 << 20
+_ALIGNMENT = 64
+
+Forms = Sequence[tuple[torch.dtype, Sequence[int]]]
+
+
+class Piece(NamedTuple):
+    """A block of the tensor called `name`. `start` is the index of its first element there."""
+
+    name: str
+    start: tuple[int, ...]
+    values: Tensor
+
+    @staticmethod
+    def of(name: str, values: Tensor, first_row: int = 0) -> "Piece":
+        return Piece(name, (first_row, *[0] * values.ndim)[: values.ndim], values)
+
+    def cut(self, most_bytes: int) -> Iterator["Piece"]:
+        """Views of runs of rows, or of parts of a row that is itself too large."""
+        values = self.values
+        if values.nbytes <= most_bytes or values.numel() == 1:
+            yield self
+            return
+        dim, length = next((dim, length) for dim, length in enumerate(values.shape) if length > 1)
+        rows = max(1, most_bytes // (values.nbytes // length))
+        for at in range(0, length, rows):
+            start = (*self.start[:dim], self.start[dim] + at, *self.start[dim + 1 :])
+            block = values.narrow(dim, at, min(rows, length - at))
+            yield from Piece(self.name, start, block).cut(most_bytes)
+
+    def fill_from(self, source: "Piece") -> int:
+        """Copy the elements that `source` has too, and return their number."""
+        mine, theirs = self.values, source.values
+        for dim, (my_start, their_start) in enumerate(zip(self.start, source.start, strict=True)):
+            start = max(my_start, their_start)
+            length = min(my_start + mine.shape[dim], their_start + theirs.shape[dim]) - start
+            if length <= 0:
+                return 0
+            mine = mine.narrow(dim, start - my_start, length)
+            theirs = theirs.narrow(dim, start - their_start, length)
+        return mine.copy_(theirs).numel()
+
+
+Part = list[Piece]
+
+
+def size_of(pieces: Iterable[Piece]) -> int:
+    """In bytes."""
+    return sum(piece.values.nbytes for piece in pieces)
+
+
+def into_parts(pieces: Iterable[Piece], most_bytes: int) -> list[Part]:
+    """The pieces in order, cut where needed, in runs of at most `most_bytes`."""
+    parts: list[Part] = []
+    room = -1
+    for small in (small for piece in pieces for small in piece.cut(most_bytes)):
+        if small.values.nbytes > room:
+            parts.append([])
+            room = most_bytes
+        parts[-1].append(small)
+        room -= small.values.nbytes
+    return parts
+
+
+def copied(part: Part) -> Part:
+    """A contiguous copy in host memory."""
+    return _packed(part)[1]
+
+
+def broadcast(part: Part, comm: Communicator, root: int) -> Part:
+    """The `part` of the rank `root`. Collective."""
+    if comm.size == 1:
+        return part
+    mine = [(name, start, values.dtype, values.shape) for name, start, values in part]
+    outline = comm.broadcast_object(mine, root)
+    if comm.rank == root:
+        memory, part = _packed(part)
+    else:
+        memory, tensors = _allocate([(dtype, shape) for _, _, dtype, shape in outline])
+        part = [Piece(*each[:2], tensor) for each, tensor in zip(outline, tensors, strict=True)]
+    if outline:
+        comm.broadcast(memory, root)
+    return part
+
+
+def _packed(part: Part) -> tuple[np.ndarray, Part]:
+    memory, tensors = _allocate([(piece.values.dtype, piece.values.shape) for piece in part])
+    copies = (tensor.copy_(piece.values) for tensor, piece in zip(tensors, part, strict=True))
+    return memory, [piece._replace(values=each) for piece, each in zip(part, copies, strict=True)]
+
+
+def _allocate(forms: Forms) -> tuple[np.ndarray, list[Tensor]]:
+    """One block from NumPy, which asks for huge pages: first touching small ones is slow."""
+    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
+    *starts, end = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+    memory = np.empty(end + _ALIGNMENT, np.uint8)
+    flat = torch.from_numpy(memory)
+    return memory, [
+        flat[start : start + size].view(dtype).view(shape)
+        for start, size, (dtype, shape) in zip(starts, sizes, forms, strict=True)
+    ]

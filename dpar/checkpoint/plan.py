@@ -1,0 +1,52 @@
+"""Decides which rank writes which file of a checkpoint."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dpar.checkpoint import pieces
+from dpar.checkpoint.contents import Contents
+from dpar.checkpoint.pieces import Part, into_parts, size_of
+
+# Less than this is quicker to write than to share out.
+SMALLEST_SHARE_BYTES = 8 << 20
+
+
+class Job(NamedTuple):
+    """What one rank writes."""
+
+    writers: list[int]  # All the ranks that write anything.
+    pieces: Part  # Those that change from one checkpoint to the next.
+    frozen: dict[str, Part]  # By the file's name. The last checkpoint may have them already.
+
+
+def plan(contents: Contents, rank: int, own_bytes: Sequence[int], can_write: Sequence[bool]) -> Job:
+    """Every rank works out the same plan, from each rank's size of `contents.own`."""
+    loads = {index: own_bytes[index] for index, can in enumerate(can_write) if can}
+    loads[0] += sum(size for size, can in zip(own_bytes, can_write, strict=True) if not can)
+    writers = {0, *(index for index, load in loads.items() if load)}
+    queue = sorted((load, index) for index, load in loads.items())
+
+    def least_loaded(part: Part) -> int:
+        load, index = queue[0]
+        heapq.heapreplace(queue, (load + size_of(part), index))
+        writers.add(index)
+        return index
+
+    mine = list(contents.own)
+    if size_of(contents.common) < SMALLEST_SHARE_BYTES:
+        mine += contents.common * (rank == 0)
+    else:
+        for part in into_parts(contents.common, SMALLEST_SHARE_BYTES):
+            mine += part * (least_loaded(part) == rank)
+
+    # These files do not depend on the ranks, so that a resized job finds them again. They are
+    # dealt out afresh, since comparing one takes far less time than writing one.
+    queue = [(0, index) for index in loads]
+    parts = (part for group in contents.untrained for part in into_parts(group, pieces.PART_BYTES))
+    frozen = {
+        f"frozen-{number:04d}.safetensors": part
+        for number, part in enumerate(parts)
+        if least_loaded(part) == rank
+    }
+    return Job(sorted(writers), mine, frozen)

@@ -1,0 +1,134 @@
+"""Reads a checkpoint on all ranks together, so that each file is read by one rank only."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dpar.checkpoint import format, pieces
+from dpar.checkpoint.encoding import decode, empty_for, tags_in
+from dpar.checkpoint.pieces import Part, Piece, into_parts
+from dpar.checkpoint.store import Store
+from dpar.communicator import Communicator
+from dpar.errors import InputError, JobError
+
+_Files = dict[Path, set[str]]  # With the tensors that each has pieces of.
+
+
+class Reader:
+    """A checkpoint that has been verified, of which this rank is to read `files`.
+
+    A rank may `read` whatever it needs, but must then `serve` until the others have done too.
+    """
+
+    def __init__(self, comm: Communicator, outline: format.Outline, files: _Files) -> None:
+        self._comm, self._files = comm, files
+        self.step, self.state = outline.step, outline.state
+        self._names = sorted({tag["tensor"] for tag in tags_in(self.state)})
+
+    def read(self, encoded: Any, rooms: Mapping[str, Piece] | None = None) -> Any:
+        """Decode a part of `state`. Tensors that have no place in `rooms` get new host memory."""
+        rooms, targets = rooms or {}, {}
+        for tag in tags_in(encoded):
+            if (name := tag["tensor"]) not in targets:
+                targets[name] = rooms[name] if name in rooms else Piece.of(name, empty_for(tag))
+        if targets:
+            self._fill(targets)
+        uses: Counter[str] = Counter()
+
+        def tensor_named(name: str) -> Tensor:
+            uses[name] += 1
+            is_a_second_use = uses[name] > 1 and name not in rooms  # Of a tied weight.
+            return targets[name].values.clone() if is_a_second_use else targets[name].values
+
+        return decode(encoded, tensor_named)
+
+    def serve(self) -> None:
+        """Pass our files on to the ranks that are still reading. Collective."""
+        while self._fill({}):
+            pass
+
+    def _fill(self, targets: dict[str, Piece]) -> bool:
+        """Collective. Returns whether any rank wanted anything."""
+        comm = self._comm
+        flags = comm.allreduce(np.array([name in targets for name in self._names], np.uint8), "max")
+        if not (wanted := {name for name, flag in zip(self._names, flags, strict=True) if flag}):
+            return False
+        parts, missing = self._parts(wanted), defaultdict(int)
+        missing.update((name, target.values.numel()) for name, target in targets.items())
+        while True:  # In each round, every rank reads one part, and then they take turns to send.
+            mine = comm.together("reading a checkpoint's tensors", lambda: next(parts, []))
+            if not (senders := np.flatnonzero(comm.allgather(np.array(len(mine)))).tolist()):
+                break
+            for sender in senders:
+                for piece in pieces.broadcast(mine, comm, sender):
+                    if piece.name in targets:
+                        missing[piece.name] -= targets[piece.name].fill_from(piece)
+        if incomplete := [name for name, elements in missing.items() if elements]:
+            raise JobError(f"the files of step {self.step} do not hold all of {incomplete[0]}.")
+        return True
+
+    def _parts(self, wanted: set[str]) -> Iterator[Part]:
+        for path, names in self._files.items():
+            if names.isdisjoint(wanted):
+                continue
+            try:
+                stored = format.read_part(path)
+            except (OSError, RuntimeError) as error:
+                raise JobError(f"cannot read {path}: {error}. Run the job again.") from None
+            yield from into_parts((p for p in stored if p.name in wanted), pieces.PART_BYTES)
+
+
+def open_checkpoint(comm: Communicator, store: Store | None, *, best: bool) -> Reader | None:
+    """The newest or best checkpoint that is whole, if there is any. Collective."""
+    found = comm.on_rank_0("listing checkpoints", lambda: store and store.candidates(best=best))
+    damaged: dict[Path, Exception] = {}
+    reader = chosen = None
+    for folder in comm.broadcast_object(found):
+        if isinstance(result := _verified(comm, folder), Reader):
+            reader, chosen = result, folder
+            break
+        damaged[folder] = result
+    comm.on_rank_0("choosing a checkpoint", lambda: store and store.pass_over(damaged, chosen))
+    return reader
+
+
+def _verified(comm: Communicator, folder: Path) -> Reader | Exception:
+    outline = comm.on_rank_0(
+        "reading a checkpoint", lambda: _or_damage(format.read_outline, folder)
+    )
+    if isinstance(outline := comm.broadcast_object(outline), Exception):
+        return outline
+    assert outline is not None
+
+    def verify(names: list[str]) -> _Files:
+        paths = {folder / name: outline.checksums[name] for name in names}
+        return {path: format.verify_part(path, checksum) for path, checksum in paths.items()}
+
+    names = list(outline.checksums)
+    sees_folder = comm.allgather_object(not comm.rank or os.access(folder, os.R_OK | os.X_OK))
+    readers = [rank for rank, sees in enumerate(sees_folder) if sees]
+    mine = names[readers.index(comm.rank) :: len(readers)] if comm.rank in readers else []
+    try:
+        files, failed = verify(mine), []
+    except (format.DamagedError, OSError):
+        files, failed = {}, mine
+    # Another host may only have a stale view, or a folder of the same name, so rank 0 decides.
+    again = [name for each in comm.allgather_object(failed) for name in each]
+    more = comm.on_rank_0("verifying a checkpoint", lambda: _or_damage(verify, again))
+    if damage := comm.broadcast_object(more if isinstance(more, Exception) else None):
+        return damage
+    return Reader(comm, outline, files | (more or {}))
+
+
+def _or_damage(function: Any, argument: Any) -> Any:
+    try:
+        return function(argument)
+    except PermissionError as error:
+        raise InputError(f"cannot read {error.filename}; check its permissions") from None
+    except (format.DamagedError, OSError) as error:
+        return error

@@ -1,0 +1,178 @@
+"""One save: the ranks write their files side by side, and rank 0 publishes the folder.
+
+Training waits while a rank hands its files to the kernel, except for a last window of them, which
+it copies. A thread writes those, waits for the disk, and leaves the checksums in a receipt. Rank
+0's thread waits for the receipts, so the checkpoint lands with no further call from the program.
+"""
+
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dpar.checkpoint import format, pieces
+from dpar.checkpoint.contents import Contents
+from dpar.checkpoint.pieces import Part, into_parts, size_of
+from dpar.checkpoint.plan import plan
+from dpar.checkpoint.store import Store
+from dpar.communicator import Communicator
+from dpar.util import files
+
+_POLL_S = 0.005
+_LONGEST_POLL_S = 0.2
+
+
+class Save:
+    """Making one is collective. When that returns, the program may change its tensors again."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        store: Store | None,
+        contents: Contents,
+        step: int,
+        metric: float | None,
+        window_bytes: float,
+    ) -> None:
+        self.step = step
+        self.problem: str | None = None  # Why it has failed, as far as this rank knows.
+        self._rank, self._store = comm.rank, store
+        self._outline = format.Outline(step, metric, contents.state, {})
+        self._names: list[str] = []  # Of this rank's files.
+        self._copies: dict[str, Part] = {}  # Of those that the thread has yet to write.
+        self._abandoned = threading.Event()
+        self._thread = threading.Thread(target=self._finish, name="dpar-checkpoint")
+
+        folders = None
+        if store is not None:
+            with self._noting_failure():
+                folders = store.begin(), next(reversed(store.checkpoints()), None)
+        if (folders := comm.broadcast_object(folders)) is None:
+            return
+        self._folder, self._previous = folders
+        # The folder's name is new and random, so whoever finds it shares it with rank 0.
+        mine = size_of(contents.own), not comm.rank or os.access(self._folder, os.W_OK | os.X_OK)
+        own_bytes, can_write = zip(*comm.allgather_object(mine), strict=True)
+        job = plan(contents, comm.rank, own_bytes, can_write)
+        self._writers = job.writers
+
+        for rank in range(comm.size):
+            if own_bytes[rank] and not can_write[rank]:
+                self._write_for(rank, job.pieces, comm)
+        if comm.rank in job.writers:
+            with self._noting_failure():
+                self._note(comm.rank, "writing").touch()
+                parts = into_parts(job.pieces, pieces.PART_BYTES)
+                named = {_file(comm.rank, index): part for index, part in enumerate(parts)}
+                changed = {n: part for n, part in job.frozen.items() if not self._link(n, part)}
+                self._write_or_copy(changed | named, window_bytes)
+        comm.barrier()  # Or rank 0 could take a writer that has yet to begin for one that failed.
+        if comm.rank in job.writers:
+            if store is not None:
+                store.lock.writers.add(self._thread)
+            self._thread.start()
+
+    def join(self, timeout_s: float | None = None) -> None:
+        """Wait for this rank's part, which on rank 0 includes waiting for the others."""
+        if self._thread.is_alive():
+            self._thread.join(timeout_s)
+
+    def abandon(self) -> None:
+        """Stop waiting for the other ranks' receipts."""
+        self._abandoned.set()
+        self.join()
+
+    def _write_for(self, rank: int, mine: Part, comm: Communicator) -> None:
+        """Rank 0 writes the pieces of a rank that cannot, one part at a time. Collective."""
+        parts = iter(into_parts(mine, pieces.PART_BYTES) if comm.rank == rank else ())
+        index = 0
+        while part := pieces.broadcast(next(parts, []), comm, rank):
+            if comm.rank == 0 and self.problem is None:
+                with self._noting_failure():
+                    self._write(_file(rank, index), part)
+            index += 1
+
+    def _link(self, name: str, part: Part) -> bool:
+        """Give the last checkpoint's file a second name, if it has the very same values."""
+        if self._previous is None:
+            return False
+        path = self._folder / name
+        try:
+            os.link(self._previous / name, path)
+        except OSError:  # It has no such file, or the file system has no hard links.
+            return False
+        if not format.holds_exactly(path, part):
+            path.unlink()
+            return False
+        self._names.append(name)
+        return True
+
+    def _write_or_copy(self, parts: dict[str, Part], window_bytes: float) -> None:
+        left = sum(map(size_of, parts.values()))
+        for name, part in parts.items():
+            if left > window_bytes:
+                self._write(name, part)
+            else:
+                self._copies[name] = pieces.copied(part)
+            left -= size_of(part)
+
+    def _write(self, name: str, part: Part) -> None:
+        format.write_part(self._folder / name, part)
+        self._names.append(name)
+
+    def _finish(self) -> None:
+        with self._noting_failure():
+            if self.problem is None:
+                self._complete_own_files()
+        with suppress(OSError):  # This needs no space, so it works on a full disk too.
+            self._note(self._rank, "writing").unlink()
+        self._copies.clear()
+        if self._store is None:
+            return
+        with self._noting_failure():
+            self._publish(self._store)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._store.lock.writers.discard(self._thread)
+
+    def _complete_own_files(self) -> None:
+        for name in list(self._copies):
+            self._write(name, self._copies.pop(name))
+        checksums = {name: format.checksum(self._folder / name) for name in self._names}
+        for name in self._names:
+            files.sync(self._folder / name)
+        self._note(self._rank, "writing").write_text(json.dumps(checksums))
+        self._note(self._rank, "writing").rename(self._note(self._rank, "receipt"))
+
+    def _publish(self, store: Store) -> None:
+        pause_s = _POLL_S
+        # Listing a folder, unlike looking for a name, makes NFS ask the server.
+        while any(name.endswith(".writing") for name in os.listdir(self._folder)):
+            if self._abandoned.wait(pause_s):
+                break
+            pause_s = min(1.1 * pause_s, _LONGEST_POLL_S)
+        if self.problem is not None:
+            return
+        for rank in self._writers:
+            if not (receipt := self._note(rank, "receipt")).exists():
+                raise OSError(f"rank {rank} could not write its files")
+            self._outline.checksums.update(json.loads(receipt.read_bytes()))
+            receipt.unlink()
+        format.write_outline(self._folder, self._outline)
+        store.add(self._folder, self.step)
+
+    def _note(self, rank: int, kind: str) -> Path:
+        return self._folder / f"rank-{rank}.{kind}"
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.problem = self.problem or getattr(error, "strerror", None) or str(error)
+
+
+def _file(rank: int, index: int) -> str:
+    return f"rank-{rank}-{index:04d}.safetensors"
