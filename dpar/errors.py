@@ -21,8 +21,8 @@ class JobError(_Explained, RuntimeError):
     """
 
 
-class InUseError(InputError, JobError):
-    """Another job is using a folder. That may pass, so the job exits with 1 and can be retried."""
+class RetryableError(InputError, JobError):
+    """Input is unusable for a reason that may pass, so the job exits with 1 and can be retried."""
 
 
 class MismatchError(JobError):

@@ -146,7 +146,7 @@ def entries(value: Any) -> dict[Any, Any]:
 
 def dtype_of(tag: TensorTag) -> torch.dtype:
     """That of the tensor which `tag` stands for."""
-    return decode({"dtype": tag["dtype"]}, {}.__getitem__)
+    return _dtype_named(tag["dtype"])
 
 
 def empty_for(tag: TensorTag, rows: int | None = None, device: Any = "cpu") -> Tensor:
@@ -193,11 +193,17 @@ def decode(value: Any, tensor_named: Callable[[str], Tensor]) -> Any:
             return torch.sparse_coo_tensor(*contents, is_coalesced=coalesced, check_invariants=True)
         case {"bytes": text}:
             return base64.b64decode(text)
-        case {"dtype": name} if isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
+        case {"dtype": name}:
+            return _dtype_named(name)
         case dict():
             raise ValueError(f"unknown value {list(value)}")
     return value
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"unknown dtype {name}")
+    return dtype
 
 
 def _name(dtype: torch.dtype) -> str:

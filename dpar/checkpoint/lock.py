@@ -22,7 +22,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dpar.errors import InUseError, JobError
+from dpar.errors import JobError, RetryableError
 from dpar.util.text import say
 
 BEAT_S = 2.0
@@ -59,11 +59,12 @@ class FolderLock:
         self._pid = os.getpid()
         self._descriptor: int | None = None
         self._watched: tuple[str, float] | None = None  # Another job's heartbeat, and since when.
+        self._has_warned = False
         self._stop = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="dpar-heartbeat", daemon=True)
 
     def try_to_take(self) -> bool:
-        """False while it is unclear whether another holder lives. InUseError if one does."""
+        """False while it is unclear whether another holder lives. RetryableError if one does."""
         if self._descriptor is not None:
             return True
         descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
@@ -138,16 +139,21 @@ class FolderLock:
         if self._watched is None:
             self._watched = text, time.monotonic()
         if text != self._watched[0]:
-            raise InUseError(f"{in_use} Wait for it to end, or choose another output.")
-        if _HEARTBEAT not in text:  # Such a job would not notice a takeover, and so is spared one.
-            raise InUseError(
+            raise RetryableError(f"{in_use} Wait for it to end, or choose another output.")
+        if _HEARTBEAT not in text and not self._other_workspaces():
+            # A job of a release with format version 1 would not notice a takeover.
+            raise RetryableError(
                 f"{in_use} Wait for it to end, or choose another output. If its host has died, "
                 f"delete {self._file}."
             )
-        if time.monotonic() - self._watched[1] < STALE_S:
-            return False
-        say(f"warning: {holder} has stood still for {STALE_S:g} s. Taking over {self._directory}.")
-        return True
+        still_s = time.monotonic() - self._watched[1]
+        if still_s > 2 * BEAT_S and not self._has_warned:
+            self._has_warned = True
+            say(
+                f"warning: {holder} has locked {self._directory}, but shows no sign of life. This "
+                f"job takes over after {STALE_S:g} s of that."
+            )
+        return still_s >= STALE_S
 
     def _replace_lock_file(self, stale: int) -> int:
         self._file.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """Reads a checkpoint on all ranks together, so that each file is read by one rank only."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,8 @@ class Reader:
         flags = comm.allreduce(np.array([name in targets for name in self._names], np.uint8), "max")
         if not (wanted := {name for name, flag in zip(self._names, flags, strict=True) if flag}):
             return False
-        parts, missing = self._parts(wanted), defaultdict(int)
-        missing.update((name, target.values.numel()) for name, target in targets.items())
+        parts = self._parts(wanted)
+        missing = {name: target.values.numel() for name, target in targets.items()}
         while True:  # In each round, every rank reads one part, and then they take turns to send.
             mine = comm.together("reading a checkpoint's tensors", lambda: next(parts, []))
             if not (senders := np.flatnonzero(comm.allgather(np.array(len(mine)))).tolist()):
@@ -85,7 +85,7 @@ class Reader:
 
 def open_checkpoint(comm: Communicator, store: Store | None, *, best: bool) -> Reader | None:
     """The newest or best checkpoint that is whole, if there is any. Collective."""
-    found = comm.on_rank_0("listing checkpoints", lambda: store and store.candidates(best=best))
+    found = comm.together("listing checkpoints", lambda: store.candidates(best) if store else [])
     damaged: dict[Path, Exception] = {}
     reader = chosen = None
     for folder in comm.broadcast_object(found):
@@ -93,7 +93,9 @@ def open_checkpoint(comm: Communicator, store: Store | None, *, best: bool) -> R
             reader, chosen = result, folder
             break
         damaged[folder] = result
-    comm.on_rank_0("choosing a checkpoint", lambda: store and store.pass_over(damaged, chosen))
+    comm.together(
+        "choosing a checkpoint", lambda: store.pass_over(damaged, chosen) if store else None
+    )
     return reader
 
 

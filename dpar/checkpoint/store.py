@@ -10,13 +10,14 @@ from pathlib import Path
 
 from dpar.checkpoint import format
 from dpar.checkpoint.lock import lock_for
-from dpar.errors import InputError, JobError
+from dpar.errors import InputError, JobError, RetryableError
 from dpar.util import files
 from dpar.util.text import say
 
 # A serial number orders them, because one step can be saved twice.
 _NAME = re.compile(r"(\d+)-step-\d+(\.damaged|\.partial)?")
 _CAN_STILL_BE_READ = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+_MAY_PASS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN)
 
 
 class Store:
@@ -36,7 +37,7 @@ class Store:
                 return False
         except OSError as error:
             if not (self.directory.is_dir() and error.errno in _CAN_STILL_BE_READ):
-                raise InputError(
+                raise (RetryableError if error.errno in _MAY_PASS else InputError)(
                     f"cannot keep checkpoints in {self.directory}: {error.strerror}. "
                     "Choose a folder that can be written."
                 ) from None
@@ -54,7 +55,7 @@ class Store:
         """Oldest first."""
         return self._entries(None)
 
-    def candidates(self, *, best: bool) -> list[Path]:
+    def candidates(self, best: bool) -> list[Path]:
         """Those to restore from, in order, once this process's other saves have landed."""
         for writer in list(self.lock.writers):
             writer.join()
@@ -93,18 +94,20 @@ class Store:
 
     def pass_over(self, damaged: Mapping[Path, Exception], chosen: Path | None) -> None:
         """Set the `damaged` ones aside, without deleting them, if another has been `chosen`."""
-        if damaged and chosen is None:
+        self.require_held()
+        if chosen is not None:
+            for bad, reason in damaged.items():
+                say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen.name}.")
+                if isinstance(reason, format.DamagedError):  # A read error may pass.
+                    with suppress(OSError):
+                        bad.rename(bad.with_suffix(".damaged"))
+        elif damaged:
+            may_pass = any(isinstance(reason, OSError) for reason in damaged.values())
             reasons = "".join(f"\n  {bad.name}: {reason}" for bad, reason in damaged.items())
-            raise InputError(
+            raise (RetryableError if may_pass else InputError)(
                 f"every checkpoint in {self.directory} is damaged:{reasons}\n"
                 "Restore one from a backup, or move the folder away to start again."
             )
-        self.require_held()
-        for bad, reason in damaged.items() if chosen else ():
-            say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen and chosen.name}.")
-            if isinstance(reason, format.DamagedError):  # A read error may pass.
-                with suppress(OSError):
-                    bad.rename(bad.with_suffix(".damaged"))
 
     def _best_first(self) -> list[Path]:
         scores = {}

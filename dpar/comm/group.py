@@ -20,7 +20,7 @@ from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
 from dpar.comm.claims import Claim, Claims, digest_of, in_conflict
 from dpar.comm.gpu import Gpu
-from dpar.errors import InputError, JobError, MismatchError
+from dpar.errors import InputError, JobError, MismatchError, RetryableError
 from dpar.faults import report
 from dpar.faults.journal import Journal
 from dpar.faults.waiter import Waiter
@@ -254,7 +254,8 @@ class Group:
         except MismatchError:
             raise
         except (InputError, JobError) as error:
-            problem = (InputError if isinstance(error, InputError) else JobError, str(error))
+            kinds = (RetryableError, InputError, JobError)
+            problem = (next(kind for kind in kinds if isinstance(error, kind)), str(error))
         problems = self.allgather_object(problem, label)
         for name, found in zip(self._names, problems, strict=True):
             if found is not None:

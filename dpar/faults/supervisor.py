@@ -92,7 +92,8 @@ class Supervisor:
             text = f"{heading}:\n{''.join(traceback.format_exception(error))}"
             if self.journal.hint and not isinstance(error, MismatchError):
                 text += self.journal.hint
-        self._watchdogs[0].abort(lambda: text, 2 if isinstance(error, InputError) else 1)
+        is_final = isinstance(error, InputError) and not isinstance(error, JobError)
+        self._watchdogs[0].abort(lambda: text, 2 if is_final else 1)
 
     def _leave(self) -> None:
         if not self._is_in_a_job():

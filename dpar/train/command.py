@@ -54,7 +54,7 @@ def run_command(main: Callable[[Communicator], int]) -> NoReturn:
                 raise  # The others may be anywhere, so the job has to be aborted.
             if comm.rank == 0:
                 say(str(error))
-            code = 2 if isinstance(error, InputError) else 1
+            code = 1 if isinstance(error, JobError) else 2
         sys.exit(code)
 
 

@@ -35,7 +35,7 @@ def train(config: Config, comm: Communicator) -> int:
         config.output / output.CHECKPOINTS, comm, keep=config.checkpoint.keep, best=config.best.mode
     ) as checkpointer:
         run = _Run(job, checkpointer)
-        with closing(open_reporter(job, run.progress)) as reporter:
+        with closing(open_reporter(job, run.progress, run.folder)) as reporter:
             return run.complete(reporter)
 
 
@@ -56,7 +56,7 @@ class _Run:
         self._job, self._config, self._checkpointer = job, job.config, checkpointer
         self._comm = job.comm
         self._identity = self._comm.together("reading the data", lambda: identity.of(job))
-        self.progress = Progress()
+        self.progress, self.folder = Progress(), output.Folder(job.config.output, checkpointer)
         self._objects = {
             "model": job.model,
             "optimizer": job.optimizer,
@@ -73,8 +73,8 @@ class _Run:
         def prepare_output() -> None:
             if not resumed:
                 output.require_unused(self._config.output)
-            output.write_description(self._config, self._identity["data"])
-            output.write_metrics(self._config.output, self.progress.metrics)
+            self.folder.write_description(self._config, self._identity["data"])
+            self.folder.write_text(output.METRICS, self.progress.metrics)
 
         self._comm.on_rank_0("preparing the output", prepare_output)
 
@@ -82,7 +82,7 @@ class _Run:
         config, progress = self._config, self.progress
         epochs_before = progress.epoch
         try:
-            with profiled(self._job) as self._profiler_step:
+            with profiled(self._job, self.folder) as self._profiler_step:
                 while progress.epoch < config.epochs and not progress.has_stalled(config):
                     self._epoch(reporter)
         except _StopRequestedError:
@@ -97,7 +97,7 @@ class _Run:
             step = self._checkpointer.restore(best=True, model=self._job.model)
             weights = weights if step is None else f"The best weights, of step {step},"
         state = self._job.model.state_dict()
-        self._comm.on_rank_0("saving the model", lambda: output.write_model(config.output, state))
+        self._comm.on_rank_0("saving the model", lambda: self.folder.write_model(state))
         ending = "Finished" if progress.epoch == config.epochs else "Stopped early"
         if progress.epoch == epochs_before:
             ending = "This run had already ended, so nothing was trained"
@@ -130,7 +130,7 @@ class _Run:
         progress.finish_epoch(row)
         self._save(row.get(self._config.best.metric))
         if self._comm.rank == 0:
-            output.write_metrics(self._config.output, progress.metrics)
+            self.folder.write_text(output.METRICS, progress.metrics)
         reporter.timing(split)
         reporter.epoch(row)
 

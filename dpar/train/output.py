@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpar import InputError, JobError
+from dpar import Checkpointer, InputError, JobError
 from dpar.train.config import Config, dump_config
 from dpar.util.files import save_tensors, sync
 
@@ -52,26 +52,28 @@ def require_unused(output: Path) -> None:
         )
 
 
-def write_description(config: Config, data: Mapping[str, Any]) -> None:
-    """Store the resolved config and the description of the `data`, which dpar.predict reads."""
-    for name, text in ((CONFIG, dump_config(config)), (DATA, json.dumps(data, indent=2) + "\n")):
-        _replace_text(config.output / name, text)
+class Folder:
+    """The output folder, for as long as this job holds it. Only rank 0 writes."""
 
+    def __init__(self, path: Path, checkpointer: Checkpointer) -> None:
+        self._path, self._checkpointer = path, checkpointer
 
-def write_metrics(output: Path, text: str) -> None:
-    """Replace metrics.jsonl by `text`."""
-    _replace_text(output / METRICS, text)
+    def file(self, name: str) -> Path:
+        """Ask just before each write: JobError means that the folder is no longer this job's."""
+        self._checkpointer.require_directory()
+        return self._path / name
 
+    def write_description(self, config: Config, data: Mapping[str, Any]) -> None:
+        """Store the resolved config and the description of the `data`, which dpar.predict reads."""
+        self.write_text(CONFIG, dump_config(config))
+        self.write_text(DATA, json.dumps(data, indent=2) + "\n")
 
-def write_model(output: Path, state: Mapping[str, Any]) -> None:
-    """Tied weights are stored under each of their names, so that a strict load finds them all."""
-    tensors = {
-        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
-    replace_file(output / MODEL, lambda path: save_tensors(tensors, path))
+    def write_model(self, state: Mapping[str, Any]) -> None:
+        """Tied weights are stored under each of their names, so that a strict load finds all."""
+        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        replace_file(self.file(MODEL), lambda path: save_tensors(tensors, path))
 
-
-def _replace_text(path: Path, text: str) -> None:
-    replace_file(path, lambda partial: partial.write_text(text, encoding="utf-8"))
+    def write_text(self, name: str, text: str, *, durable: bool = True) -> None:
+        replace_file(
+            self.file(name), lambda path: path.write_text(text, encoding="utf-8"), durable=durable
+        )

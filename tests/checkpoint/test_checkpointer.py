@@ -1,12 +1,11 @@
-"""One process is enough for the format and the store. tests/train covers several ranks."""
+"""One process is enough for the format and the store. test_ranks.py covers several."""
 
 import errno
 import json
+import math
 import os
 import random
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -19,7 +18,8 @@ from torch import nn
 
 import dpar
 from dpar import InputError, JobError
-from dpar.checkpoint.encoding import Encoder, decode
+from dpar.checkpoint.encoding import Encoder, decode, empty_for, tags_in
+from dpar.checkpoint.pieces import Piece, into_parts, size_of
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -128,7 +128,9 @@ def test_saved_on_a_gpu_it_opens_on_a_cpu(tmp_path, comm):
 def round_trip(value):
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, "value"), allow_nan=False)
-    return decode(json.loads(text), lambda name: encoder.pieces[name].values.clone())
+    encoded = json.loads(text)
+    rooms = {tag["tensor"]: empty_for(tag) for tag in tags_in(encoded)}
+    return decode(encoded, lambda name: rooms[name].copy_(encoder.pieces[name].values))
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -183,7 +185,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["manifest.json", "state.json", "tensors.safetensors", "SHA256SUMS"]
+    "name", ["manifest.json", "state.json", "rank-0-0000.safetensors", "SHA256SUMS"]
 )
 @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink, lambda path: os.truncate(path, 9)])
 def test_a_damaged_newest_checkpoint_gives_way(tmp_path, comm, capsys, name, damage):
@@ -205,8 +207,8 @@ def test_with_all_damaged_the_run_does_not_start_over(tmp_path, comm):
 
 def test_a_newer_format_is_refused(tmp_path, comm):
     save_values(tmp_path, comm, [1, 2])
-    (tmp_path / "000002-step-2" / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade dpar"):
+    (tmp_path / "000002-step-2" / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade dpar"):
         restore_value(tmp_path, comm)
 
 
@@ -228,7 +230,8 @@ def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
         "dpar.util.files.sync", lambda path: synced.append(path.relative_to(tmp_path))
     )
     save_values(tmp_path, comm, [1])
-    partial = Path("000001-step-1.partial")
+    partial = synced[0].parent
+    assert partial.parent.suffix == ".partial"
     files = {partial / path.name for path in (tmp_path / "000001-step-1").iterdir()}
     assert (set(synced[:-2]), synced[-2:]) == (files, [partial, Path()])
 
@@ -260,15 +263,94 @@ def test_objects_that_do_not_fit_are_named(tmp_path, comm):
             checkpointer.restore(model=nn.Linear(2, 3))
 
 
-def test_a_second_job_is_refused_until_the_first_dies(tmp_path, comm):
-    program = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), 2); print(); input()"
-    command = [sys.executable, "-u", "-c", program, tmp_path / "lock"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        try:
-            holder.stdout.readline()
-            with pytest.raises(InputError, match="another job"):
-                dpar.Checkpointer(tmp_path, comm)
-        finally:
-            holder.kill()
+def test_check_may_read_and_change_any_state(tmp_path, comm):
+    saved, restored = nn.Linear(2, 2), nn.Linear(2, 2)
+    before = restored.weight.clone()
+
+    def check(states):
+        assert isinstance(states, dict) and list(states) == ["model", "values"]
+        assert torch.equal({**states}["model"]["weight"], saved.weight)
+        assert torch.equal(restored.weight, before)
+        states["model"]["bias"] += 1
+        states["renamed"] = states.pop("values")
+
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, model=saved, values={"a": torch.ones(1)})
+        checkpointer.restore(check, model=restored, renamed=(renamed := {}))
+    assert torch.equal(restored.bias, saved.bias + 1) and renamed == {"a": 1}
+
+
+def test_a_module_that_loads_in_its_own_way_is_not_written_to_first(tmp_path, comm):
+    class Blending(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *_):
+            self.weight.data += state[f"{prefix}weight"]
+
+    def keep_the_head(module, state, prefix, *_):
+        state[f"{prefix}weight"] = module.weight
+
+    saved = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    model = nn.Sequential(Blending(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].register_load_state_dict_pre_hook(keep_the_head)
+    expected = [model[0].weight + saved[0].weight, model[1].weight.clone(), saved[2].weight]
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, model=saved)
+        checkpointer.restore(model=model)
+    torch.testing.assert_close([layer.weight for layer in model], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("window_mib", [0, 256])
+def test_views_and_later_writes_do_not_disturb_a_save(tmp_path, comm, window_mib):
+    base = torch.arange(12.0)
+    values = {"all": base, "same": base, "inside": base[2:5], "none": base[3:3], "odd": base[::2]}
+    expected = {name: each.clone() for name, each in values.items()}
+    with dpar.Checkpointer(tmp_path, comm, window_mib=window_mib) as checkpointer:
+        checkpointer.save(1, values=values)
+        base.zero_()
+        checkpointer.restore(values=values)
+    torch.testing.assert_close(values, expected, rtol=0, atol=0)
+
+
+def test_a_share_that_refuses_chmod_links_and_syncs_of_folders(tmp_path, comm, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    def sync_only_files(descriptor, fsync=os.fsync):
+        if os.path.isdir(descriptor):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        fsync(descriptor)
+
+    for name, replacement in (("chmod", refuse), ("link", refuse), ("fsync", sync_only_files)):
+        monkeypatch.setattr(os, name, replacement)
+    saved, restored = (nn.Linear(600, 600).requires_grad_(False) for _ in range(2))
+    with dpar.Checkpointer(tmp_path, comm, keep=1) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, model=saved)
+        assert checkpointer.restore(model=restored) == 2
+    assert torch.equal(restored.weight, saved.weight)
+
+
+def test_files_get_the_usual_permissions(tmp_path, comm):
     save_values(tmp_path, comm, [1])
-    assert saved_steps(tmp_path) == ["1"]
+    assert len({path.stat().st_mode for path in (tmp_path / "000001-step-1").iterdir()}) == 1
+
+
+def test_a_read_error_is_not_final(tmp_path, comm, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    save_values(tmp_path, comm, [1])
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="Input/output error"):
+        patch.setattr("dpar.checkpoint.format.checksum", fail)
+        restore_value(tmp_path, comm)
+    assert restore_value(tmp_path, comm) == 1
+
+
+@given(st.lists(st.integers(0, 5), max_size=3), st.integers(1, 200), st.integers(0, 5))
+def test_any_tensor_can_be_cut_and_any_rows_put_together(shape, most_bytes, first_row):
+    whole = torch.arange(math.prod(shape), dtype=torch.int32).view(shape)
+    parts = into_parts([Piece.of("x", whole)], most_bytes)
+    assert all(size_of(part) <= max(most_bytes, whole.itemsize) for part in parts)
+    wanted = whole[first_row:] if shape else whole
+    target = Piece.of("x", torch.full_like(wanted, -1), first_row)
+    assert sum(target.fill_from(piece) for part in parts for piece in part) == wanted.numel()
+    assert torch.equal(target.values, wanted)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,12 +103,29 @@ def test_a_second_job_is_refused_and_a_killed_one_resumes(config):
     with paused_job(config, "checkpoint.every_steps=1", "loader.workers=1") as job:
         rank = wait_for_pause(job)
         second = launch.run(None, *TRAIN, config)
-        assert second.code == 2 and re.match(r"dpar: another job \(process \d+", second.stderr)
+        assert second.code == 1 and re.match(r"dpar: another job \(process \d+", second.stderr)
         os.kill(rank, signal.SIGKILL)
         result = job.finish()
     assert result.code != 0
     assert re.search(r"dpar: rank 1 on \S+ was killed in step 6", result.stderr)
     assert "Resuming after step 5" in launch.run(None, *TRAIN, config).succeeded().stdout
+    assert_plain_result(config)
+
+
+def test_a_job_whose_output_was_removed_writes_nothing_into_the_next_run(config):
+    def files():
+        paths = config.with_name("run").rglob("*")
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+    with paused_job(config, "report={tensorboard: true}") as job:
+        rank = wait_for_pause(job)
+        shutil.rmtree(config.with_name("run"))
+        launch.run(None, *TRAIN, config, "report={tensorboard: true}").succeeded()
+        before = files()
+        os.kill(rank, signal.SIGUSR1)
+        result = job.finish()
+    assert result.code == 1 and "no longer holds" in result.stderr
+    assert files() == before
     assert_plain_result(config)
 
 

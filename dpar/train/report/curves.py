@@ -3,10 +3,9 @@
 import math
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from dpar import JobError
-from dpar.train.output import CURVES, replace_file
+from dpar.train.output import CURVES, Folder, replace_file
 from dpar.train.progress import Progress, Row
 from dpar.train.report.view import View
 
@@ -17,8 +16,8 @@ _EVERY_S = 120
 class Curves(View):
     """Plots the loss and the metrics by epoch."""
 
-    def __init__(self, output: Path, progress: Progress, names: list[str]) -> None:
-        self._path, self._progress, self._names = output / CURVES, progress, names
+    def __init__(self, folder: Folder, progress: Progress, names: list[str]) -> None:
+        self._folder, self._progress, self._names = folder, progress, names
         self._drawn_at = time.monotonic()
 
     def epoch(self, row: Row) -> None:
@@ -50,6 +49,7 @@ class Curves(View):
             axes.grid(alpha=0.3)
             if axes.lines:
                 axes.legend()
-        with suppress(JobError):  # A full disk is the next checkpoint's to report.
-            replace_file(self._path, lambda path: figure.savefig(path, dpi=110), durable=False)
+        with suppress(JobError):  # A full disk or a lost folder is the next checkpoint's to report.
+            file = self._folder.file(CURVES)
+            replace_file(file, lambda path: figure.savefig(path, dpi=110), durable=False)
         self._drawn_at = time.monotonic()

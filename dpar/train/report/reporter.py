@@ -5,6 +5,7 @@ import time
 from collections import deque
 
 from dpar.train.job import Job
+from dpar.train.output import Folder
 from dpar.train.progress import Progress, Row
 from dpar.train.report.console import Console
 from dpar.train.report.curves import Curves
@@ -87,17 +88,17 @@ class Reporter:
         )
 
 
-def open_reporter(job: Job, progress: Progress) -> Reporter:
+def open_reporter(job: Job, progress: Progress, folder: Folder) -> Reporter:
     """Collective. Only rank 0 has views."""
     config = job.config
 
     def open_views() -> list[View]:
         served = [] if config.report.prometheus_port is None else [Prometheus(config)]
-        views = [Console(job, progress), StatusFile(config.output, progress), *served]
+        views = [Console(job, progress), StatusFile(folder, progress), *served]
         if config.report.tensorboard:
-            views.append(TensorBoard(config.output, progress.step))
+            views.append(TensorBoard(folder, progress.step))
         if config.report.curves:
-            views.append(Curves(config.output, progress, job.measure_names))
+            views.append(Curves(folder, progress, job.measure_names))
         return views
 
     return Reporter(job, progress, job.comm.on_rank_0("opening reports", open_views) or [])

@@ -5,10 +5,9 @@ import os
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from dpar import JobError
-from dpar.train.output import STATUS, replace_file
+from dpar.train.output import STATUS, Folder
 from dpar.train.progress import Progress
 from dpar.train.report.view import Snapshot, View
 
@@ -18,8 +17,8 @@ _EVERY_S = 2
 class StatusFile(View):
     """Keeps the run's state in a file, for probes and scripts."""
 
-    def __init__(self, output: Path, progress: Progress) -> None:
-        self._path, self._progress = output / STATUS, progress
+    def __init__(self, folder: Folder, progress: Progress) -> None:
+        self._folder, self._progress = folder, progress
         self._write("starting")
 
     def progress(self, snapshot: Snapshot) -> None:
@@ -46,5 +45,5 @@ class StatusFile(View):
             "pid": os.getpid(),
         }
         text = json.dumps(status) + "\n"
-        with suppress(JobError):  # A full disk is the next checkpoint's to report.
-            replace_file(self._path, lambda path: path.write_text(text), durable=False)
+        with suppress(JobError):  # A full disk or a lost folder is the next checkpoint's to report.
+            self._folder.write_text(STATUS, text, durable=False)

@@ -3,8 +3,9 @@
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
+from dpar import JobError
+from dpar.train.output import Folder
 from dpar.train.progress import Row
 from dpar.train.report.view import Snapshot, View
 from dpar.train.timing import Split
@@ -13,11 +14,11 @@ from dpar.train.timing import Split
 class TensorBoard(View):
     """Writes on the caller's thread: SummaryWriter's own would hang the job on a full disk."""
 
-    def __init__(self, output: Path, steps_done: int) -> None:
-        folder = output / "tensorboard"
-        self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
+    def __init__(self, folder: Folder, steps_done: int) -> None:
+        self._folder = folder
+        self._name = f"tensorboard/events.out.tfevents.{int(time.time())}.{os.getpid()}"
         with suppress(OSError):
-            folder.mkdir(exist_ok=True)
+            folder.file(self._name).parent.mkdir(exist_ok=True)
         self._append(file_version="brain.Event:2")
         # Tells TensorBoard to drop what an earlier process logged after its last checkpoint.
         self._append(step=steps_done + 1, session_log={"status": "START"})
@@ -45,5 +46,5 @@ class TensorBoard(View):
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         chunks = (len(event).to_bytes(8, "little"), event)
         record = b"".join(chunk + masked_crc32c(chunk).to_bytes(4, "little") for chunk in chunks)
-        with suppress(OSError), self._path.open("ab") as file:
+        with suppress(JobError, OSError), self._folder.file(self._name).open("ab") as file:
             file.write(record)

@@ -1,0 +1,167 @@
+"""One job at a time in a folder. This file is also the program of the other job.
+
+To a second job, a stopped process looks like a dead host on NFS: its lock stays, and it is silent.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+import dpar
+from dpar import InputError, JobError
+from dpar.checkpoint import lock
+from dpar.checkpoint.store import Store
+from tests.support import launch
+
+LOST = "no longer holds"
+
+
+@pytest.fixture
+def comm(monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_S", 0.05)
+    return dpar.create_communicator(device="cpu")
+
+
+def main(folder):
+    """Saves step 1, and then step 2 with a pause before it is published."""
+    lock.BEAT_S = 0.05
+    checkpointer = dpar.Checkpointer(folder, dpar.create_communicator(device="cpu"), keep=1)
+    checkpointer.save(1, values={"run": "old"})
+    checkpointer.wait()
+    add = Store.add
+
+    def add_later(*arguments):
+        input("paused\n")
+        add(*arguments)
+
+    Store.add = add_later
+    checkpointer.save(2, values={"run": "old"})
+    checkpointer.wait()
+
+
+@contextmanager
+def python(*arguments):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    variables = {**os.environ, "PYTHONPATH": str(launch.ROOT)}
+    command = [sys.executable, "-u", *arguments]
+    with subprocess.Popen(command, text=True, env=variables, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "paused\n", process.stderr.read()
+            yield process
+        finally:
+            process.kill()
+
+
+def assert_it_stops(old):
+    old.send_signal(signal.SIGCONT)
+    assert LOST in old.communicate("\n", timeout=60)[1] and old.returncode == 1
+
+
+def assert_holds(checkpointer, step, run):
+    assert (checkpointer.restore(values=(values := {})), values) == (step, {"run": run})
+
+
+def is_locked(folder):
+    program = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'r+'), 2 | fcntl.LOCK_NB)"
+    command = [sys.executable, "-c", program, folder / "lock"]
+    return "BlockingIOError" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def without_locks(*arguments):
+    raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+
+@pytest.mark.parametrize("lockf", [fcntl.lockf, without_locks], ids=["locks", "no locks"])
+def test_a_live_holder_is_left_alone_and_a_stale_one_cannot_come_back(
+    tmp_path, comm, monkeypatch, capsys, lockf
+):
+    monkeypatch.setattr(fcntl, "lockf", lockf)
+    with python(__file__, tmp_path) as old:
+        with pytest.raises(JobError, match=rf"another job \(process {old.pid} ") as refusal:
+            dpar.Checkpointer(tmp_path, comm)
+        assert isinstance(refusal.value, InputError)
+
+        old.send_signal(signal.SIGSTOP)
+        os.waitpid(old.pid, os.WUNTRACED)
+        monkeypatch.setattr(lock, "STALE_S", 0.5)
+        with dpar.Checkpointer(tmp_path, comm) as new:
+            assert "no sign of life" in capsys.readouterr().err
+            assert_holds(new, 1, "old")
+            new.save(7, values={"run": "new"})
+            assert_it_stops(old)
+            assert_holds(new, 7, "new")
+            assert is_locked(tmp_path) == (lockf is not without_locks)
+    assert sorted(os.listdir(tmp_path)) == ["000001-step-1", "000002-step-7", "lock"]
+
+
+def test_a_dead_holders_folder_is_free_at_once_and_is_tidied(tmp_path, comm, monkeypatch):
+    monkeypatch.setattr(lock.FolderLock, "_is_stale", None)
+    with python(__file__, tmp_path):
+        assert list(tmp_path.glob("*.partial/*/state.json"))
+    with dpar.Checkpointer(tmp_path, comm) as new:
+        assert_holds(new, 1, "old")
+    assert sorted(os.listdir(tmp_path)) == ["000001-step-1", "lock"]
+
+
+def test_a_save_in_progress_does_not_land_in_a_new_run(tmp_path, comm):
+    with python(__file__, tmp_path / "out") as old:
+        shutil.rmtree(tmp_path / "out")
+        with dpar.Checkpointer(tmp_path / "out", comm) as new:
+            new.save(7, values={"run": "new"})
+            new.wait()
+            assert_it_stops(old)
+            assert_holds(new, 7, "new")
+
+
+def test_a_job_whose_folder_was_replaced_stops_before_it_writes(tmp_path, comm):
+    with dpar.Checkpointer(tmp_path / "out", comm) as old:
+        old.require_directory()
+        shutil.rmtree(tmp_path / "out")
+        with dpar.Checkpointer(tmp_path / "out", comm):
+            for call in (lambda: old.save(1), old.restore, old.require_directory):
+                with pytest.raises(JobError, match=LOST):
+                    call()
+            old.close()
+            assert is_locked(tmp_path / "out")
+    assert os.listdir(tmp_path / "out") == ["lock"]
+
+
+def test_a_holder_with_no_heartbeat_is_never_taken_over(tmp_path, comm, monkeypatch):
+    monkeypatch.setattr(lock, "STALE_S", 0)
+    program = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), 2); input('paused\\n')"
+    with (
+        python("-c", program, tmp_path / "lock"),
+        pytest.raises(JobError, match=r"another job .* If its host has died, delete .*lock"),
+    ):
+        dpar.Checkpointer(tmp_path, comm)
+    dpar.Checkpointer(tmp_path, comm).close()
+
+
+def test_a_second_checkpointer_in_one_process_is_harmless(tmp_path, comm, monkeypatch):
+    may_land, add = threading.Event(), Store.add
+    monkeypatch.setattr(Store, "add", lambda *arguments: may_land.wait(60) and add(*arguments))
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    with dpar.Checkpointer(tmp_path / "out", comm) as first:
+        first.save(1, values={"run": "first"})
+        dpar.Checkpointer(tmp_path / "link", comm).close()
+        assert is_locked(tmp_path / "out")
+        with dpar.Checkpointer(tmp_path / "out", comm) as second:
+            threading.Timer(0.1, may_land.set).start()
+            assert_holds(second, 1, "first")
+            second.close()
+        first.save(2, values={"run": "first"})
+        assert_holds(first, 2, "first")
+        assert is_locked(tmp_path / "out")
+    assert not is_locked(tmp_path / "out")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

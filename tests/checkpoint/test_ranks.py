@@ -1,0 +1,306 @@
+"""Checkpoints that several ranks write and read. The sizes are scaled down to cut every tensor."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import dpar
+from dpar import JobError
+from dpar.checkpoint import format, pieces
+from tests.support import launch, oracle
+
+PART_BYTES = 400
+suite = oracle.Topic(__file__)
+SOME = {"ranks": [2, 3], "only": ["shm", "two hosts"]}
+OPTIMIZERS = {
+    "Adam": lambda parameters: torch.optim.Adam(parameters, 0.1, amsgrad=True),
+    "NAdam": lambda parameters: torch.optim.NAdam(parameters, 0.1),
+    "Adafactor": lambda parameters: torch.optim.Adafactor(parameters, 0.1),
+}
+
+
+@contextmanager
+def small_files():
+    with (
+        mock.patch("dpar.checkpoint.pieces.PART_BYTES", PART_BYTES),
+        mock.patch("dpar.checkpoint.plan.SMALLEST_SHARE_BYTES", 100),
+        mock.patch("dpar.checkpoint.contents._WORTH_A_FILE", 100),
+        mock.patch("dpar.nn.sharding._SMALLEST_PIECE", 4),
+    ):
+        yield
+
+
+@contextmanager
+def shared_folder(comm):
+    with tempfile.TemporaryDirectory() as mine, small_files():
+        yield Path(comm.broadcast_object(mine))
+        comm.barrier()
+
+
+def training(job, seed=0, kind="Adam"):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(2, 9, 2), nn.Tanh(), nn.Flatten(), nn.Linear(36, 5), nn.Linear(5, 5)
+    model = nn.Sequential(*layers, nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 3))
+    model[6].weight = model[4].weight
+    model[3].requires_grad_(False)
+    model = job.place(model).to(memory_format=torch.channels_last)
+    return {"model": model, "optimizer": job.wrap(OPTIMIZERS[kind](model.parameters()), model)}
+
+
+def train(job, run):
+    job.train(**run, shape=(2, 3, 3))
+    return run
+
+
+def state_of(run):
+    return [run["model"].state_dict(), run["optimizer"].state_dict()["state"]]
+
+
+def assert_resumes(folder, comm, kind="Adam", **options):
+    """Three steps on from a checkpoint of step 3 must give what one process gives in six."""
+    job, plain = oracle.Parallel(comm, **options), oracle.Plain(comm.device)
+    run = training(job, seed=1, kind=kind)
+    with dpar.Checkpointer(folder, comm) as checkpointer:
+        assert checkpointer.restore(**run) == 3
+    expected = train(plain, train(plain, training(plain, kind=kind)))
+    oracle.assert_close(state_of(train(job, run)), state_of(expected))
+
+
+def save_step_3(folder, comm, kind="Adam", window_mib=256, **options):
+    job = oracle.Parallel(comm, **options)
+    run = train(job, training(job, kind=kind))
+    with dpar.Checkpointer(folder, comm, window_mib=window_mib) as checkpointer:
+        checkpointer.save(3, **run)
+        return train(job, run)  # While the checkpoint is being written.
+
+
+@contextmanager
+def blind(comm, ranks):
+    with mock.patch("os.access", lambda *_: comm.rank not in ranks):
+        yield
+
+
+@suite.case(each=OPTIMIZERS, **SOME)
+def sharded_or_not_it_resumes_on_any_ranks(comm, kind):
+    for saved, restored in [(True, False), (False, True), ("gradients", True)]:
+        with shared_folder(comm) as folder:
+            save_step_3(folder, comm, kind, shard=bool(saved), shard_gradients=saved == "gradients")
+            assert_resumes(folder, comm, kind, shard=restored)
+            with comm.split(comm.rank == 0) as fewer:
+                if comm.rank:
+                    assert_resumes(folder, fewer, kind, shard=True)
+                comm.barrier()
+
+
+@suite.case(each=[0, 0.0005, 256], **SOME)
+def ranks_write_side_by_side_and_copy_only_the_window(comm, window_mib):
+    with (
+        shared_folder(comm) as folder,
+        mock.patch.object(pieces, "copied", wraps=pieces.copied) as copied,
+        mock.patch.object(format, "write_part", wraps=format.write_part) as write,
+    ):
+        with mock.patch.object(pieces, "broadcast", None):
+            unbroken = save_step_3(folder, comm, window_mib=window_mib, shard=True)
+        sizes = [pieces.size_of(call.args[1]) for call in write.call_args_list]
+        shares = comm.allgather_object(sum(sizes))
+        assert min(shares[1:]) > 500 and sum(shares[1:]) < 6000
+        assert sorted(sizes)[-1] <= PART_BYTES
+        in_window = sum(pieces.size_of(call.args[0]) for call in copied.call_args_list)
+        assert in_window <= window_mib * 2**20 and (in_window > 0) == (window_mib > 0)
+
+        job = oracle.Parallel(comm, shard=True)
+        resumed = training(job, seed=1)
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            checkpointer.restore(**resumed)
+        assert oracle.bits_of(state_of(train(job, resumed))) == oracle.bits_of(state_of(unbroken))
+
+
+@suite.case(**oracle.FEW)
+def restoring_makes_no_second_copy(comm):
+    def memory(run):
+        states = [run["optimizer"].state.get(each, {}) for each in run["model"].parameters()]
+        rows = (tensor for state in states for tensor in state.values() if tensor.ndim)
+        return [tensor.data_ptr() for tensor in rows], oracle.bits_of(states)
+
+    job = oracle.Parallel(comm, shard=True)
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        run = train(job, training(job))
+        checkpointer.save(3, **run)
+        saved, model = memory(run), run["model"]
+        train(job, run)
+        with mock.patch.object(nn.Module, "load_state_dict", autospec=True) as load:
+            checkpointer.restore(lambda states: list(states), **run)
+        given = load.call_args.args[1]
+        assert all(given[key].data_ptr() == p.data_ptr() for key, p in model.named_parameters())
+        assert memory(run) == saved
+
+
+@suite.case(each=["the last", "all but the first"], **oracle.FEW)
+def ranks_that_cannot_see_the_folder(comm, which):
+    with shared_folder(comm) as folder:
+        with blind(comm, [2] if which == "the last" else [1, 2]):
+            with mock.patch.object(format, "write_part", wraps=format.write_part) as write:
+                save_step_3(folder, comm, shard=True)
+            assert write.called == (comm.rank < (2 if which == "the last" else 1))
+            assert_resumes(folder, comm, shard=True)
+        assert_resumes(folder, comm)
+
+
+@suite.case(gpu=False, **oracle.FEW)
+def sparse_and_complex_state(comm):
+    def build(job):
+        torch.manual_seed(0)
+        table = job.place(nn.Embedding(9, 4, sparse=True))
+        table.phase = nn.Parameter(torch.randn(9, 4, dtype=torch.complex128))
+        return {"model": table, "sgd": job.wrap(torch.optim.SGD(table.parameters(), 0.1, 0.9))}
+
+    def step(model, sgd):
+        sgd.zero_grad()
+        (model(torch.tensor([1, 4, 8])).square().sum() + model.phase.abs().sum()).backward()
+        sgd.step()
+        return [model.state_dict(), sgd.state_dict()["state"]]
+
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        saved, restored = (build(oracle.Parallel(comm, shard=True)) for _ in range(2))
+        step(**saved)
+        checkpointer.save(1, **saved)
+        checkpointer.restore(**restored)
+        assert oracle.bits_of(step(**restored)) == oracle.bits_of(step(**saved))
+
+
+@suite.case(**oracle.FEW)
+def where_the_ranks_differ_rank_0s_values_are_saved(comm):
+    def values(rank):
+        same = {"same": torch.arange(500.0), "same bits": torch.zeros(8 + rank % 2).view(-1, 1)}
+        return same | {"own": torch.full((500,), rank), f"only {rank}": torch.ones(500)}
+
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        average, restored, seen = nn.Linear(20, 20) if comm.rank == 0 else None, {}, []
+        extra = {"unsavable": print} if comm.rank else {}
+        checkpointer.save(1, values=values(comm.rank) | extra, average=average)
+        checkpointer.restore(
+            lambda states: comm.rank == 1 and seen.append(states["average"]["bias"].tolist()),
+            average=average,
+            values=restored,
+        )
+        torch.testing.assert_close(restored, values(0), rtol=0, atol=0)
+        bias = comm.broadcast_object(average and average.bias.tolist())
+        assert seen == [bias] * (comm.rank == 1)
+        with pytest.raises(TypeError, match="values/hook"):
+            checkpointer.save(2, values={} if comm.rank else {"hook": print})
+
+
+@suite.case(**oracle.FEW)
+def frozen_files_are_shared_after_a_resize(comm):
+    with shared_folder(comm) as folder:
+        save_step_3(folder, comm, shard=True)
+        with comm.split(comm.rank == 0) as fewer:
+            if comm.rank:
+                run = training(oracle.Parallel(fewer))
+                with dpar.Checkpointer(folder, fewer) as checkpointer:
+                    checkpointer.restore(**run)
+                    checkpointer.save(4, **run)
+            comm.barrier()
+        links = [path.stat().st_nlink for path in folder.glob("*-step-4/frozen-*")]
+        assert len(links) > comm.size and set(links) == {2}
+
+
+@suite.case(**oracle.FEW)
+def a_checkpoint_lands_with_no_further_call(comm):
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        checkpointer.save(1, values={"x": torch.arange(2000.0)})
+        deadline = time.monotonic() + 60
+        while not (folder / "000001-step-1").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        check = ["sha256sum", "--check", "--quiet", "SHA256SUMS"]
+        subprocess.run(check, cwd=folder / "000001-step-1", check=True)
+        recorded = (folder / "000001-step-1" / "SHA256SUMS").read_text().split()[1::2]
+        assert sorted(os.listdir(folder / "000001-step-1")) == ["SHA256SUMS", *recorded]
+
+
+@suite.case(each=[0, 256], **oracle.FEW)
+def one_ranks_failure_is_every_ranks_and_harms_nothing(comm, window_mib):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    write = mock.Mock(side_effect=full) if comm.rank == 2 else format.write_part
+    with (
+        shared_folder(comm) as folder,
+        dpar.Checkpointer(folder, comm, keep=1, window_mib=window_mib) as checkpointer,
+        mock.patch("dpar.faults.stop_signals.catch_stop_signals"),
+    ):
+        checkpointer.save(1, values={"x": torch.ones(2000)})
+        checkpointer.wait()
+        with (
+            mock.patch.object(format, "write_part", write),
+            pytest.raises(JobError, match=r"step 2 .*No space left"),
+        ):
+            checkpointer.save(2, values={"x": torch.zeros(2000)})
+            for _ in range(6000):
+                time.sleep(0.01 * (not checkpointer.stop_requested()))
+        assert not list(folder.glob("*.partial/*"))
+        assert checkpointer.restore(values=(values := {})) == 1 and values["x"].all()
+
+
+@suite.case(**oracle.FEW)
+def damage_that_another_rank_finds_gives_way(comm):
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, values={"x": torch.full((2000,), step)})
+        checkpointer.wait()
+        with mock.patch.object(format, "checksum", str if comm.rank else format.checksum):
+            assert checkpointer.restore(values={}) == 2  # Only the others' view is wrong.
+        if comm.rank == 0:
+            sorted(folder.glob("*-step-2/*.safetensors"))[1].unlink()
+        assert checkpointer.restore(values=(values := {})) == 1 and values["x"].eq(1).all()
+
+
+@suite.case(each=["version_1_on_2_ranks", "version_2"], ranks=[1, 2, 3], only=["shm"])
+def the_fixtures_always_load(comm, name):
+    """Two sharded ranks saved them, with each tensor counting up, and each its rank in `own`."""
+    for shard in (False, True):
+        with shared_folder(comm) as folder, warnings.catch_warnings(action="ignore"):
+            if comm.rank == 0:
+                shutil.copytree(Path(__file__).with_name(name), folder, dirs_exist_ok=True)
+            run = training(oracle.Parallel(comm, shard=shard, drift_every_steps=0))
+            run["model"].register_buffer("own", torch.tensor(-1, device=comm.device))
+            with dpar.Checkpointer(folder, comm) as checkpointer:
+                assert checkpointer.restore(**run) == 3
+            weights, states = state_of(run)
+        assert weights.pop("own") == (comm.rank if comm.size == 2 else 0)
+        assert sorted(states) == [0, 1, 4, 5, 6, 7, 8]
+        assert [state.pop("step") for state in states.values()] == [3] * 7
+        assert states[0]["exp_avg"].is_contiguous(memory_format=torch.channels_last)
+        for tensor in oracle.values_of([weights, states]).values():
+            assert tensor.flatten().tolist() == list(range(tensor.numel()))
+
+
+test_case, test_case_on_gpu = suite.tests()
+
+
+def test_a_folder_that_only_rank_0_has(tmp_path):
+    if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("cannot mount a file system")
+    hide = '[ "$PMI_RANK" = 0 ] || mount -t tmpfs none "$0"; exec "$@"'
+    command = ["unshare", "-m", "sh", "-c", hide, tmp_path, sys.executable, __file__, tmp_path]
+    launch.run(3, "-c", "import os, sys; os.execvp('unshare', sys.argv[1:])", *command).succeeded()
+    assert list(tmp_path.glob("run/*-step-3/rank-2-*"))
+
+
+if __name__ == "__main__":
+    world, hidden = dpar.create_communicator(device="cpu"), Path(sys.argv[1])
+    with small_files():
+        save_step_3(hidden / "run", world, shard=True)
+        assert_resumes(hidden / "run", world, shard=True)
+    assert os.listdir(hidden) == ([] if world.rank else ["run"])
