@@ -22,6 +22,7 @@ _SECTIONS = (
     "loader",
     "drift",
     "footprint",
+    "checkpoints",
     "scale",
     "network",
     "projection",

@@ -42,7 +42,8 @@ def run_section(
         subprocess.run(
             [*launcher, *worker, str(output), *only],
             env={
-                **_KEEP_FREED_MEMORY,
+                # Between two real saves, training would have taken such memory back.
+                **({} if section == "checkpoints" else _KEEP_FREED_MEMORY),
                 **_QUIET,
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),

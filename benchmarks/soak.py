@@ -2,18 +2,21 @@
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 
+from benchmarks import soak_rank
 from benchmarks.running import mpiexec
 
 _CONFIG = """
@@ -26,6 +29,12 @@ device: cpu
 report: {curves: false}
 """
 _STEPS_AN_EPOCH = 23
+# Its schedule does not depend on the epochs, since those are only chosen after the last kill.
+_KILLED_JOB = [
+    "model={name: 'benchmarks.soak_rank:model'}",
+    "schedule={name: ExponentialLR, gamma: 0.9995}",
+    "checkpoint={every_steps: 3, keep: 1, window_mib: 8}",
+]
 
 
 def _write_job(folder: Path) -> None:
@@ -35,7 +44,13 @@ def _write_job(folder: Path) -> None:
 
 
 def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
-    command = [*(mpiexec(2) or []), sys.executable, "-m", "dpar.train", str(folder / "job.yaml")]
+    command = [
+        *(mpiexec(2) or []),
+        sys.executable,
+        "-m",
+        soak_rank.__name__,
+        str(folder / "job.yaml"),
+    ]
     with (folder / f"{name}.log").open("a") as log:
         return psutil.Popen(
             [*command, f"output={folder / name}", *overrides],
@@ -47,14 +62,22 @@ def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
 
 def _ranks(job: psutil.Popen) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [each for each in job.children(recursive=True) if "dpar.train" in each.cmdline()]
+        return [
+            each
+            for each in job.children(recursive=True)
+            if each.cmdline()[2:3] == [soak_rank.__name__]
+        ]
     return []
+
+
+def _rows(output: Path) -> list[dict[str, object]]:
+    return list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
 
 
 def _finish(job: psutil.Popen, folder: Path, name: str) -> tuple[bytes, list[object]]:
     if job.wait(1800):
         raise SystemExit((folder / f"{name}.log").read_text()[-3000:])
-    rows = map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines())
+    rows = _rows(folder / name)
     timeless = [
         [value for key, value in row.items() if not key.endswith(("_ms", "_s"))] for row in rows
     ]
@@ -62,40 +85,59 @@ def _finish(job: psutil.Popen, folder: Path, name: str) -> tuple[bytes, list[obj
 
 
 def kills(folder: Path, count: int) -> None:
-    """SIGKILL a random rank at a random moment, run the same command again, and so on."""
-    options = [f"epochs={2 * count}", "checkpoint.every_steps=5"]
-    chance, checkpoints = random.Random(0), folder / "killed" / "checkpoints"
-    moments: Counter[str] = Counter()
-    for _ in range(count):
-        started, job = time.time(), _start(folder, "killed", *options)
-        moment = chance.choices(["start-up", "training", "a save"], [1, 5, 4])[0]
-        status = folder / "killed" / "status.json"
-        while job.poll() is None and not (
-            _ranks(job)
-            if moment == "start-up"
-            else status.exists() and status.stat().st_mtime > started
-        ):
-            time.sleep(0.02)
-        time.sleep(chance.uniform(0, 2 if moment == "start-up" else 0.3))
-        ranks = _ranks(job)
-        while moment == "a save" and job.poll() is None and not any(checkpoints.glob("*.partial")):
-            time.sleep(0.0002)
-        if job.poll() is not None or not ranks:
-            raise SystemExit("the job ended by itself:\n" + (folder / "killed.log").read_text())
-        (ranks[0] if moment == "a save" else chance.choice(ranks)).kill()
-        killed = time.monotonic()
-        if not job.wait(10) or psutil.wait_procs(ranks, 10 - (time.monotonic() - killed))[1]:
-            raise SystemExit("the job did not fail within 10 s of the kill")
-        moments[moment] += 1
-        moments["left a half-written checkpoint"] += any(checkpoints.glob("*.partial"))
+    """SIGKILL a rank, run the same command again, and so on: half unsharded, and half sharded."""
+    for shard in (False, True):
+        name, chance = f"shard-{shard}", random.Random(shard)
+        options = [*_KILLED_JOB, f"shard={shard}"]
+        moments = Counter(_kill_once(folder, name, options, chance) for _ in range(count // 2))
+        options.append(f"epochs={len(_rows(folder / name)) + 2}")
+        runs = (name, f"{name}-unbroken")
+        killed, unbroken = (_finish(_start(folder, run, *options), folder, run) for run in runs)
+        print(f"shard={shard}: {moments.total()} kills, in {dict(moments)}")
+        if killed != unbroken:
+            raise SystemExit("the weights or metrics DIFFER from those of an unbroken run")
+        if "is damaged" in (folder / f"{name}.log").read_text():
+            raise SystemExit("a kill left a DAMAGED checkpoint")
+        if leftovers := list((folder / name / "checkpoints").glob("*.partial")):
+            raise SystemExit(f"{leftovers} was not cleared away")
+        rows = len(killed[1])
+        print(
+            f"The weights and all {rows} rows are bit-identical to an unbroken run's.", flush=True
+        )
 
-    results = [
-        _finish(_start(folder, name, *options), folder, name) for name in ("killed", "whole")
-    ]
-    print(f"{count} kills: {dict(moments)}")
-    if results[0] != results[1]:
-        raise SystemExit("the weights or metrics DIFFER from those of an unbroken run")
-    print(f"The weights and all {len(results[0][1])} rows are bit-identical to an unbroken run's.")
+
+def _kill_once(folder: Path, name: str, options: list[str], chance: random.Random) -> str:
+    """Returns what the rank was doing."""
+    [moment] = chance.choices(["start-up", "training", *soak_rank.PHASES], [1, 3, 4, 4, 4, 4])
+    report, status = folder / "killed-in", folder / name / "status.json"
+    report.unlink(missing_ok=True)
+    rank = 0 if moment == "clean-up" else chance.randrange(2)
+    order = {"phase": moment, "rank": rank, "seed": chance.random(), "report": str(report)}
+    os.environ[soak_rank.ORDER] = json.dumps(order)
+    started, job = time.time(), _start(folder, name, *options, "epochs=1000000")
+    del os.environ[soak_rank.ORDER]
+
+    def wait_until(is_time: Callable[[], object]) -> None:
+        while not is_time():
+            if (job.poll() is not None and not is_time()) or time.time() > started + 300:
+                job.kill()
+                log = (folder / f"{name}.log").read_text()[-3000:]
+                raise SystemExit(f"the job ended or hung before its kill:\n{log}")
+            time.sleep(0.02)
+
+    wait_until(lambda: len(_ranks(job)) >= 2)
+    ranks = _ranks(job)
+    if moment in soak_rank.PHASES:
+        wait_until(report.exists)
+    else:
+        if moment == "training":
+            wait_until(lambda: status.exists() and status.stat().st_mtime > started)
+        time.sleep(chance.uniform(0, 2 if moment == "start-up" else 0.3))
+        chance.choice(ranks).kill()
+    killed = time.monotonic()
+    if not job.wait(10) or psutil.wait_procs(ranks, 10 - (time.monotonic() - killed))[1]:
+        raise SystemExit("the job did not fail within 10 s of the kill")
+    return report.read_text() if report.exists() else moment
 
 
 def memory(folder: Path, steps: int) -> None:

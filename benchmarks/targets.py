@@ -46,6 +46,12 @@ def _others(results: Results) -> Iterator[Figure]:
     for row in results.get("drift", []):
         sharded = ", sharded" if row["shard"] else ""
         yield f"drift check, {row['model']}{sharded}: % of the time", row["percent"], 1.0
+    saves = results.get("checkpoints", [])
+    peers = {(r["parameters"], r["sharded"]): r for r in saves if r["contender"] == "async_save"}
+    for row in (row for row in saves if row["contender"] == "dpar"):
+        name = f"saving {row['parameters']}{', sharded' if row['sharded'] else ''}"
+        for key in ("pause_ms", "to_disk_ms", "extra_peak_mib"):
+            yield f"{name}: {key}", row[key], peers[row["parameters"], row["sharded"]][key]
     for row in results.get("scale", []):
         if row["ranks"] == 1024:
             yield f"headers at 1,024 ranks, {row['batches']} batches: ms a step", row["ms"], 1.0

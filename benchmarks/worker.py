@@ -21,6 +21,7 @@ _SECTIONS = {
     "trainer": "benchmarks.trainer:measure",
     "loader": "benchmarks.loader:measure",
     "drift": "benchmarks.drift:measure",
+    "checkpoints": "benchmarks.checkpoints:measure",
     "scale": "benchmarks.scale:measure",
     "footprint": "benchmarks.footprint:measure",
 }

@@ -39,7 +39,7 @@ class Checkpointer:
         *,
         keep: int = 3,
         best: Literal["min", "max"] = "min",
-        window_mib: float = 256,
+        window_mib: float = 512,
     ) -> None:
         if not (isinstance(keep, int) and keep >= 1):
             raise ValueError(f"keep must be 1 or more, not {keep!r}")

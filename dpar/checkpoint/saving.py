@@ -57,7 +57,7 @@ class Save:
         mine = size_of(contents.own), not comm.rank or os.access(self._folder, os.W_OK | os.X_OK)
         own_bytes, can_write = zip(*comm.allgather_object(mine), strict=True)
         job = plan(contents, comm.rank, own_bytes, can_write)
-        self._writers = job.writers
+        self._writers, self._frozen = job.writers, set(job.frozen)
 
         for rank in range(comm.size):
             if own_bytes[rank] and not can_write[rank]:
@@ -138,9 +138,13 @@ class Save:
         self._store.lock.writers.discard(self._thread)
 
     def _complete_own_files(self) -> None:
-        for name in list(self._copies):
-            self._write(name, self._copies.pop(name))
-        checksums = {name: format.checksum(self._folder / name) for name in self._names}
+        checksums = {}
+        for name in [*self._names, *self._copies]:
+            if name in self._copies:
+                self._write(name, self._copies.pop(name))
+            checksums[name] = format.checksum(self._folder / name)
+            if name not in self._frozen:  # The next save will want those in the kernel's cache.
+                files.start_sync(self._folder / name)
         for name in self._names:
             files.sync(self._folder / name)
         self._note(self._rank, "writing").write_text(json.dumps(checksums))

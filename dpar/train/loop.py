@@ -32,7 +32,11 @@ def train(config: Config, comm: Communicator) -> int:
     job = Job(config, comm)
     comm.together("checking the config", lambda: check_best_metric(job))
     with dpar.Checkpointer(
-        config.output / output.CHECKPOINTS, comm, keep=config.checkpoint.keep, best=config.best.mode
+        config.output / output.CHECKPOINTS,
+        comm,
+        keep=config.checkpoint.keep,
+        best=config.best.mode,
+        window_mib=config.checkpoint.window_mib,
     ) as checkpointer:
         run = _Run(job, checkpointer)
         with closing(open_reporter(job, run.progress, run.folder)) as reporter:

@@ -38,6 +38,12 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         path.chmod(mode)
 
 
+def start_sync(path: Path) -> None:
+    """Have the disk begin on a file that will not be read soon, and return without waiting."""
+    with suppress(OSError), path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync(path: Path) -> None:
     """Return once a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -117,6 +117,8 @@ class Checkpoint(Section):
     """Optimizer steps between checkpoints."""
     keep: PositiveCount = 3
     """How many of the newest checkpoints to keep, beside the best."""
+    window_mib: Count = 512
+    """How much of its share a rank copies, to write later. It writes the rest at once."""
 
 
 class Checks(Section):
