@@ -98,7 +98,7 @@ def kills(folder: Path, count: int) -> None:
             raise SystemExit("the weights or metrics DIFFER from those of an unbroken run")
         if "is damaged" in (folder / f"{name}.log").read_text():
             raise SystemExit("a kill left a DAMAGED checkpoint")
-        if leftovers := list((folder / name / "checkpoints").glob("*.partial")):
+        if leftovers := list((folder / name / "checkpoints").glob("job-*")):
             raise SystemExit(f"{leftovers} was not cleared away")
         rows = len(killed[1])
         print(

@@ -20,7 +20,7 @@ from dpar.nn.arriving import wait_for_all
 from dpar.util.text import say
 
 _LOCK_POLL_S = 0.2
-_FAILING = 2  # Above a stop signal's 1.
+_TROUBLE = 2  # Above a stop signal's 1.
 
 
 class Checkpointer:
@@ -121,15 +121,15 @@ class Checkpointer:
             stop_signals.catch_stop_signals()
             self._listening = True
         has_failed = self._save is not None and self._save.problem is not None
-        is_failing = has_failed or (self._store is not None and self._store.lock.was_lost)
-        label, received = "looking for a stop signal", stop_signals.received()
-        if (
-            worst := self._group.check(label, _FAILING if is_failing else received).high
-        ) < _FAILING:
-            return worst > 0
+        was_lost = self._store is not None and self._store.lock.was_lost and not self._closed
+        # One check carries the most urgent news of any rank, since this runs in every step.
+        mine = _TROUBLE if has_failed or was_lost else int(stop_signals.received())
+        news = self._group.check("looking for a stop signal", mine).high
+        if news != _TROUBLE:
+            return bool(news)
         self.wait()
         self._comm.together("checking the checkpoints' folder", self.require_directory)
-        return self._group.check(label, received).high > 0
+        return False  # It has passed. A signal will be seen at the next call.
 
     def wait(self) -> None:
         """Return once the last checkpoint is safe on the disk, or raise why it is not."""
@@ -184,8 +184,8 @@ class Checkpointer:
         if self._save is not None:
             self._save.join(self._group.waiter.timeout_s)
             self._save.abandon()
-        if self._store is not None and not self._closed:
-            self._store.lock.release()
+        if self._store is not None:
+            self._store.close()
         self._closed = True
 
     def _report_unseen_failure(self) -> None:

@@ -28,6 +28,14 @@ class Contents(NamedTuple):
     untrained: list[list[Piece]]  # Groups that are likely to stay as they are.
 
 
+class _Kind(NamedTuple):
+    """Untrained tensors of one kind share files. One that changes has its file rewritten."""
+
+    model: str  # An average of a model changes, although it is frozen.
+    is_buffer: bool
+    is_small: bool  # Of such an average, only the adapters may change.
+
+
 def state_of(name: str, target: Any) -> Any:
     """What is saved of an object."""
     if isinstance(target, dict):
@@ -47,15 +55,19 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
         else:
             states[name] = state_of(name, each)
 
-    encoded, problem = {}, None
+    encoded, replicated, problem = {}, [], None
     try:
         for name, each in objects.items():
+            known = len(shared.pieces)
             encode = shared.encode_module if isinstance(each, nn.Module) else shared.encode
             encoded[name] = encode(states[name], name)
+            # Fingerprints show drift, but could take two masks, say, for the same.
+            if isinstance(each, nn.Module | Optimizer):
+                replicated += list(shared.pieces)[known:]
     except TypeError as error:
         problem = str(error)
     kinds = _untrained_kinds(objects, states, shared) if problem is None else {}
-    problem, names, kinds = comm.broadcast_object((problem, list(shared.pieces), kinds))
+    problem, names, kinds = comm.broadcast_object((problem, replicated, kinds))
     if problem is not None:
         raise TypeError(problem)
     common = _the_same_everywhere(comm, names, shared.pieces)
@@ -64,10 +76,12 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
     if buffers := rank_state.own_buffers(
         comm, objects, states, lambda tensor: shared.name_of(tensor) in common
     ):
-        mine = own.encode(buffers, f"ranks/{comm.rank}")
-        state["ranks"] = group.allgather_object(mine, "saving each rank's buffers")
+        described = own.encode(buffers, f"ranks/{comm.rank}")
+        state["ranks"] = group.allgather_object(described, "saving each rank's buffers")
 
-    rest = [piece for name, piece in shared.pieces.items() if name not in common]
+    mine = list(own.pieces.values())
+    if comm.rank == 0:
+        mine += [piece for name, piece in shared.pieces.items() if name not in common]
     groups = defaultdict(list)
     for name, piece in common.items():
         groups[kinds.get(name)].append(piece)
@@ -77,7 +91,7 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
             changing += pieces
         else:
             untrained.append(pieces)
-    return Contents(state, [*own.pieces.values(), *rest * (comm.rank == 0)], changing, untrained)
+    return Contents(state, mine, changing, untrained)
 
 
 def _the_same_everywhere(
@@ -85,7 +99,7 @@ def _the_same_everywhere(
 ) -> dict[str, Piece]:
     """Those of rank 0's tensors that any rank can write. Collective."""
     if comm.size == 1:
-        return dict(mine)
+        return {name: mine[name] for name in names}
     tensors = {name: mine[name].values for name in names if name in mine}
     tensors = {name: each for name, each in tensors.items() if has_values(each)}
     checksums = {
@@ -102,16 +116,11 @@ def _the_same_everywhere(
 
 def _untrained_kinds(
     objects: Mapping[str, Any], states: Mapping[str, Any], encoder: Encoder
-) -> dict[str, tuple[str, bool, bool]]:
-    """A kind for each frozen weight and each buffer, by its name in the checkpoint.
-
-    One tensor that changes has its whole file written again, so those that may are kept apart:
-    buffers from weights, an average of a model from the model, and small tensors, such as that
-    average's adapters, from large ones.
-    """
+) -> dict[str, _Kind]:
+    """The kind of each frozen weight and each buffer, by its name in the checkpoint."""
     optimizers = [each for each in objects.values() if isinstance(each, Optimizer)]
     trained = {p for each in optimizers for group in each.param_groups for p in group["params"]}
-    kinds: dict[str, tuple[str, bool, bool]] = {}
+    kinds: dict[str, _Kind] = {}
     for name, model in objects.items():
         if not (isinstance(model, nn.Module) and isinstance(states[name], Mapping)):
             continue
@@ -121,5 +130,5 @@ def _untrained_kinds(
             if weight is not None and weight.requires_grad and (weight in trained or not trained):
                 continue
             if (stored := encoder.name_of(value)) is not None:
-                kinds.setdefault(stored, (name, weight is None, value.nbytes < _WORTH_A_FILE))
+                kinds.setdefault(stored, _Kind(name, weight is None, value.nbytes < _WORTH_A_FILE))
     return kinds

@@ -110,9 +110,10 @@ class Encoder:
         if not tensor.is_contiguous():
             # Fused optimizers assume that their state is laid out like its parameter.
             tag["dim_order"] = sorted(range(tensor.ndim), key=tensor.stride)[::-1]
+            if rows:  # They are outermost, although the stride of a single one may not show it.
+                tag["dim_order"] = [0, *(dim for dim in tag["dim_order"] if dim != 0)]
         if rows:
             tag["shape"][0] = rows.total
-            tag.get("dim_order", []).sort(key=bool)  # The rows are outermost, even if we have one.
         return tag
 
 
@@ -130,7 +131,7 @@ def tag_for(name: str, tensor: Tensor) -> TensorTag:
 
 
 def tags_in(value: Any) -> Iterator[TensorTag]:
-    """Those of all the tensors in an encoded value."""
+    """Those of all the tensors in an encoded value, or in a list of them."""
     if isinstance(value, dict) and "tensor" in value:
         yield value
     elif isinstance(value, dict | list):

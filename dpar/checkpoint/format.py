@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dpar.checkpoint.encoding import tag_for, tags_in
+from dpar.checkpoint.encoding import TensorTag, tag_for, tags_in
 from dpar.checkpoint.pieces import Part, Piece
 from dpar.errors import InputError
 from dpar.util import files
@@ -36,6 +36,11 @@ class Outline(NamedTuple):
     metric: float | None
     state: Any  # Encoded: JSON values that name the tensors.
     checksums: dict[str, str]  # Of each file of tensors.
+
+
+def tags_of(state: Any) -> Iterator[TensorTag]:
+    """Those of all the tensors in a checkpoint's `state`."""
+    return tags_in([*state["objects"].values(), state["random"], state.get("ranks")])
 
 
 def write_part(path: Path, part: Part) -> None:
@@ -118,7 +123,7 @@ def read_outline(folder: Path) -> Outline:
         if manifest["format_version"] == 1:  # Its tags lack the dtype and the shape.
             (folder / _VERSION_1_TENSORS).stat()
             tensors = load_file(folder / _VERSION_1_TENSORS)
-            for tag in tags_in(state):
+            for tag in tags_of(state):
                 tag.update(tag_for(tag["tensor"], tensors[tag["tensor"]]))
     return Outline(manifest["step"], manifest["metric"], state, checksums)
 

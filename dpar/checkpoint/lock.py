@@ -3,10 +3,10 @@
 Three things work together:
 
 - A POSIX lock, which the kernel drops when its holder dies. Forked workers do not inherit it.
-- A heartbeat in the lock file. A lock that stays while the heartbeat stands still is stale.
 - A workspace: a subfolder of the job's own. Checkpoints are built there and renamed out of it, and
   renamed into it to be deleted. Whoever takes the folder removes the other workspaces, as `rm -rf`
   does. So a job that wakes up after losing the folder can neither add nor delete a checkpoint.
+- A heartbeat in the workspace, since a lock may outlive its holder or be unknown to other hosts.
 """
 
 import atexit
@@ -19,7 +19,7 @@ import shutil
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dpar.errors import JobError, RetryableError
@@ -27,8 +27,9 @@ from dpar.util.text import say
 
 BEAT_S = 2.0
 STALE_S = 60.0
+_BEATS_MISSED_IF_UNLOCKED = 3
 _HEARTBEAT = "heartbeat"
-_WORKSPACE = re.compile(r"job-[0-9a-f]{16}\.partial")
+_WORKSPACE = re.compile(r"job-[0-9a-f]{16}\.running")
 # One byte, past the text. On SMB nobody else can read a range that is locked.
 _LOCKED_BYTE = 1 << 16
 
@@ -51,46 +52,45 @@ class FolderLock:
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._file = directory, directory / "lock"
-        self.workspace = directory / f"job-{secrets.token_hex(8)}.partial"
+        self.workspace = directory / f"job-{secrets.token_hex(8)}.running"
         self.users = 1
         self.was_lost = False  # As of the latest heartbeat.
         self.writers: set[threading.Thread] = set()  # Of checkpoints that have yet to land.
         self.changing = threading.Lock()  # For adding and deleting checkpoints.
         self._pid = os.getpid()
-        self._descriptor: int | None = None
-        self._watched: tuple[str, float] | None = None  # Another job's heartbeat, and since when.
+        self._name = f"process {self._pid} on {socket.gethostname()}"
+        self._undo = ExitStack()
+        self._watched: tuple[list[str], float] | None = None  # Others' heartbeats, and since when.
         self._has_warned = False
-        self._stop = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="dpar-heartbeat", daemon=True)
 
     def try_to_take(self) -> bool:
         """False while it is unclear whether another holder lives. RetryableError if one does."""
-        if self._descriptor is not None:
+        if self in _held:
             return True
-        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            is_free = self._lock(descriptor)
-            if is_free is None:  # Then only a workspace shows that there is a holder.
-                is_free = not self._other_workspaces()
-            if not is_free:
-                if not self._is_stale(os.pread(descriptor, 400, 0).decode(errors="replace")):
-                    os.close(descriptor)
-                    return False
-                descriptor = self._replace_lock_file(descriptor)
+        with ExitStack() as undo:
+            is_free = self._lock_file(undo)
+            if not self._others_are_gone(is_free):
+                return False
+            if is_free is False:  # The stale lock stays with the old file.
+                self._file.unlink(missing_ok=True)
+                self._lock_file(undo)
             # Before, to free the space of a half-written checkpoint. After, so that of two jobs
             # that take over at once, at least one removes the other's.
             self._remove_other_workspaces()
             self.workspace.mkdir()
+            undo.callback(shutil.rmtree, self.workspace, ignore_errors=True)
+            self._write_heartbeat(0)
             self._remove_other_workspaces()
-        except BaseException:
-            shutil.rmtree(self.workspace, ignore_errors=True)
-            os.close(descriptor)
-            raise
-        self._descriptor = descriptor
-        _held.append(self)
+
+            stop = threading.Event()
+            heart = threading.Thread(target=self._beat, args=[stop], name="dpar-lock", daemon=True)
+            heart.start()
+            undo.callback(heart.join)
+            undo.callback(stop.set)
+            _held.append(self)
+            undo.callback(_held.remove, self)
+            self._undo = undo.pop_all()
         atexit.register(self._give_up)
-        self._write_heartbeat(0)
-        self._heart.start()
         return True
 
     def require_held(self) -> None:
@@ -108,59 +108,61 @@ class FolderLock:
     def release(self) -> None:
         self.users -= 1
         if not self.users:
+            atexit.unregister(self._give_up)
             self._give_up()
 
     def _give_up(self) -> None:
-        if self._descriptor is None or os.getpid() != self._pid:
-            return
-        self._stop.set()
-        self._heart.join()
-        shutil.rmtree(self.workspace, ignore_errors=True)
-        os.close(self._descriptor)
-        self._descriptor = None
-        _held.remove(self)
-        atexit.unregister(self._give_up)
+        if os.getpid() == self._pid:
+            self._undo.close()
 
-    @staticmethod
-    def _lock(descriptor: int) -> bool | None:
-        """Whether it was free, or None where the file system has no locks."""
+    def _lock_file(self, undo: ExitStack) -> bool | None:
+        """Whether the lock was free. None if there are no locks, or the file is another user's."""
+        try:
+            descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+        except PermissionError:
+            if os.access(self._directory, os.W_OK):
+                return None
+            raise
+        undo.callback(os.close, descriptor)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _LOCKED_BYTE)
         except (BlockingIOError, PermissionError):
             return False
         except OSError:
             return None
+        with suppress(OSError):
+            text = f"{self._name}\nwith a {_HEARTBEAT}\n"
+            os.ftruncate(descriptor, os.pwrite(descriptor, text.encode(), 0))
         return True
 
-    def _is_stale(self, text: str) -> bool:
-        """This times the heartbeat by our own clock, because the hosts' clocks may differ."""
+    def _others_are_gone(self, is_free: bool | None) -> bool:
+        """This times their heartbeats by our own clock, because the hosts' clocks may differ."""
+        beats = [_read(workspace / _HEARTBEAT) for workspace in self._other_workspaces()]
+        if is_free is not False and all(map(_is_of_a_dead_process_here, beats)):
+            return True
+        text = beats[0] if beats else _read(self._file)
         holder = text.partition("\n")[0] or "unknown"
-        in_use = f"another job ({holder}) is using {self._directory}."
-        if self._watched is None:
-            self._watched = text, time.monotonic()
-        if text != self._watched[0]:
-            raise RetryableError(f"{in_use} Wait for it to end, or choose another output.")
-        if _HEARTBEAT not in text and not self._other_workspaces():
-            # A job of a release with format version 1 would not notice a takeover.
-            raise RetryableError(
-                f"{in_use} Wait for it to end, or choose another output. If its host has died, "
-                f"delete {self._file}."
-            )
+        in_use = (
+            f"another job ({holder}) is using {self._directory}. Wait for it to end, or choose "
+            "another output."
+        )
+        if not beats and _HEARTBEAT not in text:
+            # A release that writes format version 1 would not notice a takeover.
+            raise RetryableError(f"{in_use} If its host has died, delete {self._file}.")
+        self._watched = self._watched or (beats, time.monotonic())
+        if not set(beats) <= set(self._watched[0]):
+            raise RetryableError(in_use)
+
         still_s = time.monotonic() - self._watched[1]
-        if still_s > 2 * BEAT_S and not self._has_warned:
+        if still_s < _BEATS_MISSED_IF_UNLOCKED * BEAT_S:
+            return False
+        if not (is_free or self._has_warned):
             self._has_warned = True
             say(
                 f"warning: {holder} has locked {self._directory}, but shows no sign of life. This "
                 f"job takes over after {STALE_S:g} s of that."
             )
-        return still_s >= STALE_S
-
-    def _replace_lock_file(self, stale: int) -> int:
-        self._file.unlink(missing_ok=True)
-        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
-        os.close(stale)
-        self._lock(descriptor)
-        return descriptor
+        return is_free or still_s >= STALE_S
 
     def _other_workspaces(self) -> list[Path]:
         names = filter(_WORKSPACE.fullmatch, os.listdir(self._directory))
@@ -168,24 +170,45 @@ class FolderLock:
 
     def _remove_other_workspaces(self) -> None:
         for workspace in self._other_workspaces():
-            # Renamed first, or its job could still publish a checkpoint that is half deleted.
-            with suppress(FileNotFoundError):
-                for entry in list(workspace.iterdir()):
-                    shutil.rmtree(entry.rename(workspace / secrets.token_hex(8)), True)
-            shutil.rmtree(workspace, ignore_errors=True)
+            try:
+                workspace.rename(workspace.with_suffix(".partial"))
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise RetryableError(
+                    f"cannot take over {self._directory} ({error.strerror}). If no other job is "
+                    f"using it, delete {workspace}."
+                ) from None
+        for leftover in self._directory.glob("job-" + "[0-9a-f]" * 16 + ".partial"):
+            # An NFS client may still reach the folder by its old name, and could then publish a
+            # checkpoint that is half deleted. So each entry is renamed too.
+            with suppress(OSError):
+                for entry in list(leftover.iterdir()):
+                    entry.rename(leftover / secrets.token_hex(8))
+            shutil.rmtree(leftover, ignore_errors=True)
 
-    def _beat(self) -> None:
+    def _beat(self, stop: threading.Event) -> None:
         for count in itertools.count(1):
-            if self._stop.wait(BEAT_S):
+            if stop.wait(BEAT_S):
                 return
-            self._write_heartbeat(count)
             with suppress(OSError):
                 self.was_lost = not self.workspace.is_dir()
+                self._write_heartbeat(count)
 
     def _write_heartbeat(self, count: int) -> None:
-        assert self._descriptor is not None
-        text = f"process {self._pid} on {socket.gethostname()}\n{_HEARTBEAT} {count}\n".encode()
-        self._lock(self._descriptor)  # The program drops it if it copies the folder, for one.
-        with suppress(OSError):
-            os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text, 0))
-            os.fsync(self._descriptor)
+        """In place, which works on a full disk. NFS sends it on when the file is closed."""
+        descriptor = os.open(self.workspace / _HEARTBEAT, os.O_WRONLY | os.O_CREAT, 0o666)
+        with open(descriptor, "w") as file:
+            file.write(f"{self._name}\n{count}\n")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _is_of_a_dead_process_here(heartbeat: str) -> bool:
+    match = re.match(r"process (\d+) on (.*)\n", heartbeat)
+    return bool(match and match[2] == socket.gethostname() and not Path("/proc", match[1]).exists())

@@ -27,26 +27,24 @@ def plan(contents: Contents, rank: int, own_bytes: Sequence[int], can_write: Seq
     writers = {0, *(index for index, load in loads.items() if load)}
     queue = sorted((load, index) for index, load in loads.items())
 
-    def least_loaded(part: Part) -> int:
+    def give_to_least_loaded(part: Part) -> int:
         load, index = queue[0]
         heapq.heapreplace(queue, (load + size_of(part), index))
         writers.add(index)
         return index
 
-    mine = list(contents.own)
-    if size_of(contents.common) < SMALLEST_SHARE_BYTES:
-        mine += contents.common * (rank == 0)
-    else:
-        for part in into_parts(contents.common, SMALLEST_SHARE_BYTES):
-            mine += part * (least_loaded(part) == rank)
+    mine, is_small = list(contents.own), size_of(contents.common) < SMALLEST_SHARE_BYTES
+    for part in into_parts(contents.common, SMALLEST_SHARE_BYTES):
+        writer = 0 if is_small else give_to_least_loaded(part)
+        if writer == rank:
+            mine += part
 
     # These files do not depend on the ranks, so that a resized job finds them again. They are
     # dealt out afresh, since comparing one takes far less time than writing one.
     queue = [(0, index) for index in loads]
     parts = (part for group in contents.untrained for part in into_parts(group, pieces.PART_BYTES))
-    frozen = {
-        f"frozen-{number:04d}.safetensors": part
-        for number, part in enumerate(parts)
-        if least_loaded(part) == rank
-    }
+    frozen = {}
+    for number, part in enumerate(parts):
+        if give_to_least_loaded(part) == rank:
+            frozen[f"frozen-{number:04d}.safetensors"] = part
     return Job(sorted(writers), mine, frozen)

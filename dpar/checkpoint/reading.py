@@ -28,7 +28,7 @@ class Reader:
     def __init__(self, comm: Communicator, outline: format.Outline, files: _Files) -> None:
         self._comm, self._files = comm, files
         self.step, self.state = outline.step, outline.state
-        self._names = sorted({tag["tensor"] for tag in tags_in(self.state)})
+        self._names = sorted({tag["tensor"] for tag in format.tags_of(self.state)})
 
     def read(self, encoded: Any, rooms: Mapping[str, Piece] | None = None) -> Any:
         """Decode a part of `state`. Tensors that have no place in `rooms` get new host memory."""

@@ -1,5 +1,6 @@
 """Loads a checkpoint into the program's objects, one object at a time."""
 
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from typing import Any
@@ -23,17 +24,20 @@ class SavedStates(dict[str, Any]):
         super().__init__(dict.fromkeys(reader.state["objects"], _UNREAD))
         self._reader = reader
 
-    def is_unread(self, name: str) -> bool:
-        return super().__getitem__(name) is _UNREAD
-
     def __getitem__(self, name: str) -> Any:
-        if self.is_unread(name):
+        if super().__getitem__(name) is _UNREAD:
             self[name] = self._reader.read(self._reader.state["objects"][name])
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
         """With this overridden, copying and unpacking go through `__getitem__` too."""
         return super().__iter__()
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def as_they_stand(self) -> dict[str, Any]:
+        return dict(super().items())
 
     def pop(self, name: str, /, *default: Any) -> Any:
         self.get(name)
@@ -54,12 +58,11 @@ def restore(
     targets: dict[str, Any],
 ) -> None:
     """Collective, although the ranks need not restore the same objects."""
-    states, label = SavedStates(reader), f"restoring step {reader.step}"
+    label = f"restoring step {reader.step}"
 
-    def examine() -> None:
+    def examine() -> dict[str, Any]:
         try:
-            if check is not None:
-                check(states)
+            states = _after_check(reader, check)
             if missing := [name for name in targets if name not in states]:
                 raise InputError(
                     f"the checkpoint holds no {missing[0]!r}, only {', '.join(map(repr, states))}. "
@@ -70,8 +73,9 @@ def restore(
                 reader.serve()
             raise
         reader.serve()
+        return states
 
-    comm.together(label, examine)
+    states = comm.together(label, examine)
     buffers = rank_state.read(comm, reader, targets)
     reader.serve()
 
@@ -80,7 +84,7 @@ def restore(
     everyones = dict.fromkeys(each for rank in comm.allgather_object(mine) for each in rank)
     for _, name in sorted(everyones, key=lambda each: each[0]):
         state = None
-        if name in targets and states.is_unread(name):
+        if name in targets and states[name] is _UNREAD:
             rooms = Rooms(targets[name], reader.state["objects"][name], group_of(comm))
             state = reader.read(rooms.encoded, rooms.pieces)
         elif name in targets:
@@ -92,6 +96,19 @@ def restore(
     generators = reader.read(reader.state["random"])
     reader.serve()
     random_state.restore(comm, generators)
+
+
+def _after_check(
+    reader: Reader, check: Callable[[dict[str, Any]], object] | None
+) -> dict[str, Any]:
+    """The states by name, with any changes that `check` has made. Most are still `_UNREAD`."""
+    lazy = SavedStates(reader)
+    if check is not None:
+        check(lazy)
+    states, reference = lazy.as_they_stand(), weakref.ref(lazy)
+    del lazy
+    kept = reference()  # If `check` has kept the dict, this is the last chance to read for it.
+    return states if kept is None else dict(kept)
 
 
 def _load(name: str, target: Any, state: Any) -> None:

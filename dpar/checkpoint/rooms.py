@@ -1,10 +1,11 @@
 """Chooses where saved tensors are read to, so that restoring needs no second copy of the state.
 
-Where loading would only overwrite a tensor, the saved values go straight into it. Loading then
-copies that tensor onto itself. Objects that load in their own way get whole tensors in new memory.
+A module's loading only overwrites its tensors, so the saved values go straight into them, and
+loading then copies each onto itself. An optimizer's loading replaces its tensors, so the old ones
+are dropped first. Objects that load in their own way get whole tensors in new memory.
 """
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
 from itertools import chain
 from typing import Any
 
@@ -25,16 +26,17 @@ class Rooms:
     def __init__(self, target: Any, encoded: Any, group: Group) -> None:
         self.encoded = encoded
         self.pieces: dict[str, Piece] = {}
-        self._taken: set[Hashable] = set()
         if isinstance(target, nn.Module):
             self._in_module(target)
         elif isinstance(target, Optimizer) and loads_as_torch_does(target):
             self._in_optimizer(target, group)
 
     def _in_module(self, module: nn.Module) -> None:
-        present = tensors_loaded_by_copying(module)
+        present, taken = tensors_loaded_by_copying(module), set()
         for key, value in entries(self.encoded).items():
-            if (tag := _tag(value)) and self._take(present.get(key), tag["shape"], tag):
+            tag, memory = _tag(value), memory_of(present.get(key))
+            if tag and memory and memory not in taken and _fits(tag, present[key]):
+                taken.add(memory)
                 name = tag["tensor"]
                 self.pieces.setdefault(name, Piece.of(name, present[key].detach()))
 
@@ -46,37 +48,32 @@ class Rooms:
             return  # torch will say what is wrong.
         states, sharding = entries(saved["state"]), sharding_of(optimizer, group)
         foreign = set()
+        optimizer.state = defaultdict(dict)
         for index, parameter in zip(chain(*indices), chain(*groups), strict=True):
             piece = sharding and sharding.own_piece(parameter)
             if sharding and piece is None:
                 foreign.add(index)
                 continue
-            present = optimizer.state.get(parameter, {})
-            for key, value in entries(states.get(index)).items():
-                self._for_state(value, present.get(key), parameter, piece.rows if piece else None)
+            for value in entries(states.get(index)).values():
+                self._for_state(value, parameter, piece.rows if piece else None)
         if foreign:
             kept = {"dict": [[index, states[index]] for index in states if index not in foreign]}
             self.encoded = {"dict": [*map(list, (saved | {"state": kept}).items())]}
 
-    def _for_state(self, value: Any, present: Any, parameter: Tensor, rows: slice | None) -> None:
+    def _for_state(self, value: Any, parameter: Tensor, rows: slice | None) -> None:
         is_complex = isinstance(value, dict) and "complex" in value
         tag = _tag(value["complex"] if is_complex else value)
         if tag is None or len(tag["shape"]) == (1 if is_complex else 0):
             return
         if rows is None or tag["shape"][0] != len(parameter):
             rows = slice(0, tag["shape"][0])
-        form = empty_for(tag, rows.stop - rows.start, "meta")
-        if not (self._take(present, form.shape, tag) and present.stride() == form.stride()):
-            present = empty_for(tag, len(form), parameter.device)
-        self.pieces[tag["tensor"]] = Piece.of(tag["tensor"], present.detach(), rows.start)
+        room = empty_for(tag, rows.stop - rows.start, parameter.device)
+        self.pieces[tag["tensor"]] = Piece.of(tag["tensor"], room, rows.start)
 
-    def _take(self, present: Any, shape: Sequence[int], tag: TensorTag) -> bool:
-        """Whether the saved tensor can go into `present`, which no other then may."""
-        if (memory := memory_of(present)) is None or memory in self._taken:
-            return False
-        self._taken.add(memory)
-        fits = list(present.shape) == list(shape) and present.dtype == dtype_of(tag)
-        return fits and is_dense(present) and not present.is_inference()
+
+def _fits(tag: TensorTag, tensor: Tensor) -> bool:
+    has_the_form = list(tensor.shape) == tag["shape"] and tensor.dtype == dtype_of(tag)
+    return has_the_form and is_dense(tensor) and not tensor.is_inference()
 
 
 def _tag(value: Any) -> TensorTag | None:

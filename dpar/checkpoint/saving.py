@@ -16,9 +16,9 @@ from pathlib import Path
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.contents import Contents
 from dpar.checkpoint.pieces import Part, into_parts, size_of
-from dpar.checkpoint.plan import plan
+from dpar.checkpoint.plan import Job, plan
 from dpar.checkpoint.store import Store
-from dpar.communicator import Communicator
+from dpar.communicator import Communicator, group_of
 from dpar.util import files
 
 _POLL_S = 0.005
@@ -62,14 +62,10 @@ class Save:
         for rank in range(comm.size):
             if own_bytes[rank] and not can_write[rank]:
                 self._write_for(rank, job.pieces, comm)
-        if comm.rank in job.writers:
-            with self._noting_failure():
-                self._note(comm.rank, "writing").touch()
-                parts = into_parts(job.pieces, pieces.PART_BYTES)
-                named = {_file(comm.rank, index): part for index, part in enumerate(parts)}
-                changed = {n: part for n, part in job.frozen.items() if not self._link(n, part)}
-                self._write_or_copy(changed | named, window_bytes)
-        comm.barrier()  # Or rank 0 could take a writer that has yet to begin for one that failed.
+        # The ranks meet between files, so that their timeout applies to each file and not to all.
+        steps = self._hand_over(job, window_bytes) if comm.rank in job.writers else iter(())
+        while group_of(comm).check(f"writing step {step}", next(steps, False)).high:
+            pass
         if comm.rank in job.writers:
             if store is not None:
                 store.lock.writers.add(self._thread)
@@ -95,6 +91,26 @@ class Save:
                     self._write(_file(rank, index), part)
             index += 1
 
+    def _hand_over(self, job: Job, window_bytes: float) -> Iterator[bool]:
+        """Link, write or copy each of this rank's files, and yield True after each slow one."""
+        with self._noting_failure():
+            self._note(self._rank, "writing").touch()
+            parts = {}
+            for name, part in job.frozen.items():
+                if not self._link(name, part):
+                    parts[name] = part
+                yield True
+            for index, part in enumerate(into_parts(job.pieces, pieces.PART_BYTES)):
+                parts[_file(self._rank, index)] = part
+            left = sum(map(size_of, parts.values()))
+            for name, part in parts.items():
+                if left > window_bytes:
+                    self._write(name, part)
+                    yield True
+                else:
+                    self._copies[name] = pieces.copied(part)
+                left -= size_of(part)
+
     def _link(self, name: str, part: Part) -> bool:
         """Give the last checkpoint's file a second name, if it has the very same values."""
         if self._previous is None:
@@ -109,15 +125,6 @@ class Save:
             return False
         self._names.append(name)
         return True
-
-    def _write_or_copy(self, parts: dict[str, Part], window_bytes: float) -> None:
-        left = sum(map(size_of, parts.values()))
-        for name, part in parts.items():
-            if left > window_bytes:
-                self._write(name, part)
-            else:
-                self._copies[name] = pieces.copied(part)
-            left -= size_of(part)
 
     def _write(self, name: str, part: Part) -> None:
         format.write_part(self._folder / name, part)

@@ -27,7 +27,9 @@ class Store:
         self.directory, self._keep = directory, keep
         self._sign = 1 if best == "min" else -1
         self.lock = lock_for(directory)
-        self._unwritable: OSError | None = None
+        self.is_closed = False
+        # Why the folder could not be taken, and what it held then. It can still be read.
+        self._unwritable: tuple[OSError, list[Path]] | None = None
 
     def try_to_open(self) -> bool:
         """False while the lock's holder is being watched. Call it again until it is True."""
@@ -41,15 +43,30 @@ class Store:
                     f"cannot keep checkpoints in {self.directory}: {error.strerror}. "
                     "Choose a folder that can be written."
                 ) from None
-            self._unwritable = error
+            self._unwritable = error, self.checkpoints()
         else:
+            self._unwritable = None
             for leftover in self._entries(".partial"):  # From format version 1.
                 shutil.rmtree(leftover, ignore_errors=True)
         return True
 
+    def close(self) -> None:
+        """Let other jobs use the folder. It can still be read."""
+        if not self.is_closed:
+            self.is_closed = True
+            self.lock.release()
+
     def require_held(self) -> None:
-        if self._unwritable is None:
-            self.lock.require_held()
+        """Raise JobError unless this job may write."""
+        with suppress(OSError):  # Space may have been freed since.
+            if self._unwritable is not None and self._unwritable[1] == self.checkpoints():
+                self.try_to_open()
+        if self._unwritable is not None:
+            raise JobError(
+                f"cannot write to {self.directory}: {self._unwritable[0].strerror}. Free some "
+                "space or fix the folder, then run the job again to resume."
+            )
+        self.lock.require_held()
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -59,13 +76,11 @@ class Store:
         """Those to restore from, in order, once this process's other saves have landed."""
         for writer in list(self.lock.writers):
             writer.join()
-        self.require_held()
+        self._require_not_lost()
         return self._best_first() if best else self.checkpoints()[::-1]
 
     def begin(self) -> Path:
         """A new folder to build a checkpoint in."""
-        if self._unwritable is not None:
-            raise self._unwritable
         folder = self.lock.scratch_path()
         folder.mkdir()
         return folder
@@ -83,7 +98,7 @@ class Store:
     def failure(self, step: int, reason: str) -> JobError:
         """The error for a save that failed."""
         try:
-            self.require_held()
+            self._require_not_lost()
         except JobError as error:
             return error
         return JobError(
@@ -94,11 +109,12 @@ class Store:
 
     def pass_over(self, damaged: Mapping[Path, Exception], chosen: Path | None) -> None:
         """Set the `damaged` ones aside, without deleting them, if another has been `chosen`."""
-        self.require_held()
+        self._require_not_lost()
         if chosen is not None:
             for bad, reason in damaged.items():
                 say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen.name}.")
-                if isinstance(reason, format.DamagedError):  # A read error may pass.
+                # A read error may pass.
+                if isinstance(reason, format.DamagedError) and not self.is_closed:
                     with suppress(OSError):
                         bad.rename(bad.with_suffix(".damaged"))
         elif damaged:
@@ -108,6 +124,10 @@ class Store:
                 f"every checkpoint in {self.directory} is damaged:{reasons}\n"
                 "Restore one from a backup, or move the folder away to start again."
             )
+
+    def _require_not_lost(self) -> None:
+        if self._unwritable is None and not self.is_closed:
+            self.lock.require_held()
 
     def _best_first(self) -> list[Path]:
         scores = {}

@@ -222,8 +222,10 @@ def tensors_loaded_by_copying(module: torch.nn.Module) -> dict[str, torch.Tensor
 
 def loads_as_torch_does(optimizer: torch.optim.Optimizer) -> bool:
     """Whether no code of the user's sees a state on its way into the optimizer."""
-    is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-    return is_stock and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+    methods = type(optimizer).load_state_dict, type(optimizer).__setstate__
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    is_stock = all(each.__module__.startswith("torch.optim") for each in methods)
+    return is_stock and not any(getattr(optimizer, name, None) for name in hooks)
 
 
 def _is_stock(instance: object, base: type, method: str) -> bool:

@@ -1,5 +1,6 @@
 """One process is enough for the format and the store. test_ranks.py covers several."""
 
+import copy
 import errno
 import json
 import math
@@ -231,7 +232,7 @@ def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
     )
     save_values(tmp_path, comm, [1])
     partial = synced[0].parent
-    assert partial.parent.suffix == ".partial"
+    assert partial.parent.suffix == ".running"
     files = {partial / path.name for path in (tmp_path / "000001-step-1").iterdir()}
     assert (set(synced[:-2]), synced[-2:]) == (files, [partial, Path()])
 
@@ -278,6 +279,35 @@ def test_check_may_read_and_change_any_state(tmp_path, comm):
         checkpointer.save(1, model=saved, values={"a": torch.ones(1)})
         checkpointer.restore(check, model=restored, renamed=(renamed := {}))
     assert torch.equal(restored.bias, saved.bias + 1) and renamed == {"a": 1}
+
+
+def test_check_may_keep_the_states(tmp_path, comm):
+    save_values(tmp_path, comm, [1])
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.restore((kept := []).append, values={})
+    shutil.rmtree(tmp_path)
+    assert kept[0]["values"]["tensor"].eq(1).all()
+
+
+def test_a_closed_checkpointer_still_restores_objects_of_any_name(tmp_path, comm):
+    names = ["tensor", "dict", "random", "ranks"]
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, **{name: {0: {"torch": torch.tensor(len(name))}} for name in names})
+    restored = {name: {} for name in names}
+    assert checkpointer.restore(**restored) == 1
+    assert restored == {name: {0: {"torch": len(name)}} for name in names}
+
+
+def test_restoring_leaves_an_optimizers_earlier_state_dict_alone(tmp_path, comm):
+    run = training(comm)
+    train(1, **run)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, **run)
+        train(1, **run)
+        held = run["optimizer"].state_dict()["state"]
+        expected = copy.deepcopy(held)
+        checkpointer.restore(**run)
+    torch.testing.assert_close(held, expected, rtol=0, atol=0)
 
 
 def test_a_module_that_loads_in_its_own_way_is_not_written_to_first(tmp_path, comm):

@@ -98,6 +98,17 @@ def test_a_damaged_file_is_not_handed_on(tmp_path, comm, place):
     assert not list(tmp_path.glob("*.damaged"))
 
 
+def test_a_new_runs_file_mends_a_damaged_one(tmp_path, comm):
+    model, file = adapted(), "000001-step-1/frozen-0000.safetensors"
+    save(tmp_path / "run", comm, [1, 2], model=model)
+    os.truncate(tmp_path / "run" / file, 9)
+    with pytest.raises(dpar.InputError, match=r"(?s)every checkpoint.*frozen-0000"):
+        assert_restores(tmp_path / "run", comm, model)
+    save(tmp_path / "new", comm, [1], model=adapted())
+    shutil.copyfile(tmp_path / "new" / file, tmp_path / "run" / file)
+    assert_restores(tmp_path / "run", comm, model)
+
+
 def test_weights_that_no_optimizer_has_and_an_averages_base_count_as_frozen(tmp_path, comm):
     model = adapted().requires_grad_()
     average = copy.deepcopy(model).requires_grad_(False)

@@ -79,13 +79,19 @@ def without_locks(*arguments):
     raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
 
-@pytest.mark.parametrize("lockf", [fcntl.lockf, without_locks], ids=["locks", "no locks"])
+def for_this_host_alone(*arguments):
+    """Always gets the lock, as on NFS with `nolock`."""
+
+
+@pytest.mark.parametrize("lockf", [fcntl.lockf, without_locks, for_this_host_alone])
 def test_a_live_holder_is_left_alone_and_a_stale_one_cannot_come_back(
     tmp_path, comm, monkeypatch, capsys, lockf
 ):
     monkeypatch.setattr(fcntl, "lockf", lockf)
     with python(__file__, tmp_path) as old:
-        with pytest.raises(JobError, match=rf"another job \(process {old.pid} ") as refusal:
+        its_name = rf"another job \(process {old.pid} "
+        with monkeypatch.context() as patch, pytest.raises(JobError, match=its_name) as refusal:
+            patch.setattr(lock, "BEAT_S", 10)  # A busy machine must not pass for a dead one.
             dpar.Checkpointer(tmp_path, comm)
         assert isinstance(refusal.value, InputError)
 
@@ -93,19 +99,20 @@ def test_a_live_holder_is_left_alone_and_a_stale_one_cannot_come_back(
         os.waitpid(old.pid, os.WUNTRACED)
         monkeypatch.setattr(lock, "STALE_S", 0.5)
         with dpar.Checkpointer(tmp_path, comm) as new:
-            assert "no sign of life" in capsys.readouterr().err
+            warning = capsys.readouterr().err
+            assert ("no sign of life" in warning) == (lockf is not for_this_host_alone)
             assert_holds(new, 1, "old")
             new.save(7, values={"run": "new"})
             assert_it_stops(old)
             assert_holds(new, 7, "new")
-            assert is_locked(tmp_path) == (lockf is not without_locks)
+            assert is_locked(tmp_path) == (lockf not in (without_locks, for_this_host_alone))
     assert sorted(os.listdir(tmp_path)) == ["000001-step-1", "000002-step-7", "lock"]
 
 
 def test_a_dead_holders_folder_is_free_at_once_and_is_tidied(tmp_path, comm, monkeypatch):
-    monkeypatch.setattr(lock.FolderLock, "_is_stale", None)
+    monkeypatch.setattr("dpar.checkpoint.checkpointer.time", None)
     with python(__file__, tmp_path):
-        assert list(tmp_path.glob("*.partial/*/state.json"))
+        assert list(tmp_path.glob("*.running/*/state.json"))
     with dpar.Checkpointer(tmp_path, comm) as new:
         assert_holds(new, 1, "old")
     assert sorted(os.listdir(tmp_path)) == ["000001-step-1", "lock"]
@@ -143,6 +150,35 @@ def test_a_holder_with_no_heartbeat_is_never_taken_over(tmp_path, comm, monkeypa
     ):
         dpar.Checkpointer(tmp_path, comm)
     dpar.Checkpointer(tmp_path, comm).close()
+
+
+def test_another_users_lock_file_is_no_obstacle(tmp_path, comm, monkeypatch):
+    def refuse_the_lock_file(path, *arguments, real=os.open, **options):
+        if path == tmp_path / "lock":
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", refuse_the_lock_file)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, values={"run": "mine"})
+        assert_holds(checkpointer, 1, "mine")
+
+
+def test_a_disk_that_is_full_at_first_can_be_read_and_later_written(tmp_path, comm, monkeypatch):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, values={"run": "first"})
+    with monkeypatch.context() as patch:
+        patch.setattr(lock.FolderLock, "_write_heartbeat", no_space)
+        checkpointer = dpar.Checkpointer(tmp_path, comm)
+        assert_holds(checkpointer, 1, "first")
+        with pytest.raises(JobError, match="No space left"):
+            checkpointer.save(2)
+    with checkpointer:
+        checkpointer.save(2, values={"run": "second"})
+        assert_holds(checkpointer, 2, "second")
 
 
 def test_a_second_checkpointer_in_one_process_is_harmless(tmp_path, comm, monkeypatch):

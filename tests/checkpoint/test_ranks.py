@@ -19,6 +19,7 @@ from torch import nn
 import dpar
 from dpar import JobError
 from dpar.checkpoint import format, pieces
+from dpar.util.torch_private import tensors_among
 from tests.support import launch, oracle
 
 PART_BYTES = 400
@@ -62,6 +63,15 @@ def training(job, seed=0, kind="Adam"):
 def train(job, run):
     job.train(**run, shape=(2, 3, 3))
     return run
+
+
+def holding(value):
+    """A module that is large enough for every rank to write some of it."""
+    return nn.ParameterDict({"x": nn.Parameter(torch.full((2000,), float(value)))})
+
+
+def bytes_in(states):
+    return sum(tensor.nbytes for tensor in tensors_among(list(states)))
 
 
 def state_of(run):
@@ -129,22 +139,61 @@ def ranks_write_side_by_side_and_copy_only_the_window(comm, window_mib):
 
 @suite.case(**oracle.FEW)
 def restoring_makes_no_second_copy(comm):
-    def memory(run):
-        states = [run["optimizer"].state.get(each, {}) for each in run["model"].parameters()]
-        rows = (tensor for state in states for tensor in state.values() if tensor.ndim)
-        return [tensor.data_ptr() for tensor in rows], oracle.bits_of(states)
-
     job = oracle.Parallel(comm, shard=True)
     with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
         run = train(job, training(job))
         checkpointer.save(3, **run)
-        saved, model = memory(run), run["model"]
-        train(job, run)
-        with mock.patch.object(nn.Module, "load_state_dict", autospec=True) as load:
+        model, optimizer = run.values()
+        own_bytes = bytes_in(optimizer.state.values())
+        with (
+            mock.patch.object(nn.Module, "load_state_dict", autospec=True) as load_model,
+            mock.patch.object(optimizer, "load_state_dict") as load_optimizer,
+        ):
             checkpointer.restore(lambda states: list(states), **run)
-        given = load.call_args.args[1]
+        given = load_model.call_args.args[1]
         assert all(given[key].data_ptr() == p.data_ptr() for key, p in model.named_parameters())
-        assert memory(run) == saved
+        assert bytes_in(load_optimizer.call_args.args[0]["state"].values()) == own_bytes
+        assert not optimizer.state
+
+
+@suite.case(**oracle.FEW)
+def saving_sends_no_state(comm):
+    job, sent = oracle.Parallel(comm, shard=True), []
+    gather = comm._group.allgather_object
+
+    def record(value, *arguments):
+        sent.extend(tensors_among(value))
+        return gather(value, *arguments)
+
+    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
+        run = train(job, training(job))
+        with mock.patch.object(comm._group, "allgather_object", record):
+            checkpointer.save(3, **run)
+            assert not sent
+            run["optimizer"].state_dict()
+            assert sent
+
+
+@suite.case(**oracle.FEW)
+def a_load_hook_sees_the_whole_state(comm):
+    def look(optimizer):
+        seen.append(optimizer.state[run["model"][0].weight]["exp_avg"].shape)
+
+    with shared_folder(comm) as folder:
+        save_step_3(folder, comm, shard=True)
+        run, seen = training(oracle.Parallel(comm, shard=True)), []
+        run["optimizer"].register_load_state_dict_post_hook(look)
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            checkpointer.restore(**run)
+        assert seen == [run["model"][0].weight.shape]
+
+
+@suite.case(**oracle.FEW)
+def the_timeout_applies_to_each_file(comm):
+    with shared_folder(comm) as folder, oracle.collectives_of(comm) as labels, blind(comm, [1, 2]):
+        with dpar.Checkpointer(folder, comm, window_mib=0) as checkpointer:
+            checkpointer.save(1, model=holding(1))
+        assert labels.count("writing step 1") > len(list(folder.glob("*/*.safetensors"))) > 10
 
 
 @suite.case(each=["the last", "all but the first"], **oracle.FEW)
@@ -183,13 +232,17 @@ def sparse_and_complex_state(comm):
 @suite.case(**oracle.FEW)
 def where_the_ranks_differ_rank_0s_values_are_saved(comm):
     def values(rank):
-        same = {"same": torch.arange(500.0), "same bits": torch.zeros(8 + rank % 2).view(-1, 1)}
-        return same | {"own": torch.full((500,), rank), f"only {rank}": torch.ones(500)}
+        mask = torch.eye(6).repeat_interleave(1021, dim=1)[rank]  # Fingerprints miss this.
+        return {"mask": mask, "own": torch.full((500 + rank,), rank), f"only {rank}": mask}
 
     with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
         average, restored, seen = nn.Linear(20, 20) if comm.rank == 0 else None, {}, []
         extra = {"unsavable": print} if comm.rank else {}
-        checkpointer.save(1, values=values(comm.rank) | extra, average=average)
+        checkpointer.save(
+            1, values=values(comm.rank) | extra, average=average, own=holding(comm.rank)
+        )
+        checkpointer.restore(own=(own := holding(9)))
+        assert not own["x"].any()
         checkpointer.restore(
             lambda states: comm.rank == 1 and seen.append(states["average"]["bias"].tolist()),
             average=average,
@@ -220,7 +273,7 @@ def frozen_files_are_shared_after_a_resize(comm):
 @suite.case(**oracle.FEW)
 def a_checkpoint_lands_with_no_further_call(comm):
     with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
-        checkpointer.save(1, values={"x": torch.arange(2000.0)})
+        checkpointer.save(1, values=holding(1))
         deadline = time.monotonic() + 60
         while not (folder / "000001-step-1").exists():
             assert time.monotonic() < deadline
@@ -240,16 +293,16 @@ def one_ranks_failure_is_every_ranks_and_harms_nothing(comm, window_mib):
         dpar.Checkpointer(folder, comm, keep=1, window_mib=window_mib) as checkpointer,
         mock.patch("dpar.faults.stop_signals.catch_stop_signals"),
     ):
-        checkpointer.save(1, values={"x": torch.ones(2000)})
+        checkpointer.save(1, values=holding(1))
         checkpointer.wait()
         with (
             mock.patch.object(format, "write_part", write),
             pytest.raises(JobError, match=r"step 2 .*No space left"),
         ):
-            checkpointer.save(2, values={"x": torch.zeros(2000)})
+            checkpointer.save(2, values=holding(0))
             for _ in range(6000):
                 time.sleep(0.01 * (not checkpointer.stop_requested()))
-        assert not list(folder.glob("*.partial/*"))
+        assert not list(folder.glob("*.running/*/*"))
         assert checkpointer.restore(values=(values := {})) == 1 and values["x"].all()
 
 
@@ -257,7 +310,7 @@ def one_ranks_failure_is_every_ranks_and_harms_nothing(comm, window_mib):
 def damage_that_another_rank_finds_gives_way(comm):
     with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
         for step in (1, 2):
-            checkpointer.save(step, values={"x": torch.full((2000,), step)})
+            checkpointer.save(step, values=holding(step))
         checkpointer.wait()
         with mock.patch.object(format, "checksum", str if comm.rank else format.checksum):
             assert checkpointer.restore(values={}) == 2  # Only the others' view is wrong.
