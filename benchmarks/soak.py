@@ -88,8 +88,11 @@ def kills(folder: Path, count: int) -> None:
     """SIGKILL a rank, run the same command again, and so on: half unsharded, and half sharded."""
     for shard in (False, True):
         name, chance = f"shard-{shard}", random.Random(shard)
-        options = [*_KILLED_JOB, f"shard={shard}"]
-        moments = Counter(_kill_once(folder, name, options, chance) for _ in range(count // 2))
+        options, moments = [*_KILLED_JOB, f"shard={shard}"], Counter[str]()
+        for done in range(1, count // 2 + 1):
+            moments[_kill_once(folder, name, options, chance)] += 1
+            if done % 50 == 0:
+                print(f"shard={shard}: {done} kills so far", flush=True)
         options.append(f"epochs={len(_rows(folder / name)) + 2}")
         runs = (name, f"{name}-unbroken")
         killed, unbroken = (_finish(_start(folder, run, *options), folder, run) for run in runs)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from dpar.checkpoint import contents, restoring
 from dpar.checkpoint.encoding import Encoder
+from dpar.checkpoint.pieces import Window
 from dpar.checkpoint.reading import open_checkpoint
 from dpar.checkpoint.saving import Save
 from dpar.checkpoint.store import Store
@@ -47,7 +48,7 @@ class Checkpointer:
             raise ValueError(f'best must be "min" or "max", not {best!r}')
         if not (isinstance(window_mib, int | float) and window_mib >= 0):
             raise ValueError(f"window_mib must be 0 or more, not {window_mib!r}")
-        self._comm, self._group, self._window_bytes = comm, group_of(comm), window_mib * 2**20
+        self._comm, self._group, self._window = comm, group_of(comm), Window(window_mib * 2**20)
         store = self._store = None if comm.rank else Store(Path(directory).absolute(), keep, best)
         # In rounds, because finding that a lock is stale can take longer than the ranks' timeout.
         while not comm.broadcast_object(
@@ -76,7 +77,7 @@ class Checkpointer:
         wait_for_all()
         found = contents.collect(self._comm, _present(objects))
         score = None if metric is None or not math.isfinite(metric) else float(metric)
-        self._save = Save(self._comm, self._store, found, int(step), score, self._window_bytes)
+        self._save = Save(self._comm, self._store, found, int(step), score, self._window)
 
     def restore(
         self,
@@ -186,7 +187,7 @@ class Checkpointer:
             self._save.abandon()
         if self._store is not None:
             self._store.close()
-        self._closed = True
+        self._closed, self._window = True, Window(0)
 
     def _report_unseen_failure(self) -> None:
         if (save := self._save) is None or save.problem is None:

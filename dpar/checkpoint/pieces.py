@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -76,40 +76,44 @@ def into_parts(pieces: Iterable[Piece], most_bytes: int) -> list[Part]:
     return parts
 
 
-def copied(part: Part) -> Part:
-    """A contiguous copy in host memory."""
-    return _packed(part)[1]
+class Window:
+    """Host memory for copies of pieces. It is kept, because touching new memory is slow."""
+
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        self.most_bytes = most_bytes
+        self._memory = np.empty(0, np.uint8)  # Unlike torch, NumPy asks for huge pages.
+        self.in_use = self._memory
+
+    def copy(self, parts: Sequence[Part]) -> list[Part]:
+        """Contiguous copies, which last until the next call."""
+        rooms = iter(self.allocate([(p.values.dtype, p.values.shape) for p in chain(*parts)]))
+        return [[p._replace(values=next(rooms).copy_(p.values)) for p in part] for part in parts]
+
+    def allocate(self, forms: Forms) -> list[Tensor]:
+        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
+        padded = (size + _ALIGNMENT - size % _ALIGNMENT for size in sizes)
+        *starts, end = accumulate(padded, initial=0)
+        if len(self._memory) < end:
+            self._memory = np.empty(end, np.uint8)
+        self.in_use = self._memory[:end]
+        flat = torch.from_numpy(self.in_use)
+        return [
+            flat[start : start + size].view(dtype).view(shape)
+            for start, size, (dtype, shape) in zip(starts, sizes, forms, strict=True)
+        ]
 
 
-def broadcast(part: Part, comm: Communicator, root: int) -> Part:
-    """The `part` of the rank `root`. Collective."""
+def broadcast(part: Part, comm: Communicator, root: int, window: Window) -> Part:
+    """The `part` of the rank `root`, by way of `window`. Collective."""
     if comm.size == 1:
         return part
     mine = [(name, start, values.dtype, values.shape) for name, start, values in part]
     outline = comm.broadcast_object(mine, root)
     if comm.rank == root:
-        memory, part = _packed(part)
+        [part] = window.copy([part])
     else:
-        memory, tensors = _allocate([(dtype, shape) for _, _, dtype, shape in outline])
-        part = [Piece(*each[:2], tensor) for each, tensor in zip(outline, tensors, strict=True)]
+        rooms = window.allocate([(dtype, shape) for _, _, dtype, shape in outline])
+        part = [Piece(*each[:2], room) for each, room in zip(outline, rooms, strict=True)]
     if outline:
-        comm.broadcast(memory, root)
+        comm.broadcast(window.in_use, root)
     return part
-
-
-def _packed(part: Part) -> tuple[np.ndarray, Part]:
-    memory, tensors = _allocate([(piece.values.dtype, piece.values.shape) for piece in part])
-    copies = (tensor.copy_(piece.values) for tensor, piece in zip(tensors, part, strict=True))
-    return memory, [piece._replace(values=each) for piece, each in zip(part, copies, strict=True)]
-
-
-def _allocate(forms: Forms) -> tuple[np.ndarray, list[Tensor]]:
-    """One block from NumPy, which asks for huge pages: first touching small ones is slow."""
-    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
-    *starts, end = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-    memory = np.empty(end + _ALIGNMENT, np.uint8)
-    flat = torch.from_numpy(memory)
-    return memory, [
-        flat[start : start + size].view(dtype).view(shape)
-        for start, size, (dtype, shape) in zip(starts, sizes, forms, strict=True)
-    ]

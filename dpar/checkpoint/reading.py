@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.encoding import decode, empty_for, tags_in
-from dpar.checkpoint.pieces import Part, Piece, into_parts
+from dpar.checkpoint.pieces import Part, Piece, Window, into_parts
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator
 from dpar.errors import InputError, JobError
@@ -58,14 +58,14 @@ class Reader:
         flags = comm.allreduce(np.array([name in targets for name in self._names], np.uint8), "max")
         if not (wanted := {name for name, flag in zip(self._names, flags, strict=True) if flag}):
             return False
-        parts = self._parts(wanted)
+        parts, window = self._parts(wanted), Window()
         missing = {name: target.values.numel() for name, target in targets.items()}
         while True:  # In each round, every rank reads one part, and then they take turns to send.
             mine = comm.together("reading a checkpoint's tensors", lambda: next(parts, []))
             if not (senders := np.flatnonzero(comm.allgather(np.array(len(mine)))).tolist()):
                 break
             for sender in senders:
-                for piece in pieces.broadcast(mine, comm, sender):
+                for piece in pieces.broadcast(mine, comm, sender, window):
                     if piece.name in targets:
                         missing[piece.name] -= targets[piece.name].fill_from(piece)
         if incomplete := [name for name, elements in missing.items() if elements]:

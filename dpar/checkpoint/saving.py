@@ -15,7 +15,7 @@ from pathlib import Path
 
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.contents import Contents
-from dpar.checkpoint.pieces import Part, into_parts, size_of
+from dpar.checkpoint.pieces import Part, Window, into_parts, size_of
 from dpar.checkpoint.plan import Job, plan
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
@@ -35,7 +35,7 @@ class Save:
         contents: Contents,
         step: int,
         metric: float | None,
-        window_bytes: float,
+        window: Window,
     ) -> None:
         self.step = step
         self.problem: str | None = None  # Why it has failed, as far as this rank knows.
@@ -61,9 +61,9 @@ class Save:
 
         for rank in range(comm.size):
             if own_bytes[rank] and not can_write[rank]:
-                self._write_for(rank, job.pieces, comm)
+                self._write_for(rank, job.pieces, comm, window)
         # The ranks meet between files, so that their timeout applies to each file and not to all.
-        steps = self._hand_over(job, window_bytes) if comm.rank in job.writers else iter(())
+        steps = self._hand_over(job, window) if comm.rank in job.writers else iter(())
         while group_of(comm).check(f"writing step {step}", next(steps, False)).high:
             pass
         if comm.rank in job.writers:
@@ -81,17 +81,17 @@ class Save:
         self._abandoned.set()
         self.join()
 
-    def _write_for(self, rank: int, mine: Part, comm: Communicator) -> None:
+    def _write_for(self, rank: int, mine: Part, comm: Communicator, window: Window) -> None:
         """Rank 0 writes the pieces of a rank that cannot, one part at a time. Collective."""
         parts = iter(into_parts(mine, pieces.PART_BYTES) if comm.rank == rank else ())
         index = 0
-        while part := pieces.broadcast(next(parts, []), comm, rank):
+        while part := pieces.broadcast(next(parts, []), comm, rank, window):
             if comm.rank == 0 and self.problem is None:
                 with self._noting_failure():
                     self._write(_file(rank, index), part)
             index += 1
 
-    def _hand_over(self, job: Job, window_bytes: float) -> Iterator[bool]:
+    def _hand_over(self, job: Job, window: Window) -> Iterator[bool]:
         """Link, write or copy each of this rank's files, and yield True after each slow one."""
         with self._noting_failure():
             self._note(self._rank, "writing").touch()
@@ -103,13 +103,12 @@ class Save:
             for index, part in enumerate(into_parts(job.pieces, pieces.PART_BYTES)):
                 parts[_file(self._rank, index)] = part
             left = sum(map(size_of, parts.values()))
-            for name, part in parts.items():
-                if left > window_bytes:
-                    self._write(name, part)
-                    yield True
-                else:
-                    self._copies[name] = pieces.copied(part)
-                left -= size_of(part)
+            while left > window.most_bytes:
+                name = next(iter(parts))
+                left -= size_of(parts[name])
+                self._write(name, parts.pop(name))
+                yield True
+            self._copies = dict(zip(parts, window.copy(list(parts.values())), strict=True))
 
     def _link(self, name: str, part: Part) -> bool:
         """Give the last checkpoint's file a second name, if it has the very same values."""

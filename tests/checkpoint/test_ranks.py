@@ -19,6 +19,7 @@ from torch import nn
 import dpar
 from dpar import JobError
 from dpar.checkpoint import format, pieces
+from dpar.checkpoint.pieces import Window
 from dpar.util.torch_private import tensors_among
 from tests.support import launch, oracle
 
@@ -118,7 +119,7 @@ def sharded_or_not_it_resumes_on_any_ranks(comm, kind):
 def ranks_write_side_by_side_and_copy_only_the_window(comm, window_mib):
     with (
         shared_folder(comm) as folder,
-        mock.patch.object(pieces, "copied", wraps=pieces.copied) as copied,
+        mock.patch.object(Window, "copy", autospec=True, side_effect=Window.copy) as copy,
         mock.patch.object(format, "write_part", wraps=format.write_part) as write,
     ):
         with mock.patch.object(pieces, "broadcast", None):
@@ -127,7 +128,7 @@ def ranks_write_side_by_side_and_copy_only_the_window(comm, window_mib):
         shares = comm.allgather_object(sum(sizes))
         assert min(shares[1:]) > 500 and sum(shares[1:]) < 6000
         assert sorted(sizes)[-1] <= PART_BYTES
-        in_window = sum(pieces.size_of(call.args[0]) for call in copied.call_args_list)
+        in_window = sum(map(pieces.size_of, copy.call_args.args[1]))
         assert in_window <= window_mib * 2**20 and (in_window > 0) == (window_mib > 0)
 
         job = oracle.Parallel(comm, shard=True)
