@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def _write_job(folder: Path) -> None:
     (folder / "job.yaml").write_text(_CONFIG)
 
 
-def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
+def _start(folder: Path, name: str, *overrides: str, **order: object) -> psutil.Popen:
     command = [
         *(mpiexec(2) or []),
         sys.executable,
@@ -54,6 +55,7 @@ def _start(folder: Path, name: str, *overrides: str) -> psutil.Popen:
     with (folder / f"{name}.log").open("a") as log:
         return psutil.Popen(
             [*command, f"output={folder / name}", *overrides],
+            env={**os.environ, soak_rank.ORDER: json.dumps(order)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -86,39 +88,43 @@ def _finish(job: psutil.Popen, folder: Path, name: str) -> tuple[bytes, list[obj
 
 def kills(folder: Path, count: int) -> None:
     """SIGKILL a rank, run the same command again, and so on: half unsharded, and half sharded."""
-    for shard in (False, True):
-        name, chance = f"shard-{shard}", random.Random(shard)
-        options, moments = [*_KILLED_JOB, f"shard={shard}"], Counter[str]()
-        for done in range(1, count // 2 + 1):
-            moments[_kill_once(folder, name, options, chance)] += 1
-            if done % 50 == 0:
-                print(f"shard={shard}: {done} kills so far", flush=True)
-        options.append(f"epochs={len(_rows(folder / name)) + 2}")
-        runs = (name, f"{name}-unbroken")
-        killed, unbroken = (_finish(_start(folder, run, *options), folder, run) for run in runs)
-        print(f"shard={shard}: {moments.total()} kills, in {dict(moments)}")
-        if killed != unbroken:
-            raise SystemExit("the weights or metrics DIFFER from those of an unbroken run")
-        if "is damaged" in (folder / f"{name}.log").read_text():
-            raise SystemExit("a kill left a DAMAGED checkpoint")
-        if leftovers := list((folder / name / "checkpoints").glob("job-*")):
-            raise SystemExit(f"{leftovers} was not cleared away")
-        rows = len(killed[1])
-        print(
-            f"The weights and all {rows} rows are bit-identical to an unbroken run's.", flush=True
-        )
+    with ThreadPoolExecutor() as pool:
+        halves = [pool.submit(_kills_of_one_job, folder, count // 2, s) for s in (False, True)]
+        for half in as_completed(halves):
+            if error := half.exception():
+                print(error, flush=True)  # Now, since the other half may take an hour.
+                raise SystemExit(1)
+
+
+def _kills_of_one_job(folder: Path, count: int, shard: bool) -> None:
+    name, chance = f"shard-{shard}", random.Random(shard)
+    options, moments = [*_KILLED_JOB, f"shard={shard}"], Counter[str]()
+    for done in range(1, count + 1):
+        moments[_kill_once(folder, name, options, chance)] += 1
+        if done % 50 == 0:
+            print(f"shard={shard}: {done} kills so far", flush=True)
+    options.append(f"epochs={len(_rows(folder / name)) + 2}")
+    runs = (name, f"{name}-unbroken")
+    killed, unbroken = (_finish(_start(folder, run, *options), folder, run) for run in runs)
+    print(f"shard={shard}: {moments.total()} kills, in {dict(moments)}")
+    if killed != unbroken:
+        raise SystemExit("the weights or metrics DIFFER from those of an unbroken run")
+    if "is damaged" in (folder / f"{name}.log").read_text():
+        raise SystemExit("a kill left a DAMAGED checkpoint")
+    if leftovers := list((folder / name / "checkpoints").glob("job-*")):
+        raise SystemExit(f"{leftovers} was not cleared away")
+    rows = len(killed[1])
+    print(f"The weights and all {rows} rows are bit-identical to an unbroken run's.", flush=True)
 
 
 def _kill_once(folder: Path, name: str, options: list[str], chance: random.Random) -> str:
     """Returns what the rank was doing."""
     [moment] = chance.choices(["start-up", "training", *soak_rank.PHASES], [1, 3, 4, 4, 4, 4])
-    report, status = folder / "killed-in", folder / name / "status.json"
+    report, status = folder / f"{name}.killed", folder / name / "status.json"
     report.unlink(missing_ok=True)
     rank = 0 if moment == "clean-up" else chance.randrange(2)
     order = {"phase": moment, "rank": rank, "seed": chance.random(), "report": str(report)}
-    os.environ[soak_rank.ORDER] = json.dumps(order)
-    started, job = time.time(), _start(folder, name, *options, "epochs=1000000")
-    del os.environ[soak_rank.ORDER]
+    started, job = time.time(), _start(folder, name, *options, "epochs=1000000", **order)
 
     def wait_until(is_time: Callable[[], object]) -> None:
         while not is_time():
@@ -126,7 +132,7 @@ def _kill_once(folder: Path, name: str, options: list[str], chance: random.Rando
                 job.kill()
                 log = (folder / f"{name}.log").read_text()[-3000:]
                 raise SystemExit(f"the job ended or hung before its kill:\n{log}")
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     wait_until(lambda: len(_ranks(job)) >= 2)
     ranks = _ranks(job)
