@@ -39,11 +39,12 @@ def create_communicator(
     device: str = "auto",
     exclude_gpus: Collection[int] = (),
     lock_gpus: bool = False,
+    progress_timeout: float | None = None,
 ) -> "Communicator":
     """Join the ranks that mpiexec started. Without it, be one rank. Collective.
 
     From here on, a rank that raises, exits early or stalls ends the whole job, with a message that
-    names it.
+    names it. A job in which no rank advances gets a warning after `timeout`, with their stacks.
 
     Args:
         backend: "nccl" for GPUs, "shm" for shared memory in a host and MPI between hosts, "mpi"
@@ -53,6 +54,8 @@ def create_communicator(
         device: "cpu", "cuda", or "auto" for a GPU if there is one, except with shm.
         exclude_gpus: CUDA device numbers that this rank must not take.
         lock_gpus: Pass over GPUs that another dpar job has locked, and lock those taken.
+        progress_timeout: The seconds after which such a job is ended. The newest open
+            communicator that gives this decides for the process, and math.inf means never.
     """
     if backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
@@ -62,8 +65,14 @@ def create_communicator(
         raise JobError('the nccl back end needs GPUs; on the CPU, set backend to "auto"')
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if progress_timeout is not None and not progress_timeout > 0:
+        raise ValueError(
+            "progress_timeout must be a positive number of seconds or None, "
+            f"not {progress_timeout!r}"
+        )
 
     group = start.connect(mpi_comm, timeout, shared_memory=backend != "mpi")
+    group.watch_progress(progress_timeout)
     if group.size > 1:
         group.check(f"create_communicator(backend={backend!r}, device={device!r})")
         start.share_cores(group)

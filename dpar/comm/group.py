@@ -23,6 +23,7 @@ from dpar.comm.gpu import Gpu
 from dpar.errors import InputError, JobError, MismatchError, RetryableError
 from dpar.faults import report
 from dpar.faults.journal import Journal
+from dpar.faults.standstill import standstill_watch
 from dpar.faults.waiter import Waiter
 from dpar.util.text import warn
 
@@ -92,6 +93,7 @@ class Group:
         self.shm: ShmBackend | None = None  # `host` again, if all the ranks share memory.
         self.gpu: Gpu | None = None
         self.nccl: NcclBackend | None = None
+        self.progress_timeout_s: float | None = None
         self._cleanup = ExitStack()
         self._shared: dict[Any, Any] = {}
         self._early_buckets: EarlyBuckets | None = None
@@ -125,6 +127,15 @@ class Group:
             )
         self.uses_shared_memory = not isinstance(self.host, MpiBackend)
         self.shm = self.host if isinstance(self.host, ShmBackend) else None
+
+    def watch_progress(self, limit_s: float | None) -> None:
+        """Report a standstill while this group is open. See `progress_timeout` for `limit_s`."""
+        self.progress_timeout_s = limit_s
+        self.on_close(
+            standstill_watch().watch(
+                self.journal, self.waiter.timeout_s, limit_s, is_alone=self.mpi is None
+            )
+        )
 
     def attach_gpu(self, gpu: Gpu, *, nccl: bool) -> None:
         """Collective. Without `nccl`, GPU arrays are staged through the host."""

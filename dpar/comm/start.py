@@ -61,6 +61,7 @@ def split(parent: Group, color: int, key: int) -> Group:
         return None if is_alone else MPI.Intracomm(part)
 
     child = _new_group(split_mpi, timeout_s, shared_memory)
+    child.watch_progress(parent.progress_timeout_s)
     if parent.gpu is not None:
         child.attach_gpu(parent.gpu, nccl=parent.nccl is not None)
     return child

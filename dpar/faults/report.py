@@ -1,5 +1,6 @@
 """The wording of reports about several ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from textwrap import indent
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from dpar.util.text import listing
 
 _STACKS_SHOWN = 2
+_DISTINCT_STACKS_SHOWN = 16
 
 
 class Status(NamedTuple):
@@ -15,6 +17,16 @@ class Status(NamedTuple):
 
     sequence: int
     recent: tuple[tuple[int, str], ...]
+    stack: str
+
+
+class Stillness(NamedTuple):
+    """One rank's answer to the question whether the job stands still."""
+
+    count_s: float  # What counts towards the limit, which is less if the rank has been working.
+    since_s: float  # The whole time since it advanced.
+    has_left: bool
+    where: str
     stack: str
 
 
@@ -36,10 +48,7 @@ def stall_cause(sequence: int, statuses: Mapping[str, Status | None]) -> str:
     if late:
         causes.append(f"Stalled before reaching it: {listing(late)}.")
     if silent:
-        causes.append(
-            f"No answer from {listing(silent)}: the link or host is down, or the process is "
-            "stopped or holds the GIL."
-        )
+        causes.append(_no_answer(silent))
     return " ".join(causes) or (
         "Every rank reached it, but the transfer does not finish: check the network and the GPUs."
     )
@@ -58,3 +67,46 @@ def stall_details(sequence: int, statuses: Mapping[str, Status | None]) -> str:
         for name, status in (late or list(answers.items()))[:_STACKS_SHOWN]
     ]
     return "\n".join(["Recent collectives:", sides(histories), *stacks])
+
+
+def standstill_warning(answers: Mapping[str, Stillness | None], limit_s: float) -> str:
+    """The report on a job that makes no progress, given its ranks' answers by name."""
+    outlook = (
+        f"The job ends at the progress timeout of {limit_s:g} s."
+        if limit_s < math.inf
+        else "The job goes on, since it has no progress timeout."
+    )
+    return f"warning: {_standstill(answers)}\n{outlook}"
+
+
+def standstill_error(answers: Mapping[str, Stillness | None], limit_s: float) -> str:
+    """As `standstill_warning`, when the job ends."""
+    return (
+        f"{_standstill(answers)}\nThe job ends at its progress timeout of {limit_s:g} s. Check "
+        "what the stacks wait for, such as a file server. If the pause was expected, raise "
+        "progress_timeout (progress_timeout_s in a config)."
+    )
+
+
+def _standstill(answers: Mapping[str, Stillness | None]) -> str:
+    since_s = min((each.since_s for each in answers.values() if each), default=0)
+    lines = [f"no progress for {since_s:.0f} s, and no rank is waiting for another."]
+    if silent := [name for name, answer in answers.items() if answer is None]:
+        lines.append(_no_answer(silent))
+    holders = defaultdict(list)
+    for name, answer in answers.items():
+        if answer is not None:
+            holders[answer.where, answer.stack].append(name)
+    groups = list(holders.items())
+    for (where, stack), names in groups[:_DISTINCT_STACKS_SHOWN]:
+        lines.append(f"Python stack of {listing(names)}, {where}:\n{indent(stack, '  ')}")
+    if rest := [name for _, names in groups[_DISTINCT_STACKS_SHOWN:] for name in names]:
+        lines.append(f"Not shown: the stacks of {listing(rest)}.")
+    return "\n".join(lines)
+
+
+def _no_answer(names: list[str]) -> str:
+    return (
+        f"No answer from {listing(names)}: the link or host is down, or the process is "
+        "stopped or holds the GIL."
+    )

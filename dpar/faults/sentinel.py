@@ -1,4 +1,4 @@
-"""A small process that acts when a rank cannot, because it is dead or stuck inside MPI_Init.
+"""A small process that acts when a rank cannot, because it is dead or cannot run Python.
 
 This file runs as a script, with the name of one of its functions and that function's arguments. It
 imports only the standard library, so as to start quickly and stay small.
@@ -9,12 +9,15 @@ import select
 import signal
 import struct
 import sys
+import threading
 import time
 from contextlib import suppress
 
 _USAGE_ERROR = 2
 # Places in the list that `_stat` returns.
-_STATE, _WAIT_STATUS = 0, 49
+_STATE, _MAJOR_FAULTS, _USER_TIME, _SYSTEM_TIME, _WAIT_STATUS = 0, 9, 11, 12, 49
+# Time for another rank, which can give a fuller report, to end the job first.
+_HEARTBEAT_GRACE_S = 5
 
 
 def watch_deadline(rank: str, delay_s: str, message: str) -> None:
@@ -74,6 +77,46 @@ def watch_ranks(record_format: str, *ranks: str) -> None:
     # process holds the rank's connection open, it may overlook other exits altogether.
     if hydra and not os.WIFSIGNALED(wait_status):
         _abort(hydra[0], os.WEXITSTATUS(wait_status) or 1)
+
+
+def watch_heartbeat(rank: str, name: str, journal: str, show_stacks: str, kill: str) -> None:
+    """End the process `rank` once it has been blocked for the seconds that its last beat gave.
+
+    The last three arguments are descriptors. See heartbeat.py.
+    """
+    limit_s, blocked_s, before = float("inf"), 0, (0, "")
+    while blocked_s < limit_s + _HEARTBEAT_GRACE_S:
+        # Counting naps, and not reading a clock, leaves out the time of a suspension.
+        has_news = select.select([sys.stdin], [], [], 1)[0]
+        # A fork of a dead rank can hold the pipe open.
+        if os.getppid() != int(rank):
+            return
+        if has_news:
+            if not (beats := os.read(sys.stdin.fileno(), 1 << 20).split()):
+                return
+            limit_s, blocked_s = float(beats[-1]), 0
+        elif fields := _stat(int(rank)):
+            cpu_ticks = int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])
+            computes = cpu_ticks - before[0] > os.sysconf("SC_CLK_TCK") / 10
+            reads = fields[_MAJOR_FAULTS] != before[1]
+            if not (computes or reads or fields[_STATE] in "Tt"):
+                blocked_s += 1
+            before = cpu_ticks, fields[_MAJOR_FAULTS]
+
+    def report() -> None:
+        _say(
+            f"no progress for {blocked_s} s: {name} is blocked in a call that holds the GIL, such "
+            "as reading a memory-mapped file on a dead server. The job ends at its progress "
+            f"timeout of {limit_s:g} s. That rank's Python stacks follow."
+        )
+        os.write(int(show_stacks), b"!")
+
+    os.pwrite(int(journal), b"\1", 0)  # Settled, so that `watch_ranks` adds nothing.
+    threading.Thread(target=report, daemon=True).start()  # The log may be on that server too.
+    time.sleep(1)
+    with suppress(OSError):
+        os.write(int(kill), b"!")
+    os._exit(0)
 
 
 def _stat(pid: int) -> list[str]:

@@ -19,6 +19,8 @@ from mpi4py import MPI
 from dpar.errors import InputError, JobError, MismatchError
 from dpar.faults.journal import Journal
 from dpar.faults.lifeline import Lifeline
+from dpar.faults.peers import Peers
+from dpar.faults.standstill import standstill_watch
 from dpar.faults.waiter import Waiter, wait_until
 from dpar.faults.watchdog import Watchdog
 
@@ -54,6 +56,8 @@ class Supervisor:
         else:
             watchdog, members = Watchdog(comm.Dup(), self.journal), list(range(comm.size))
             self._watchdogs.append(watchdog)
+            if comm.allreduce(MPI.Query_thread(), MPI.MIN) == MPI.THREAD_MULTIPLE:
+                standstill_watch().add_peers(Peers(watchdog))
             host = split_by_host(comm)
             self._lifelines.append(Lifeline(host, self.journal))
             host.Free()
@@ -101,6 +105,7 @@ class Supervisor:
         if error := _uncaught_error():  # A hook that replaced ours did not pass it on.
             self._fail(error)
         wait_until(lambda: all(each.devices_are_idle() for each in self._watchdogs), self._serve)
+        standstill_watch().leave()
         requests = [watchdog.announce_departure() for watchdog in self._watchdogs]
 
         def all_leave_within(limit_s: float) -> bool:
@@ -124,6 +129,7 @@ class Supervisor:
             )
             all_leave_within(math.inf)
         self._left = True
+        standstill_watch().stop()
         self.journal.settle()
         for close in list(self.before_finalize):
             close()

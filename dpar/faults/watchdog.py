@@ -2,10 +2,8 @@
 
 import os
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -16,6 +14,7 @@ from mpi4py import MPI
 from dpar.faults import report
 from dpar.faults.journal import Journal
 from dpar.faults.mailbox import Mailbox
+from dpar.faults.stacks import python_stacks
 from dpar.faults.waiter import Waiter
 from dpar.util.text import say
 
@@ -34,6 +33,7 @@ class Watchdog:
     def __init__(self, comm: MPI.Intracomm, journal: Journal) -> None:
         self.comm = comm
         self.names: list[str] = comm.allgather(journal.name)
+        self.is_timing_a_wait = False
         self._journal = journal
         self._mailbox = Mailbox(comm)
         self._waiters: dict[int, Waiter] = {}
@@ -145,10 +145,11 @@ class Watchdog:
         self.serve()
         with self._lock:
             waiters = list(self._waiters.values())
-        for waiter in waiters:
-            self._check(waiter)
+        waits = [self._check(waiter) for waiter in waiters]
+        self.is_timing_a_wait = any(waits)
 
-    def _check(self, waiter: Waiter) -> None:
+    def _check(self, waiter: Waiter) -> bool:
+        """Whether this rank is waiting in `waiter`. Warns or ends the job if it should not be."""
         sequence = waiter.sequence
         place = f"collective {sequence}, {waiter.collective}"
         if self._journal.step:
@@ -159,7 +160,7 @@ class Watchdog:
             failure = f"{self._journal.name} had a GPU or NCCL error in or before {place}: {error}"
             self.abort(lambda: failure)
         if since is None or sequence != waiter.sequence:
-            return
+            return False
 
         for rank, (sequences, where) in list(self._departed.items()):
             # A rank lists only its open communicators. One that it closed, it saw to the end.
@@ -184,6 +185,7 @@ class Watchdog:
                         f"warning: waited {waited_s:.0f} s in {place}. {cause} "
                         f"The job ends after {waiter.timeout_s:g} s."
                     )
+        return True
 
     def _explain_timeout(self, waiter: Waiter, place: str) -> str:
         statuses = self._ask(waiter)
@@ -213,15 +215,8 @@ class Watchdog:
 
     def _status(self, key: int) -> report.Status:
         waiter = self._waiters.get(key)
-        # On a GPU, backward runs on one of autograd's threads, which `threading` calls a dummy.
-        others = {
-            each.ident
-            for each in threading.enumerate()
-            if each.daemon and not each.name.startswith("Dummy-")
-        }
-        frames = [frame for ident, frame in sys._current_frames().items() if ident not in others]
-        stack = "\n".join("".join(traceback.format_stack(frame, limit=20)) for frame in frames)
-        return report.Status(waiter.sequence if waiter else 0, tuple(self._journal.recent), stack)
+        sequence = waiter.sequence if waiter else 0
+        return report.Status(sequence, tuple(self._journal.recent), python_stacks())
 
     def _serve_until(self, done: Callable[[], bool], limit_s: float) -> bool:
         deadline = time.monotonic() + limit_s

@@ -1,7 +1,9 @@
 """mpiexec -n N python -m dpar.train config.yaml [dotted.key=value ...]"""
 
+import math
+
 from dpar import Communicator, catch_stop_signals
-from dpar.train import command
+from dpar.train import command, progress_timeout
 
 
 def main() -> None:
@@ -26,9 +28,11 @@ def main() -> None:
         from dpar.train.loop import train
 
         config = command.agree_on_config(comm, arguments.config, arguments.overrides)
-        return (check if arguments.check else train)(config, command.connect(config))
+        # The newer communicator's limit replaces the one that has held so far.
+        training_comm = command.connect(config, config.progress_timeout_s or math.inf)
+        return (check if arguments.check else train)(config, training_comm)
 
-    command.run_command(run)
+    command.run_command(run, progress_timeout.before_config(arguments.overrides))
 
 
 if __name__ == "__main__":

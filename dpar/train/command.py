@@ -41,10 +41,12 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
             raise
 
 
-def run_command(main: Callable[[Communicator], int]) -> NoReturn:
+def run_command(
+    main: Callable[[Communicator], int], progress_timeout: float | None = None
+) -> NoReturn:
     """Run `main` with a plain communicator, on which the ranks can agree about their input."""
     # Leaving this block by sys.exit, as a user's model or data may, ends the job with that code.
-    with create_communicator("mpi", device="cpu") as comm:
+    with create_communicator("mpi", device="cpu", progress_timeout=progress_timeout) as comm:
         if comm.rank != 0:
             warnings.simplefilter("ignore")  # Rank 0 has the same ones.
         try:
@@ -68,7 +70,7 @@ def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> "Co
     return config
 
 
-def connect(config: "Config") -> Communicator:
+def connect(config: "Config", progress_timeout: float | None = None) -> Communicator:
     """The communicator that `config` asks for. Collective."""
     return create_communicator(
         config.backend,
@@ -76,6 +78,7 @@ def connect(config: "Config") -> Communicator:
         device=config.device,
         exclude_gpus=config.gpus.exclude,
         lock_gpus=config.gpus.lock,
+        progress_timeout=progress_timeout,
     )
 
 

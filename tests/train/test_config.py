@@ -61,6 +61,7 @@ def test_spellings(tmp_path, text, key, expected):
         ("seed: true", 6, "should be a number, not true"),
         ("seed: '3'", 6, "Remove the quotes"),
         ("seed: 1.5", 6, "should be a valid integer, not 1.5"),
+        ("progress_timeout_s: 0", 6, "progress_timeout_s: should be greater than 0"),
         ("timeout_s: 0,5", 6, "decimal point"),
         ("timeout_s: .nan", 6, "timeout_s: should be"),
         ("clip_grad_norm: None", 6, "write null"),
@@ -234,6 +235,7 @@ def test_a_dumped_config_reads_back(base, value, text):
         ("model=/moved/job.py:net", []),
         ("optimizer.name=sgd", []),
         ("epochs=9", []),
+        ("progress_timeout_s=null", []),
         ("loader.workers=2", []),
         ("early_stopping.patience_epochs=2", []),
     ],
@@ -251,6 +253,7 @@ def test_unsafe_changes(tmp_path, override, changes):
 def test_keys_missing_from_an_older_run_count_as_their_defaults(tmp_path):
     saved = make_config(tmp_path).resolved()
     del saved["micro_batches"], saved["loss"], saved["best"], saved["loader"]["drop_last"]
+    del saved["progress_timeout_s"]
     assert unsafe_changes(saved, make_config(tmp_path)) == []
     changed = make_config(tmp_path, "micro_batches: 2\nloader: {drop_last: true}")
     assert unsafe_changes(saved, changed) == [

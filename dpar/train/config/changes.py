@@ -20,6 +20,7 @@ HARMLESS_KEYS = frozenset(
         "init_weights",
         "loader.workers",
         "output",
+        "progress_timeout_s",
         "report",
         "shard",
         "timeout_s",

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from dpar import InputError
+from dpar.train import progress_timeout
 from dpar.train.config.component import Component
 from dpar.train.config.messages import NOWHERE, Place
 
@@ -197,6 +198,8 @@ class Config(Section):
     """How ranks communicate."""
     timeout_s: PositiveAmount = 600.0
     """How long a rank waits for the others before it ends the job."""
+    progress_timeout_s: PositiveAmount | None = progress_timeout.DEFAULT_S
+    """How long all ranks may stand still before the job ends. None only warns."""
     shard: Annotated[bool | Literal["tensors"], AnyCase] = False
     """Split the optimizer's state over the ranks; "tensors" keeps each tensor whole."""
     wire_dtype: Annotated[Literal["fp16", "bf16"] | None, BeforeValidator(_wire_dtype)] = None
