@@ -79,7 +79,12 @@ class StandstillWatch:
             self._heartbeat = Heartbeat(journal, self._thread)
         watched, key = _Watched(journal, timeout_s, limit_s), object()
         self._watched[key] = weakref.ref(watched, lambda _: self._watched.pop(key, None))
-        return partial(self._watched.pop, key, watched)  # This is what keeps `watched` alive.
+        self._beat()  # The program may block, holding the GIL, before the thread's next tick.
+        return partial(self._unwatch, key, watched)
+
+    def _unwatch(self, key: object, kept_alive: _Watched) -> None:
+        del self._watched[key]
+        self._beat()
 
     def add_peers(self, peers: "Peers") -> None:
         """These ranks are the job, unless this rank is one of a larger set."""
@@ -122,11 +127,15 @@ class StandstillWatch:
         time.sleep(_TICK_S)
         # A longer nap means that the job was suspended, or that another thread held the GIL.
         self._count(min(time.monotonic() - started, 2 * _TICK_S))
-        if self._heartbeat is not None:
-            self._heartbeat.beat(self._limits()[1])
+        self._beat()
         with self._uses_mpi:
             for peers in [] if self._is_stopped else self._all_peers:
                 peers.serve(self._stillness)
+
+    def _beat(self) -> None:
+        # A fork that closes an inherited communicator does not speak for the rank.
+        if self._heartbeat is not None and self._thread.is_alive():
+            self._heartbeat.beat(self._limits()[1])
 
     def _count(self, elapsed_s: float) -> None:
         self._now_s += elapsed_s

@@ -45,9 +45,9 @@ def blocks_after_pauses():
     connect()  # It stays idle.
     comm = connect(progress_timeout=LIMIT_S)
     connect()  # It gives no limit, so it changes none.
-    if comm.rank == 1:  # The others wait for it.
-        time.sleep(PAUSE_S)
-    comm.barrier()
+    for step in range(1, 7):  # Steps count, even without a collective.
+        comm.set_step(step)
+        time.sleep(0.4)
     if comm.rank == comm.size // 2:  # One rank at work is enough.
         compute(PAUSE_S)
     else:
@@ -79,12 +79,18 @@ def is_quiet_once_closed():
 
 
 def is_suspended():
-    comm = connect(progress_timeout=4)
-    comm.barrier()
-    mark(f"pid {os.getpid()}")
-    for step in range(1, 7):  # Steps count, even without a collective.
-        comm.set_step(step)
-        time.sleep(0.8)
+    with connect(progress_timeout=LIMIT_S):
+        woke_at = time.monotonic()
+        mark(f"pid {os.getpid()}")
+        while time.monotonic() - woke_at < 5:
+            woke_at = time.monotonic()
+            compute(0.1)
+        compute(1.5)
+
+
+def waits_for_a_rank():
+    with connect(progress_timeout=1) as comm:
+        comm.on_rank_0("sleeping", lambda: time.sleep(9))
 
 
 def waits_for_a_child():

@@ -5,9 +5,10 @@ import os
 import re
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import dpar
@@ -35,11 +36,13 @@ JOBS = {
     "one rank": (1, "default", JOB, "blocks_after_pauses"),
     "no launcher": (None, "default", JOB, "blocks_after_pauses"),
     "warns": (2, "default", JOB, "only_warns"),
+    "waits": (2, "default", JOB, "waits_for_a_rank"),
     "last": (2, "default", JOB, "blocks_after_the_others_left"),
     "closed": (2, "default", JOB, "is_quiet_once_closed"),
     "prompts": (None, "default", JOB, "idles_at_prompts"),
     "polls": (2, "default", JOB, "polls_for_ever"),
     "all hold the GIL": (2, "default", JOB, "holds_the_gil", 2),
+    "alone with the GIL": (None, "default", JOB, "holds_the_gil", 1),
     "rank 0 holds the GIL": (2, "default", JOB, "holds_the_gil", 1),
     "cannot print": (None, "default", JOB, "cannot_print"),
     "train": (2, "default", "-m", "dpar.train", "job.yaml"),
@@ -64,14 +67,14 @@ def jobs(tmp_path_factory):
                 suspended = suspend(job)
         time.sleep(11)  # Past the limit, and past that of the sentinel.
         for process in suspended:
-            process.send_signal(signal.SIGCONT)
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGCONT)
         yield started
 
 
 def suspend(job):
     """Stop the ranks alone. The sentinel runs on, as it does when a launcher suspends a job."""
     job.wait_for(lambda: job.output()[1].count("<pid") == 2)
-    time.sleep(0.6)  # For the first heartbeat.
     ranks = [each for each in job.processes() if f"<pid {each.pid}>" in job.output()[1]]
     assert len(ranks) == 2
     for process in ranks:
@@ -110,7 +113,7 @@ def test_without_a_limit_each_standstill_gets_one_warning(jobs):
     assert "The job goes on" in printed
 
 
-@pytest.mark.parametrize("name", ["suspended", "closed", "prompts"])
+@pytest.mark.parametrize("name", ["suspended", "waits", "closed", "prompts"])
 def test_these_are_no_standstill(jobs, name):
     assert "dpar:" not in finish(jobs, name).succeeded().stderr
 
@@ -128,8 +131,9 @@ def test_ranks_that_run_without_advancing_get_longer(jobs):
     assert "progress timeout of 1 s" in message
 
 
-def test_the_job_ends_even_if_no_rank_can_run_python(jobs):
-    result = finish(jobs, "all hold the GIL")
+@pytest.mark.parametrize("name", ["all hold the GIL", "alone with the GIL"])
+def test_the_job_ends_even_if_no_rank_can_run_python(jobs, name):
+    result = finish(jobs, name)
     assert result.code != 2
     pattern = rf"no progress for \d+ s: rank 0 {HOST} is blocked .* GIL.* in holds_the_gil"
     assert re.match(pattern, the_message(result), re.DOTALL)
