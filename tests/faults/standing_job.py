@@ -80,6 +80,7 @@ def is_quiet_once_closed():
 
 def is_suspended():
     with connect(progress_timeout=LIMIT_S):
+        compute(1)  # Until the watch has seen the last collective.
         woke_at = time.monotonic()
         mark(f"pid {os.getpid()}")
         while time.monotonic() - woke_at < 5:
