@@ -1,6 +1,5 @@
 """dpar.Checkpointer."""
 
-import atexit
 import math
 import os
 import time
@@ -15,10 +14,9 @@ from dpar.checkpoint.reading import open_checkpoint
 from dpar.checkpoint.saving import Save
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
-from dpar.errors import InputError
+from dpar.errors import InputError, JobError
 from dpar.faults import stop_signals
 from dpar.nn.arriving import wait_for_all
-from dpar.util.text import say
 
 _LOCK_POLL_S = 0.2
 _TROUBLE = 2  # Above a stop signal's 1.
@@ -58,7 +56,6 @@ class Checkpointer:
         self._holds_another_run = bool(store and store.checkpoints())
         self._save: Save | None = None  # The latest, until its outcome has been seen.
         self._listening = self._closed = False
-        atexit.register(self._report_unseen_failure)
 
     def save(self, step: int, *, metric: float | None = None, **objects: Any) -> None:
         """Take the objects' state and the random state now, and finish in the background.
@@ -77,7 +74,8 @@ class Checkpointer:
         wait_for_all()
         found = contents.collect(self._comm, _present(objects))
         score = None if metric is None or not math.isfinite(metric) else float(metric)
-        self._save = Save(self._comm, self._store, found, int(step), score, self._window)
+        self._save = Save(self._comm.rank, self._store, int(step), score)
+        self._save.start(self._comm, found, self._window)
 
     def restore(
         self,
@@ -163,23 +161,26 @@ class Checkpointer:
     def _finish_saving(self, label: str) -> None:
         """Collective. Rank 0 joins its thread last, so that a slow rank is the one waited for."""
         save, store = self._save, self._store
-        if save is None:
-            self._group.check(label)
-            return
-        if store is None:
+        if save is not None and store is None:
             save.join()
-        problems = self._group.allgather_object(save.problem, label)
-        self._save = None
+        problems = self._group.allgather_object(save and save.problem, label)
 
-        def land() -> None:
-            assert store is not None
+        def land() -> JobError | None:
+            if save is None or store is None:
+                return None
             if problem := next(filter(None, problems), None):
                 save.abandon()
             save.join()
-            if problem := problem or save.problem:
-                raise store.failure(save.step, problem)
+            problem = problem or save.problem
+            return store.failure(save.step, problem) if problem else None
 
-        self._comm.on_rank_0("completing a checkpoint", land)
+        failure = self._comm.broadcast_object(land())
+        # Not before, since after Ctrl-C the next save must still wait for this one's window.
+        if save is not None:
+            save.forget()
+            self._save = None
+        if failure is not None:
+            raise JobError(str(failure), on_every_rank=True)
 
     def _release(self) -> None:
         if self._save is not None:
@@ -188,15 +189,6 @@ class Checkpointer:
         if self._store is not None:
             self._store.close()
         self._closed, self._window = True, Window(0)
-
-    def _report_unseen_failure(self) -> None:
-        if (save := self._save) is None or save.problem is None:
-            return
-        if self._store is None:
-            say(f"rank {self._comm.rank} cannot write its part of step {save.step}: {save.problem}")
-        else:
-            say(str(self._store.failure(save.step, save.problem)))
-        os._exit(1)  # An exit handler has no other way to fail the job.
 
 
 def _present(objects: dict[str, Any]) -> dict[str, Any]:

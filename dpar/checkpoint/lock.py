@@ -55,7 +55,7 @@ class FolderLock:
         self.workspace = directory / f"job-{secrets.token_hex(8)}.running"
         self.users = 1
         self.was_lost = False  # As of the latest heartbeat.
-        self.writers: set[threading.Thread] = set()  # Of checkpoints that have yet to land.
+        self.saves: list[threading.Event] = []  # Each is set when a recent save has ended.
         self.changing = threading.Lock()  # For adding and deleting checkpoints.
         self._pid = os.getpid()
         self._name = f"process {self._pid} on {socket.gethostname()}"
@@ -72,7 +72,8 @@ class FolderLock:
             if not self._others_are_gone(is_free):
                 return False
             if is_free is False:  # The stale lock stays with the old file.
-                self._file.unlink(missing_ok=True)
+                with suppress(OSError):  # The workspace is what keeps the old job out.
+                    self._file.unlink()
                 self._lock_file(undo)
             # Before, to free the space of a half-written checkpoint. After, so that of two jobs
             # that take over at once, at least one removes the other's.

@@ -5,12 +5,14 @@ it copies. A thread writes those, waits for the disk, and leaves the checksums i
 0's thread waits for the receipts, so the checkpoint lands with no further call from the program.
 """
 
+import atexit
 import json
 import os
 import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from dpar.checkpoint import format, pieces
@@ -20,32 +22,29 @@ from dpar.checkpoint.plan import Job, plan
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
 from dpar.util import files
+from dpar.util.text import say
 
 _POLL_S = 0.005
 _LONGEST_POLL_S = 0.2
 
 
 class Save:
-    """Making one is collective. When that returns, the program may change its tensors again."""
+    """A checkpoint on its way to the disk. Only rank 0 has a `store`."""
 
-    def __init__(
-        self,
-        comm: Communicator,
-        store: Store | None,
-        contents: Contents,
-        step: int,
-        metric: float | None,
-        window: Window,
-    ) -> None:
-        self.step = step
+    def __init__(self, rank: int, store: Store | None, step: int, metric: float | None) -> None:
+        self.step, self._metric = step, metric
         self.problem: str | None = None  # Why it has failed, as far as this rank knows.
-        self._rank, self._store = comm.rank, store
-        self._outline = format.Outline(step, metric, contents.state, {})
+        self._rank, self._store = rank, store
         self._names: list[str] = []  # Of this rank's files.
         self._copies: dict[str, Part] = {}  # Of those that the thread has yet to write.
-        self._abandoned = threading.Event()
+        self._abandoned, self._ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._finish, name="dpar-checkpoint")
+        self.forget = partial(atexit.unregister, atexit.register(self._report_unseen_failure))
 
+    def start(self, comm: Communicator, contents: Contents, window: Window) -> None:
+        """Collective. When it returns, the program may change its tensors again."""
+        store = self._store
+        self._outline = format.Outline(self.step, self._metric, contents.state, {})
         folders = None
         if store is not None:
             with self._noting_failure():
@@ -64,17 +63,21 @@ class Save:
                 self._write_for(rank, job.pieces, comm, window)
         # The ranks meet between files, so that their timeout applies to each file and not to all.
         steps = self._hand_over(job, window) if comm.rank in job.writers else iter(())
-        while group_of(comm).check(f"writing step {step}", next(steps, False)).high:
+        while group_of(comm).check(f"writing step {self.step}", next(steps, False)).high:
             pass
         if comm.rank in job.writers:
-            if store is not None:
-                store.lock.writers.add(self._thread)
             self._thread.start()
+            if store is not None:
+                store.lock.saves = [
+                    *(each for each in store.lock.saves if not each.is_set()),
+                    self._ended,
+                ]
 
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for this rank's part, which on rank 0 includes waiting for the others."""
-        if self._thread.is_alive():
-            self._thread.join(timeout_s)
+        # After Ctrl-C has interrupted `Thread.join`, a running thread may pass for a finished one.
+        if self._thread.ident is not None:
+            self._ended.wait(timeout_s)
 
     def abandon(self) -> None:
         """Stop waiting for the other ranks' receipts."""
@@ -130,6 +133,12 @@ class Save:
         self._names.append(name)
 
     def _finish(self) -> None:
+        try:
+            self._write_and_publish()
+        finally:
+            self._ended.set()
+
+    def _write_and_publish(self) -> None:
         with self._noting_failure():
             if self.problem is None:
                 self._complete_own_files()
@@ -141,7 +150,6 @@ class Save:
         with self._noting_failure():
             self._publish(self._store)
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._store.lock.writers.discard(self._thread)
 
     def _complete_own_files(self) -> None:
         checksums = {}
@@ -172,6 +180,16 @@ class Save:
             receipt.unlink()
         format.write_outline(self._folder, self._outline)
         store.add(self._folder, self.step)
+
+    def _report_unseen_failure(self) -> None:
+        """At exit, unless the program has been told the outcome and has called `forget`."""
+        if self.problem is None:
+            return
+        if self._store is None:
+            say(f"rank {self._rank} cannot write its part of step {self.step}: {self.problem}")
+        else:
+            say(str(self._store.failure(self.step, self.problem)))
+        os._exit(1)  # An exit handler has no other way to fail the job.
 
     def _note(self, rank: int, kind: str) -> Path:
         return self._folder / f"rank-{rank}.{kind}"

@@ -38,8 +38,9 @@ class Store:
             if not self.lock.try_to_take():
                 return False
         except OSError as error:
-            if not (self.directory.is_dir() and error.errno in _CAN_STILL_BE_READ):
-                raise (RetryableError if error.errno in _MAY_PASS else InputError)(
+            if not (os.path.isdir(self.directory) and error.errno in _CAN_STILL_BE_READ):
+                may_pass = os.path.isdir(self.directory) or error.errno in _MAY_PASS
+                raise (RetryableError if may_pass else InputError)(
                     f"cannot keep checkpoints in {self.directory}: {error.strerror}. "
                     "Choose a folder that can be written."
                 ) from None
@@ -74,8 +75,8 @@ class Store:
 
     def candidates(self, best: bool) -> list[Path]:
         """Those to restore from, in order, once this process's other saves have landed."""
-        for writer in list(self.lock.writers):
-            writer.join()
+        for ended in self.lock.saves:
+            ended.wait()
         self._require_not_lost()
         return self._best_first() if best else self.checkpoints()[::-1]
 
@@ -114,7 +115,7 @@ class Store:
             for bad, reason in damaged.items():
                 say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen.name}.")
                 # A read error may pass.
-                if isinstance(reason, format.DamagedError) and not self.is_closed:
+                if isinstance(reason, format.DamagedError) and self._has_taken_folder():
                     with suppress(OSError):
                         bad.rename(bad.with_suffix(".damaged"))
         elif damaged:
@@ -125,8 +126,11 @@ class Store:
                 "Restore one from a backup, or move the folder away to start again."
             )
 
+    def _has_taken_folder(self) -> bool:
+        return self._unwritable is None and not self.is_closed
+
     def _require_not_lost(self) -> None:
-        if self._unwritable is None and not self.is_closed:
+        if self._has_taken_folder():
             self.lock.require_held()
 
     def _best_first(self) -> list[Path]:

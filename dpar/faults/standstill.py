@@ -118,13 +118,17 @@ class StandstillWatch:
         return min(watched[0].timeout_s, limit_s / 2), limit_s
 
     def _run(self) -> None:
-        while True:
-            self._tick()
-            self._check()
+        try:
+            while True:
+                self._tick()
+                self._check()
+        finally:  # Or the sentinel would take this thread's failure for a blocked rank.
+            if self._heartbeat is not None:
+                self._heartbeat.beat(math.inf)
 
     def _tick(self) -> None:
         started = time.monotonic()
-        time.sleep(_TICK_S)
+        threading.Event().wait(_TICK_S)  # A program's tests may have replaced `time.sleep`.
         # A longer nap means that the job was suspended, or that another thread held the GIL.
         self._count(min(time.monotonic() - started, 2 * _TICK_S))
         self._beat()
@@ -145,7 +149,7 @@ class StandstillWatch:
         if self._position != before or is_waiting or self._limits()[0] == math.inf:
             self._own_count_s, self._advanced_at = 0.0, self._now_s
             self._has_warned = False
-        elif not self._activity.is_working():
+        elif self._has_left or not self._activity.is_working():
             self._own_count_s += elapsed_s
         elif self._all_peers:
             self._own_count_s += _WORK_COUNTS * elapsed_s

@@ -7,6 +7,10 @@ import math
 import os
 import random
 import shutil
+import signal
+import threading
+import time
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -19,8 +23,10 @@ from torch import nn
 
 import dpar
 from dpar import InputError, JobError
+from dpar.checkpoint import format
 from dpar.checkpoint.encoding import Encoder, decode, empty_for, tags_in
 from dpar.checkpoint.pieces import Piece, into_parts, size_of
+from tests.support import launch
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -338,6 +344,49 @@ def test_views_and_later_writes_do_not_disturb_a_save(tmp_path, comm, window_mib
         base.zero_()
         checkpointer.restore(values=values)
     torch.testing.assert_close(values, expected, rtol=0, atol=0)
+
+
+def test_a_save_after_ctrl_c_waits_for_the_one_before(tmp_path, comm, monkeypatch):
+    def interrupt_and_write(*arguments, write=format.write_part):
+        monkeypatch.undo()
+        is_waiting.wait(60)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+        write(*arguments)
+
+    monkeypatch.setattr(format, "write_part", interrupt_and_write)
+    is_waiting, handler = (
+        threading.Event(),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, metric=0, values={"tensor": torch.full((300,), 1)})
+        with pytest.raises(KeyboardInterrupt):
+            is_waiting.set()
+            checkpointer.wait()
+        signal.signal(signal.SIGINT, handler)
+        checkpointer.save(2, values={"tensor": torch.full((300,), 2)})
+    assert (restore_value(tmp_path, comm), restore_value(tmp_path, comm, best=True)) == (2, 1)
+
+
+def test_a_dropped_checkpointer_frees_its_window(tmp_path, comm):
+    checkpointer = dpar.Checkpointer(tmp_path, comm)
+    checkpointer.save(1, values={"tensor": torch.ones(3)})
+    window, store = weakref.ref(checkpointer._window), checkpointer._store
+    checkpointer.wait()
+    del checkpointer
+    assert window() is None
+    store.close()
+
+
+def test_a_failure_that_nobody_asked_about_fails_the_job(tmp_path):
+    program = (
+        "import dpar, sys; from dpar.checkpoint import format; format.write_part = None;"
+        "dpar.Checkpointer(sys.argv[1], dpar.create_communicator(device='cpu')).save(1)"
+    )
+    result = launch.run(None, "-c", program, tmp_path)
+    assert result.code == 1 and "cannot write the checkpoint of step 1" in result.stderr
 
 
 def test_a_share_that_refuses_chmod_links_and_syncs_of_folders(tmp_path, comm, monkeypatch):

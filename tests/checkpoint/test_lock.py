@@ -152,6 +152,18 @@ def test_a_holder_with_no_heartbeat_is_never_taken_over(tmp_path, comm, monkeypa
     dpar.Checkpointer(tmp_path, comm).close()
 
 
+def test_trouble_while_taking_over_is_never_final(tmp_path, comm, monkeypatch):
+    def removed_by_another_job(self, count):
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+    monkeypatch.setattr(lock.FolderLock, "_write_heartbeat", removed_by_another_job)
+    with pytest.raises(JobError):
+        dpar.Checkpointer(tmp_path, comm)
+    with pytest.raises(InputError, match="cannot keep checkpoints") as final:
+        dpar.Checkpointer(tmp_path / "lock" / "inside a file", comm)
+    assert not isinstance(final.value, JobError)
+
+
 def test_another_users_lock_file_is_no_obstacle(tmp_path, comm, monkeypatch):
     def refuse_the_lock_file(path, *arguments, real=os.open, **options):
         if path == tmp_path / "lock":

@@ -100,6 +100,18 @@ def waits_for_a_child():
         subprocess.run([sys.executable, "-c", busy], check=True)
 
 
+def waits_for_a_download():
+    with connect(progress_timeout=LIMIT_S):
+        slow = f"for i in $(seq {round(10 * PAUSE_S)}); do head -c 200k /dev/zero; sleep 0.1; done"
+        subprocess.run(slow, shell=True, stdout=subprocess.DEVNULL, check=True)
+
+
+def blocks_beside_a_monitor():
+    with connect(progress_timeout=LIMIT_S):
+        threading.Thread(target=compute, args=[600]).start()
+        block()
+
+
 def idles_at_prompts():
     class SlowTypist:
         def readline(self):

@@ -14,6 +14,7 @@ import pytest
 import dpar
 from dpar.faults import report
 from dpar.train import progress_timeout
+from dpar.train.config import load_config
 from tests.faults.test_faults import the_message
 from tests.support import launch
 
@@ -40,6 +41,8 @@ JOBS = {
     "last": (2, "default", JOB, "blocks_after_the_others_left"),
     "closed": (2, "default", JOB, "is_quiet_once_closed"),
     "prompts": (None, "default", JOB, "idles_at_prompts"),
+    "download": (None, "default", JOB, "waits_for_a_download"),
+    "monitor": (None, "default", JOB, "blocks_beside_a_monitor"),
     "polls": (2, "default", JOB, "polls_for_ever"),
     "all hold the GIL": (2, "default", JOB, "holds_the_gil", 2),
     "alone with the GIL": (None, "default", JOB, "holds_the_gil", 1),
@@ -113,7 +116,7 @@ def test_without_a_limit_each_standstill_gets_one_warning(jobs):
     assert "The job goes on" in printed
 
 
-@pytest.mark.parametrize("name", ["suspended", "waits", "closed", "prompts"])
+@pytest.mark.parametrize("name", ["suspended", "waits", "closed", "prompts", "download"])
 def test_these_are_no_standstill(jobs, name):
     assert "dpar:" not in finish(jobs, name).succeeded().stderr
 
@@ -123,6 +126,12 @@ def test_the_limit_holds_for_the_last_rank_too(jobs):
     assert "warning: no progress" not in result.stderr
     pattern = rf"Python stack of rank 1 {HOST}.*in stuck_on_the_server"
     assert re.search(pattern, the_message(result), re.DOTALL)
+    # At a tenth of the speed, as for a rank that works, the count would take 20 s.
+    assert int(re.match(r"no progress for (\d+) s", the_message(result))[1]) < 15
+
+
+def test_a_thread_that_only_polls_hides_no_standstill(jobs):
+    assert "in stuck_on_the_server" in the_message(finish(jobs, "monitor"))
 
 
 def test_ranks_that_run_without_advancing_get_longer(jobs):
@@ -179,6 +188,15 @@ def test_waiting_for_a_busy_child_process_is_no_standstill():
 )
 def test_an_override_holds_before_the_config_is_read(overrides, limit_s):
     assert progress_timeout.before_config(overrides) == limit_s
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limit_s"),
+    [([], 1800), (["timeout_s=7200"], 7200), (["timeout_s=7200", "progress_timeout_s=9"], 9)],
+)
+def test_the_default_limit_gives_way_to_a_longer_timeout(tmp_path, overrides, limit_s):
+    (tmp_path / "job.yaml").write_text(CONFIG.replace("progress_timeout_s: 3", ""))
+    assert progress_timeout.of(load_config(tmp_path / "job.yaml", overrides)) == limit_s
 
 
 @pytest.mark.parametrize("limit", [0, -1, math.nan])
