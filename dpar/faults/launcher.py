@@ -1,5 +1,6 @@
 """Finds out which launcher started this process, and whether the process is one of its ranks."""
 
+import itertools
 import os
 import socket
 import struct
@@ -20,6 +21,7 @@ class Launch(NamedTuple):
 
 
 # Launcher, size variable, local rank variable. mpiexec inside a Slurm job sets Slurm's too.
+# `srun --mpi=pmi2` sets PMI_SIZE, but gives the local rank only in Slurm's own variable.
 _LAUNCHERS = (
     ("Open MPI's mpiexec", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("an MPICH-style mpiexec or srun", "PMI_SIZE", "MPI_LOCALRANKID"),
@@ -34,15 +36,20 @@ _IDENTITY = (
     *("PMI_FD", "PMIX_NAMESPACE", "SLURM_STEP_ID", "PALS_APID"),
 )
 _MARK = "DPAR_TAKEN_RANK"
+# Slurm has no such variables, so they mean that an mpiexec is nearer to this process than srun is.
+_SET_ONLY_BY_MPIEXEC = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALRANKID")
+_SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
+_SHELL_OPTIONS_WITH_A_VALUE = ("--init-file", "--rcfile", "-o", "-O")
 
 
 def detect_launch() -> Launch | None:
     """How this rank was started, or None if it is no launcher's rank. This does not start MPI."""
-    if was_started_by_a_rank():
+    if was_started_by_a_rank() or _only_inherited_a_slurm_task():
         return None
     for launcher, size, local_rank in _LAUNCHERS:
         if size in os.environ:
-            return Launch(launcher, int(os.environ[size]), int(os.environ.get(local_rank, 0)))
+            position = os.environ.get(local_rank, os.environ.get("SLURM_LOCALID", 0))
+            return Launch(launcher, int(os.environ[size]), int(position))
     if any(name in os.environ for name in _LAUNCHERS_WITHOUT_SIZE):
         return Launch("an MPI launcher", None, 0)
     return None
@@ -64,6 +71,38 @@ def was_started_by_a_rank() -> bool:
         if name.startswith(_PARENTS_OF_RANKS):
             return False
     return True  # Its parent has ended, and left it to init.
+
+
+def _only_inherited_a_slurm_task() -> bool:
+    """Whether srun's variables describe a task other than this process, which then runs alone.
+
+    In `srun -n4 --pty bash`, three shells end at once and the fourth passes its variables on: to
+    each command typed there, and through sbatch to other jobs' scripts. The variables cannot tell
+    that from `srun -n4 --pty python`, which starts four true ranks, so this looks at the parents.
+    """
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return False
+    if any(name in os.environ for name in _SET_ONLY_BY_MPIEXEC):
+        return False
+    with suppress(OSError):  # A parent has ended, or is hidden from this user.
+        for pid, name in ancestors():
+            if name.startswith(_PARENTS_OF_RANKS):
+                return ".batch]" in _command_line(pid)  # As in "slurmstepd: [12.batch]".
+            if "SLURM_PTY_PORT" in os.environ and name in _SHELLS and _is_prompting(pid):
+                return True
+    return False
+
+
+def _is_prompting(shell: int) -> bool:
+    """Whether a shell takes its commands from a terminal, and not from a script or `-c`."""
+    for previous, argument in itertools.pairwise(_command_line(shell).split("\0")[:-1]):
+        if not argument.startswith("-") and previous not in _SHELL_OPTIONS_WITH_A_VALUE:
+            return False
+    return os.readlink(f"/proc/{shell}/fd/0").startswith("/dev/pts/")
+
+
+def _command_line(pid: int) -> str:
+    return Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
 
 
 def _identity() -> str:
