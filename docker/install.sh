@@ -8,14 +8,14 @@ packages=(ca-certificates openssh-client openssh-server procps python3-venv tini
 extras=mpich,examples
 case "${1:-}" in
 cpu) ;;
-cuda)
+cuda | cuda12)
     packages+=(ibverbs-providers libibverbs1) # NCCL loads these for InfiniBand and RoCE.
     # Triton builds a C extension at run time, even for some of torch's eager operations.
     packages+=(gcc libc6-dev python3-dev)
-    extras+=,cuda13
+    if [ "$1" = cuda12 ]; then extras+=,cuda12; else extras+=,cuda13; fi
     ;;
 *)
-    echo "usage: $0 cpu|cuda" >&2
+    echo "usage: $0 cpu|cuda|cuda12" >&2
     exit 2
     ;;
 esac
@@ -27,7 +27,14 @@ apt-get clean
 rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_*
 
 python3 -m venv /opt/dpar
-pip=(/opt/dpar/bin/pip install --no-cache-dir --constraint "$source/constraints.txt")
+constraints=$source/constraints.txt
+if [ "$1" = cuda12 ]; then
+    # The pinned torch needs CUDA 13, so the extra chooses the release. The other pins still hold.
+    constraints=$(mktemp)
+    trap 'rm "$constraints"' EXIT
+    sed '/^torch==/d' "$source/constraints.txt" >"$constraints"
+fi
+pip=(/opt/dpar/bin/pip install --no-cache-dir --constraint "$constraints")
 if [ "$1" = cpu ]; then
     # PyPI's torch brings gigabytes of CUDA. pip prefers this index's "+cpu" build of a release.
     PIP_EXTRA_INDEX_URL=${PIP_EXTRA_INDEX_URL-https://download.pytorch.org/whl/cpu} \
