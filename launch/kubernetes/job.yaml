@@ -5,6 +5,8 @@ metadata:
   name: dpar
 spec:
   backoffLimit: 6
+  # With these rules, Kubernetes replaces a pod only once it has ended. For a node that is lost,
+  # that takes the taint node.kubernetes.io/out-of-service, or the node's deletion.
   podFailurePolicy:
     rules:
       # Preemption is no failure, whether or not there was time to save.

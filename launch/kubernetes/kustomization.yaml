@@ -18,6 +18,12 @@ configMapGenerator:
       - gpus=4 # For each worker, which runs one rank on each.
     options:
       annotations: {config.kubernetes.io/local-config: "true"}
+  - name: volume
+    literals:
+      # Most ReadWriteMany volumes keep their owner. Give a group that may write to yours.
+      - group=1000
+    options:
+      annotations: {config.kubernetes.io/local-config: "true"}
 
 # Nothing below needs editing.
 
@@ -39,3 +45,11 @@ replacements:
         fieldPaths:
           - spec.template.spec.containers.0.env.[name=RANKS].value
           - spec.template.spec.containers.0.resources.limits.[nvidia.com/gpu]
+  - source: {kind: ConfigMap, name: volume, fieldPath: data.group}
+    targets:
+      - select: {kind: MPIJob}
+        fieldPaths:
+          - spec.mpiReplicaSpecs.Launcher.template.spec.securityContext.fsGroup
+          - spec.mpiReplicaSpecs.Worker.template.spec.securityContext.fsGroup
+      - select: {kind: Job}
+        fieldPaths: [spec.template.spec.securityContext.fsGroup]

@@ -1,4 +1,4 @@
-# Training on several nodes, with Kubeflow's MPI operator. See docs/deployment.md.
+# Training on several nodes, with Kubeflow's MPI operator v0.8.1 or later. See docs/deployment.md.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -7,7 +7,8 @@ spec:
   mpiImplementation: MPICH
   slotsPerWorker: 4 # As many as GPUs. mpiexec starts a rank in every slot.
   sshAuthMountPath: /home/dpar/.ssh
-  launcherCreationPolicy: WaitForWorkersReady
+  # dpar-mpiexec does the waiting, with a limit. The operator's own wait has none.
+  launcherCreationPolicy: AtStartup
   runPolicy:
     backoffLimit: 20 # Each preemption uses one, since an MPIJob cannot tell exit codes apart.
     cleanPodPolicy: Running # By default, idle workers would keep their GPUs.
@@ -42,6 +43,7 @@ spec:
               # The ranks get all of these, and none of the workers' own, which sshd drops.
               env:
                 - {name: OUTPUT, value: /mnt/dpar/run}
+                - {name: DPAR_WORKER_WAIT_S, value: "900"} # Then this attempt fails.
                 - {name: NCCL_DEBUG, value: WARN}
                 # Pods on one node share a kernel but no memory. This does not affect NCCL.
                 - {name: UCX_TLS, value: "tcp,self"}
@@ -82,7 +84,11 @@ spec:
           containers:
             - name: worker
               image: dpar:cuda
-              args: [/usr/sbin/sshd, -D, -e]
+              args: [dpar-sshd]
+              env:
+                # A worker that runs no ranks for this long completes, which frees its GPUs. Keep it
+                # above DPAR_WORKER_WAIT_S plus the longest pause between attempts, 600 s.
+                - {name: DPAR_WORKER_IDLE_S, value: "1800"}
               resources:
                 requests: {cpu: "8", memory: 32Gi}
                 limits: {nvidia.com/gpu: 4}

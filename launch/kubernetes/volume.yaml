@@ -1,5 +1,5 @@
 # The output and its checkpoints. This is not in the kustomization, so that `kubectl delete -k`
-# keeps them. ReadWriteOnce is enough for job.yaml.
+# keeps them. For job.yaml, volume-one-node.yaml is enough.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -27,11 +27,12 @@ def manifest(name):
     return yaml.safe_load((MANIFESTS / name).read_text())
 
 
-def wait_until(condition, explain, timeout=180):
+def wait_until(condition, explain, timeout=180, interval=0.05):
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, explain()
-        time.sleep(0.05)
+        time.sleep(interval)
+    return found
 
 
 class Pod:

@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.launch.pods import IMAGE_FILES, ROOT
 
@@ -39,10 +41,80 @@ def debian_packages(variant, tools):
     return set(result.stdout.split())
 
 
-@pytest.mark.parametrize(("variant", "has_triton"), [("cpu", False), ("cuda", True)])
-def test_only_the_cuda_image_has_what_triton_compiles_with(tmp_path, variant, has_triton):
+@pytest.mark.parametrize(
+    ("variant", "has_triton"), [("cpu", False), ("cuda", True), ("cuda12", True)]
+)
+def test_only_the_cuda_images_have_what_triton_compiles_with(tmp_path, variant, has_triton):
     needed = {"gcc", "libc6-dev", "python3-dev"}  # The compiler, stdlib.h and Python.h.
     assert debian_packages(variant, tmp_path) & needed == (needed if has_triton else set())
+
+
+def pip_request(variant, tools):
+    """The extras and the constraints of install.sh's last pip command, which is where it stops."""
+    for name in ("cp", "dirname", "mktemp", "realpath", "sed"):
+        (tools / name).symlink_to(shutil.which(name))
+    # bash finds a function before a program, even one that is named by its path.
+    script = """
+        apt-get() { :; }; rm() { :; }; python3() { :; }
+        /opt/dpar/bin/pip() {
+            [ "${!#}" = torch ] && return
+            echo "${!#}"
+            while [ "$1" != --constraint ]; do shift; done
+            cp "$2" constraints
+            exit 42
+        }
+        source "$0" "$1"
+    """
+    result = subprocess.run(
+        [shutil.which("bash"), "-c", script, ROOT / "docker/install.sh", variant],
+        env={"PATH": str(tools), "TMPDIR": str(tools)},
+        cwd=tools,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 42, result.stderr
+    extras = result.stdout.strip().rpartition("[")[2].removesuffix("]").split(",")
+    lines = (tools / "constraints").read_text().splitlines()
+    return extras, [Requirement(line) for line in lines if not line.startswith("#")]
+
+
+@pytest.mark.parametrize(
+    ("variant", "nccl"),
+    [("cpu", []), ("cuda", ["nvidia-nccl-cu13"]), ("cuda12", ["nvidia-nccl-cu12"])],
+)
+def test_an_image_has_one_nccl_and_no_pin_that_its_extras_refuse(tmp_path, variant, nccl):
+    assert f"install.sh {variant}\n" in (ROOT / f"docker/{variant}.Dockerfile").read_text()
+    extras, constraints = pip_request(variant, tmp_path)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [
+        Requirement(each) for name in extras for each in project["optional-dependencies"][name]
+    ]
+    assert [each.name for each in wanted if "nccl" in each.name] == nccl
+    assert "ml_dtypes" in [each.name for each in constraints]
+    pins = {
+        each.name: rule.version
+        for each in constraints
+        for rule in each.specifier
+        if rule.operator == "=="
+    }
+    assert [
+        each for each in wanted if each.name in pins and pins[each.name] not in each.specifier
+    ] == []
+
+
+@pytest.mark.parametrize("value", ["0", "15m", "x[$(echo ran >&2)]"])
+@pytest.mark.parametrize(
+    ("tool", "variable"),
+    [("dpar-mpiexec", "DPAR_WORKER_WAIT_S"), ("dpar-sshd", "DPAR_WORKER_IDLE_S")],
+)
+def test_a_bad_limit_is_one_error(tool, variable, value):
+    # With no `exec`, a script that let the value through could still start no server.
+    command = [shutil.which("bash"), "-c", 'exec() { exit 99; }; source "$0"', TOOLS / tool]
+    env = {"PATH": "", "HYDRA_HOST_FILE": os.devnull, variable: value}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert f"{variable} is '{value}'. Set it to a whole number" in message
 
 
 def probe(path, limit_s):

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from dpar.train.config import load_config
+from tests.launch.kustomization import edited_copy
 from tests.launch.pods import MANIFESTS, manifest
 
 # The first release in which podFailurePolicy is stable.
@@ -58,12 +59,7 @@ def build(tmp_path, resource):
         command = ["kubectl", "kustomize"]
     else:
         pytest.skip("neither kustomize nor kubectl is installed")
-    folder = shutil.copytree(MANIFESTS, tmp_path / "kubernetes")
-    text = (folder / "kustomization.yaml").read_text()
-    edits = {"- mpijob.yaml": f"- {resource}", "workers=2": "workers=3", "gpus=4": "gpus=8"}
-    for old, new in edits.items():
-        text = text.replace(old, new)
-    (folder / "kustomization.yaml").write_text(text)
+    folder = edited_copy(tmp_path, resource)
     output = subprocess.run([*command, folder], stdout=subprocess.PIPE, check=True).stdout
     config, job = yaml.safe_load_all(output)
     assert config["metadata"]["name"] == "dpar-config"
@@ -71,7 +67,7 @@ def build(tmp_path, resource):
     return job
 
 
-@pytest.mark.parametrize("name", ["job.yaml", "volume.yaml"])
+@pytest.mark.parametrize("name", ["job.yaml", "volume.yaml", "volume-one-node.yaml"])
 def test_kubernetes_schema(name):
     check_kubernetes(manifest(name))
     check_kubernetes(manifest(name), pytest.importorskip("kubernetes_validate").latest_version())
@@ -100,6 +96,8 @@ def test_the_kustomization_sizes_the_mpijob(tmp_path, request):
     assert launcher["image"] == worker["image"] == "registry.example.com/dpar:cuda"
     assert (roles["Launcher"]["replicas"], roles["Worker"]["replicas"]) == (1, 3)
     assert job["spec"]["slotsPerWorker"] == worker["resources"]["limits"]["nvidia.com/gpu"] == 8
+    for role in roles.values():
+        assert role["template"]["spec"]["securityContext"]["fsGroup"] == 2000
     request.getfixturevalue("check_mpijob")(job)
 
 
@@ -109,6 +107,7 @@ def test_the_kustomization_sizes_the_job(tmp_path):
     assert container["image"] == "registry.example.com/dpar:cuda"
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 8
     assert {"name": "RANKS", "value": "8"} in container["env"]
+    assert job["spec"]["template"]["spec"]["securityContext"]["fsGroup"] == 2000
     check_kubernetes(job)
 
 
@@ -127,7 +126,17 @@ def test_ranks_get_shared_memory_and_the_claim(role):
     mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in mounts}
     assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
     claim = mounted["/mnt/dpar"]["persistentVolumeClaim"]["claimName"]
-    assert claim == manifest("volume.yaml")["metadata"]["name"]
+    for name in ("volume.yaml", "volume-one-node.yaml"):
+        assert claim == manifest(name)["metadata"]["name"]
+
+
+def test_an_idle_worker_outlasts_a_back_off_and_the_launchers_wait():
+    variables = {
+        each["name"]: each.get("value")
+        for role in ("Launcher", "Worker")
+        for each in pod(role)["containers"][0]["env"]
+    }
+    assert int(variables["DPAR_WORKER_IDLE_S"]) > 600 + int(variables["DPAR_WORKER_WAIT_S"])
 
 
 def test_the_sample_config_loads():

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,6 +29,7 @@ CONFIG = {
     """,
     "job.py": Path(__file__).with_name("job.py").read_text(),
 }
+IDLE_WORKER = ["dpar-sshd", "sleep", "sshd"]
 
 
 class Cluster:
@@ -62,9 +64,9 @@ class Cluster:
         self.launcher = pod(self.hosts[2], roles["Launcher"], secret | hostfiles)
         self.job = pod(self.hosts[3], manifest("job.yaml")["spec"], {})
 
-    def launch(self, hostfile="hostfile"):
+    def launch(self, hostfile="hostfile", **env):
         (self.output / "status.json").unlink(missing_ok=True)
-        self.launcher.start(HYDRA_HOST_FILE=f"/etc/mpi/{hostfile}", SLOW="1")
+        self.launcher.start(HYDRA_HOST_FILE=f"/etc/mpi/{hostfile}", SLOW="1", **env)
 
     def status(self):
         path = self.output / "status.json"
@@ -149,10 +151,36 @@ def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
     assert launcher.exit_code() == 75, launcher.log()
 
     for worker in cluster.workers:  # Ranks that lived on would keep their GPUs.
-        wait_until(lambda pod=worker: pod.processes() == ["sshd"], worker.processes)
+        wait_until(lambda pod=worker: sorted(pod.processes()) == IDLE_WORKER, worker.processes)
 
     # The plain Job finishes it.
     cluster.job.start(RANKS="2")
     assert cluster.job.exit_code() == 0, cluster.job.log()
     weights = load_file(cluster.output / "model.safetensors")
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.integration
+def test_a_worker_that_is_never_replaced_ends_the_wait_and_frees_the_other(cluster):
+    launcher, (first, second) = cluster.launcher, cluster.workers
+    idle_s = 6
+    second.start()
+    first.start(DPAR_WORKER_IDLE_S=str(idle_s))
+    cluster.launch(hostfile="one-slot-each")
+    cluster.wait_for_a_step()
+    time.sleep(idle_s + 2)
+    assert first.process.poll() is None, "a worker with ranks is not idle"
+
+    # A node shuts down in good order, and the operator leaves its worker as it is.
+    second.pre_stop()
+    second.kill()
+    assert launcher.exit_code() == 75, launcher.log()
+
+    cluster.launch(hostfile="one-slot-each", DPAR_WORKER_WAIT_S="2")
+    assert launcher.exit_code() == 1, launcher.log()
+    assert f"gave up on {second.host.name} after 2 s" in launcher.log()
+
+    # With any other code, the kubelet would restart it, and the pod would keep its GPUs.
+    assert first.exit_code() == 0, first.log()
+    assert f"no attempt has run here for {idle_s} s" in first.log()
+    wait_until(lambda: first.processes() == [], first.processes)
