@@ -2,7 +2,8 @@
 # sbatch [Slurm options] train.sbatch config.yaml [dotted.key=value ...]
 #
 # Five minutes before its time limit, the job saves a checkpoint and goes back into the queue.
-# Submit it with dpar's Python first on PATH. Options given to sbatch replace those below.
+# Submit it with dpar's Python first on PATH, or with DPAR_APPTAINER_IMAGE set to an image's path.
+# Options given to sbatch replace those below.
 #
 #SBATCH --job-name=dpar
 #SBATCH --nodes=2
@@ -14,13 +15,36 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+python=(python)
+if [ -n "${DPAR_APPTAINER_IMAGE:-}" ]; then
+    if [ ! -e "$DPAR_APPTAINER_IMAGE" ]; then
+        echo "dpar: there is no image at $DPAR_APPTAINER_IMAGE." \
+            "Set DPAR_APPTAINER_IMAGE to a path that every node can read." >&2
+        exit 2
+    elif ! type -P apptainer >/dev/null; then
+        echo "dpar: apptainer is not on PATH. Load its module before you submit the job." >&2
+        exit 2
+    fi
+    # docker/apptainer.def says why. An image converted from Docker's does not set these.
+    export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_POSIX_USE_PROC_LINK=n
+    python=(apptainer exec --nv -- "$DPAR_APPTAINER_IMAGE" python)
+fi
+
+# --gpus-per-task hides each rank's GPU from its neighbours, and NCCL can then fail with "invalid
+# device ordinal". Without these variables, every rank sees all the job's GPUs on its node, and dpar
+# gives it one. --gpu-bind=none would do so too, but Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES,
+# which can show the ranks other jobs' GPUs.
+if [ "${SLURM_GPU_BIND:-none}" = none ]; then
+    unset SLURM_GPU_BIND SLURM_GPUS_PER_TASK SLURM_TRES_BIND SLURM_TRES_PER_TASK
+fi
+
 # scancel and preemption send SIGTERM. Outlive it, so that the ranks have time to save.
 trap : TERM
 
 # --kill-on-bad-exit would turn the ranks' 75 into a kill; --wait still ends those that outlive a
 # dead rank. Some Slurm releases do not pass --cpus-per-task on to srun.
 srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    --kill-on-bad-exit=0 --wait=30 python -m dpar.train "$@"
+    --kill-on-bad-exit=0 --wait=30 "${python[@]}" -m dpar.train "$@"
 code=$?
 
 # A cancelled job saves and exits with 75 too, and requeueing would bring it back.

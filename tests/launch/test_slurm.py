@@ -1,10 +1,38 @@
 """The batch script's decisions, with stand-ins for Slurm's commands."""
 
+import itertools
 import subprocess
 
 import pytest
 
 from tests.launch.pods import ROOT
+
+ARGUMENTS = ["my config.yaml", "optimizer={name: SGD, lr: 0.1}", "output=$(date) *"]
+
+
+def run_script(folder, *, srun="exit 0", state="RUNNING", env=None, more_commands=()):
+    commands = {
+        "srun": f'printf "%s\\n" "$@" > arguments; export -p > variables; {srun}',
+        "squeue": f"echo {state}",
+        "scontrol": 'echo "$@"',
+        **dict.fromkeys(more_commands, ""),
+    }
+    for name, body in commands.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return subprocess.run(
+        ["/bin/bash", ROOT / "launch/slurm/train.sbatch", *ARGUMENTS],
+        env={"PATH": str(folder), "SLURM_JOB_ID": "12", **(env or {})},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+    )
+
+
+def program(folder):
+    """What srun was given, after its own options."""
+    words = (folder / "arguments").read_text().splitlines()
+    return list(itertools.dropwhile(lambda word: word.startswith("--"), words))
 
 
 @pytest.mark.parametrize(
@@ -18,21 +46,41 @@ from tests.launch.pods import ROOT
     ids=["finished", "failed", "near the time limit", "cancelled"],
 )
 def test_only_a_stopped_job_is_requeued(tmp_path, srun, state, code, requeued):
-    commands = {
-        "srun": f'printf "%s\\n" "$@" > arguments; {srun}',
-        "squeue": f"echo {state}",
-        "scontrol": 'echo "$@"',
-    }
-    for name, body in commands.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    arguments = ["my config.yaml", "optimizer={name: SGD, lr: 0.1}", "output=$(date) *"]
-    result = subprocess.run(
-        ["/bin/bash", ROOT / "launch/slurm/train.sbatch", *arguments],
-        env={"PATH": str(tmp_path), "SLURM_JOB_ID": "12"},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
+    result = run_script(tmp_path, srun=srun, state=state)
     assert (result.returncode, result.stdout) == (code, "requeue 12\n" * requeued)
-    assert (tmp_path / "arguments").read_text().splitlines()[-4:] == ["dpar.train", *arguments]
+    assert program(tmp_path) == ["python", "-m", "dpar.train", *ARGUMENTS]
+
+
+@pytest.mark.parametrize(
+    ("asked", "kept"),
+    [({}, False), ({"SLURM_GPU_BIND": "none"}, False), ({"SLURM_GPU_BIND": "closest"}, True)],
+    ids=["implied", "none", "asked for"],
+)
+def test_gpus_are_bound_to_ranks_only_on_request(tmp_path, asked, kept):
+    binding = {"SLURM_GPUS_PER_TASK": "1", "SLURM_TRES_BIND": "gres/gpu:per_task:1", **asked}
+    run_script(tmp_path, env=binding | {"SLURM_GPUS_PER_NODE": "4"})
+    variables = (tmp_path / "variables").read_text()
+    assert {name: f"{name}=" in variables for name in binding} == dict.fromkeys(binding, kept)
+    assert "SLURM_GPUS_PER_NODE=" in variables
+
+
+def test_ranks_run_in_an_apptainer_image(tmp_path):
+    image = "-my $(image) *.sif"
+    (tmp_path / image).touch()
+    result = run_script(tmp_path, env={"DPAR_APPTAINER_IMAGE": image}, more_commands=["apptainer"])
+    assert result.returncode == 0, result.stderr
+    container = ["apptainer", "exec", "--nv", "--", image]
+    assert program(tmp_path) == [*container, "python", "-m", "dpar.train", *ARGUMENTS]
+    assert "MPIR_CVAR_CH4_CMA_ENABLE=" in (tmp_path / "variables").read_text()
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"), [("absent.sif", "no image at absent.sif"), ("dpar.sif", "not on PATH")]
+)
+def test_a_missing_image_or_apptainer_is_one_error(tmp_path, image, cause):
+    (tmp_path / "dpar.sif").touch()
+    result = run_script(tmp_path, env={"DPAR_APPTAINER_IMAGE": image})
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert cause in message
+    assert not (tmp_path / "arguments").exists()
