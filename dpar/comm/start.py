@@ -154,6 +154,10 @@ def _load_mpi(launch: launcher.Launch | None) -> "MPI.Intracomm":
     # Once UCX gives up on a silent link, MPICH crashes at the next send, before the watchdog has
     # named the lost host.
     os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")
+    if launcher.has_own_user_namespace():
+        # Such ranks cannot read each other's memory. MPICH does not notice, and sums wrongly.
+        os.environ.setdefault("MPIR_CVAR_CH4_CMA_ENABLE", "0")
+        os.environ.setdefault("UCX_POSIX_USE_PROC_LINK", "n")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")

@@ -20,7 +20,8 @@ _GPU_KERNELS_FIX = (
     "cuda12x), and let it write to CUPY_CACHE_DIR. If values are wrong, test the GPU."
 )
 _FIXES = {
-    "mpi": "Try another MPI library or transport, such as UCX_TLS=tcp,self.",
+    "mpi": "Try another MPI library or transport, such as UCX_TLS=tcp,self. If each rank has its "
+    "own container, set MPIR_CVAR_CH4_CMA_ENABLE=0.",
     "shm": 'Give the ranks of a host one /dev/shm with free space, or set backend to "mpi".',
     "nccl": "Run again with NCCL_DEBUG=INFO. Name the hosts' common network in NCCL_SOCKET_IFNAME.",
 }

@@ -105,6 +105,20 @@ def _command_line(pid: int) -> str:
     return Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
 
 
+def has_own_user_namespace() -> bool:
+    """Whether this rank is in one that its launcher is not, as when each has its own container."""
+    try:
+        mine = os.readlink("/proc/self/ns/user")
+        is_the_hosts = Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
+    except OSError:  # The kernel has no user namespaces.
+        return False
+    with suppress(OSError):  # Another namespace's processes are hidden.
+        for pid, name in [] if is_the_hosts else ancestors():
+            if name.startswith(_PARENTS_OF_RANKS):
+                return os.readlink(f"/proc/{pid}/ns/user") != mine
+    return not is_the_hosts
+
+
 def _identity() -> str:
     return ",".join(os.environ.get(name, "") for name in _IDENTITY)
 

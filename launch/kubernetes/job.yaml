@@ -52,7 +52,7 @@ spec:
             preStop:
               exec: {command: [dpar-stop]}
           livenessProbe:
-            exec: {command: [sh, -c, 'dpar-alive "$OUTPUT/status.json" 1800']}
+            exec: {command: [sh, -c, 'dpar-alive "$OUTPUT/status.json" 2400']}
             periodSeconds: 60
             timeoutSeconds: 30
           securityContext:

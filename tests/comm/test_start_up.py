@@ -25,6 +25,21 @@ print([name for name in ("torch", "cupy", "mpi4py.MPI") if name in sys.modules])
     assert launch.run(None, "-c", program).succeeded().stdout == "0 1 0 1 cpu\n[]\n"
 
 
+def test_ranks_in_user_namespaces_of_their_own_sum_rightly():
+    if subprocess.run(["unshare", "--map-root-user", "true"]).returncode:
+        pytest.skip("cannot make a user namespace")
+    program = """
+import os, numpy, dpar
+comm, values = dpar.create_communicator("mpi", device="cpu"), numpy.arange(2.0**20)
+assert (comm.allreduce(values * (comm.rank + 1)) == 3 * values).all()
+os.write(1, os.environ.get("MPIR_CVAR_CH4_CMA_ENABLE", "unset").encode())
+"""
+    unshare = ["unshare", "--map-root-user"]
+    apart = ["import os, sys; os.execvp('unshare', sys.argv[1:])", *unshare, sys.executable]
+    assert launch.run(2, "-c", *apart, "-c", program).succeeded().stdout == "00"
+    assert launch.run(2, "-c", program, prefix=unshare).succeeded().stdout == "unsetunset"
+
+
 def assert_trap(result, folder, text):
     assert result.code == 1
     assert result.stderr.count(text) == 1, result.stderr
