@@ -84,6 +84,9 @@ def _only_inherited_a_slurm_task() -> bool:
         return False
     if any(name in os.environ for name in _SET_ONLY_BY_MPIEXEC):
         return False
+    for pmis, slurms in (("PMI_SIZE", "SLURM_STEP_NUM_TASKS"), ("PMI_RANK", "SLURM_PROCID")):
+        if len({os.environ[name] for name in (pmis, slurms) if name in os.environ}) > 1:
+            return False  # Some other launcher has set it since.
     with suppress(OSError):  # A parent has ended, or is hidden from this user.
         for pid, name in ancestors():
             if name.startswith(_PARENTS_OF_RANKS):
@@ -96,9 +99,12 @@ def _only_inherited_a_slurm_task() -> bool:
 def _is_prompting(shell: int) -> bool:
     """Whether a shell takes its commands from a terminal, and not from a script or `-c`."""
     for previous, argument in itertools.pairwise(_command_line(shell).split("\0")[:-1]):
-        if not argument.startswith("-") and previous not in _SHELL_OPTIONS_WITH_A_VALUE:
+        if not argument.startswith(("-", "+")) and previous not in _SHELL_OPTIONS_WITH_A_VALUE:
             return False
-    return os.readlink(f"/proc/{shell}/fd/0").startswith("/dev/pts/")
+    try:
+        return os.readlink(f"/proc/{shell}/fd/0").startswith("/dev/pts/")
+    except PermissionError:  # From inside a container. The step does have a terminal.
+        return True
 
 
 def _command_line(pid: int) -> str:

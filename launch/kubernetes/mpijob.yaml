@@ -7,8 +7,7 @@ spec:
   mpiImplementation: MPICH
   slotsPerWorker: 4 # As many as GPUs. mpiexec starts a rank in every slot.
   sshAuthMountPath: /home/dpar/.ssh
-  # dpar-mpiexec does the waiting, with a limit. The operator's own wait has none.
-  launcherCreationPolicy: AtStartup
+  launcherCreationPolicy: WaitForWorkersReady # Or time in the queue would use up the retries.
   runPolicy:
     backoffLimit: 20 # Each preemption uses one, since an MPIJob cannot tell exit codes apart.
     cleanPodPolicy: Running # By default, idle workers would keep their GPUs.

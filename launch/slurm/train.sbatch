@@ -34,7 +34,7 @@ fi
 # device ordinal". Without these variables, every rank sees all the job's GPUs on its node, and dpar
 # gives it one. --gpu-bind=none would do so too, but Slurm 22.05 then unsets CUDA_VISIBLE_DEVICES,
 # which can show the ranks other jobs' GPUs.
-if [ "${SLURM_GPU_BIND:-none}" = none ]; then
+if [[ ${SLURM_GPU_BIND:-none} == none && ${SLURM_TRES_BIND:-per_task:} == *per_task:* ]]; then
     unset SLURM_GPU_BIND SLURM_GPUS_PER_TASK SLURM_TRES_BIND SLURM_TRES_PER_TASK
 fi
 

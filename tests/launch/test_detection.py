@@ -75,8 +75,9 @@ def seen(tmp_path):
         ("bash --norc -i", PYTHON, PMI2),
         ("bash --rcfile empty", "bash job.sh", PMIX),
         ("sh", PYTHON, PMI2),
+        ("bash +H", f"unshare --user {PYTHON} || {PYTHON}", PMI2),
     ],
-    ids=["srun", "pmi2", "a script", "another shell"],
+    ids=["srun", "pmi2", "a script", "another shell", "in a container"],
 )
 def test_a_command_typed_in_an_interactive_step_runs_alone(seen, shell, typed, variables):
     assert seen(shell, variables | TERMINAL, typed=typed) == "None"
@@ -94,6 +95,7 @@ def test_a_terminal_alone_does_not_make_a_step_interactive(seen, command):
 def test_a_launcher_typed_in_an_interactive_step_starts_ranks(seen):
     assert seen("bash", PMI2 | TERMINAL, typed=under_slurmstepd(PYTHON, "1")) == "(4, 3)"
     assert seen("bash", PMI2 | TERMINAL | HYDRA, typed=PYTHON) == "(2, 1)"
+    assert seen("bash", PMI2 | TERMINAL, typed=f"PMI_SIZE=8 {PYTHON}") == "(8, 3)"
 
 
 def test_a_batch_script_submitted_from_a_step_is_not_one_of_its_ranks(seen):

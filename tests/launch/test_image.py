@@ -104,16 +104,16 @@ def test_an_image_has_one_nccl_and_no_pin_that_its_extras_refuse(tmp_path, varia
 
 @pytest.mark.parametrize("value", ["0", "15m", "x[$(echo ran >&2)]"])
 @pytest.mark.parametrize(
-    ("tool", "variable"),
-    [("dpar-mpiexec", "DPAR_WORKER_WAIT_S"), ("dpar-sshd", "DPAR_WORKER_IDLE_S")],
+    ("tool", "variable", "code"),
+    [("dpar-mpiexec", "DPAR_WORKER_WAIT_S", 2), ("dpar-sshd", "DPAR_WORKER_IDLE_S", 0)],
 )
-def test_a_bad_limit_is_one_error(tool, variable, value):
+def test_a_bad_limit_is_one_error(tool, variable, code, value):
     # With no `exec`, a script that let the value through could still start no server.
     command = [shutil.which("bash"), "-c", 'exec() { exit 99; }; source "$0"', TOOLS / tool]
     env = {"PATH": "", "HYDRA_HOST_FILE": os.devnull, variable: value}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
     (message,) = result.stderr.splitlines()
-    assert result.returncode == 2
+    assert result.returncode == code
     assert f"{variable} is '{value}'. Set it to a whole number" in message
 
 

@@ -53,8 +53,13 @@ def test_only_a_stopped_job_is_requeued(tmp_path, srun, state, code, requeued):
 
 @pytest.mark.parametrize(
     ("asked", "kept"),
-    [({}, False), ({"SLURM_GPU_BIND": "none"}, False), ({"SLURM_GPU_BIND": "closest"}, True)],
-    ids=["implied", "none", "asked for"],
+    [
+        ({}, False),
+        ({"SLURM_GPU_BIND": "none"}, False),
+        ({"SLURM_GPU_BIND": "closest"}, True),
+        ({"SLURM_TRES_BIND": "gres/gpu:closest"}, True),
+    ],
+    ids=["implied", "none", "--gpu-bind", "--tres-bind"],
 )
 def test_gpus_are_bound_to_ranks_only_on_request(tmp_path, asked, kept):
     binding = {"SLURM_GPUS_PER_TASK": "1", "SLURM_TRES_BIND": "gres/gpu:per_task:1", **asked}
