@@ -69,9 +69,15 @@ def _folded(tensor: Tensor) -> Tensor:
     if len(flat) > 4 * _COLUMNS:
         words = flat.view(_WORDS[flat.itemsize])
         whole = len(words) // _COLUMNS * _COLUMNS
-        sums = words[:whole].view(-1, _COLUMNS).sum(0, dtype=words.dtype)
-        flat = torch.cat([sums, words[whole:]])
+        flat = torch.cat([_sum_of_rows(words[:whole].view(-1, _COLUMNS)), words[whole:]])
     return flat.view(torch.uint8)
+
+
+def _sum_of_rows(rows: Tensor) -> Tensor:
+    if rows.is_cpu and torch.get_num_threads() <= 2:  # NumPy has one thread, but is twice as fast.
+        array = rows.numpy()
+        return torch.from_numpy(array.sum(0, dtype=array.dtype))
+    return rows.sum(0, dtype=rows.dtype)
 
 
 def has_values(tensor: Tensor) -> bool:
