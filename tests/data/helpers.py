@@ -28,7 +28,8 @@ def numbers(count):
 def stored(state):
     """As it comes back from a checkpoint, and then from torch.save."""
     encoder, file = Encoder(), io.BytesIO()
-    torch.save(decode(encoder.encode(state, "loader"), encoder.tensors), file)
+    encoded = encoder.encode(state, "loader")
+    torch.save(decode(encoded, lambda name: encoder.pieces[name].values), file)
     file.seek(0)
     return torch.load(file, weights_only=True)
 
