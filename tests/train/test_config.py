@@ -11,6 +11,8 @@ from dpar import InputError
 from dpar.train.config import Component, dump_config, load_config, unsafe_changes
 from tests.support.configs import make_config, write_config
 
+CHECKPOINT = {"every_steps": 500, "keep": 3, "window_mib": 512}
+
 
 def test_defaults(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -33,8 +35,8 @@ def test_defaults(tmp_path, monkeypatch):
         ("shard: tensors", "shard", "tensors"),
         ("shard: yes", "shard", True),
         ("sync_batchnorm: no", "sync_batchnorm", False),
-        ("checkpoint: {every_steps: 1e3}", "checkpoint", {"every_steps": 1000, "keep": 3}),
-        ("checkpoint:\n  # keep: 1", "checkpoint", {"every_steps": 500, "keep": 3}),
+        ("checkpoint: {every_steps: 1e3}", "checkpoint", CHECKPOINT | {"every_steps": 1000}),
+        ("checkpoint:\n  # keep: 1", "checkpoint", CHECKPOINT),
         ("early_stopping:", "early_stopping", None),
         ("metrics: {error: mae}", "metrics", {"error": {"name": "mae"}}),
     ],
