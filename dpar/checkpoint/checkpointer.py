@@ -11,7 +11,7 @@ from dpar.checkpoint import contents, restoring
 from dpar.checkpoint.encoding import Encoder
 from dpar.checkpoint.pieces import Window
 from dpar.checkpoint.reading import open_checkpoint
-from dpar.checkpoint.saving import Save
+from dpar.checkpoint.saving import Pending, Save
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
@@ -54,7 +54,7 @@ class Checkpointer:
         ):
             time.sleep(_LOCK_POLL_S)
         self._holds_another_run = bool(store and store.checkpoints())
-        self._save: Save | None = None  # The latest, until its outcome has been seen.
+        self._pending = Pending()
         self._listening = self._closed = False
 
     def save(self, step: int, *, metric: float | None = None, **objects: Any) -> None:
@@ -74,8 +74,8 @@ class Checkpointer:
         wait_for_all()
         found = contents.collect(self._comm, _present(objects))
         score = None if metric is None or not math.isfinite(metric) else float(metric)
-        self._save = Save(self._comm.rank, self._store, int(step), score)
-        self._save.start(self._comm, found, self._window)
+        save = self._pending.save = Save(self._comm.rank, self._store, int(step), score)
+        save.start(self._comm, found, self._window)
 
     def restore(
         self,
@@ -119,7 +119,7 @@ class Checkpointer:
         if not self._listening:
             stop_signals.catch_stop_signals()
             self._listening = True
-        has_failed = self._save is not None and self._save.problem is not None
+        has_failed = self._pending.save is not None and self._pending.save.problem is not None
         was_lost = self._store is not None and self._store.lock.was_lost and not self._closed
         # One check carries the most urgent news of any rank, since this runs in every step.
         mine = _TROUBLE if has_failed or was_lost else int(stop_signals.received())
@@ -160,7 +160,7 @@ class Checkpointer:
 
     def _finish_saving(self, label: str) -> None:
         """Collective. Rank 0 joins its thread last, so that a slow rank is the one waited for."""
-        save, store = self._save, self._store
+        save, store = self._pending.save, self._store
         if save is not None and store is None:
             save.join()
         problems = self._group.allgather_object(save and save.problem, label)
@@ -176,16 +176,14 @@ class Checkpointer:
 
         failure = self._comm.broadcast_object(land())
         # Not before, since after Ctrl-C the next save must still wait for this one's window.
-        if save is not None:
-            save.forget()
-            self._save = None
+        self._pending.save = None
         if failure is not None:
             raise JobError(str(failure), on_every_rank=True)
 
     def _release(self) -> None:
-        if self._save is not None:
-            self._save.join(self._group.waiter.timeout_s)
-            self._save.abandon()
+        if (save := self._pending.save) is not None:
+            save.join(self._group.waiter.timeout_s)
+            save.abandon()
         if self._store is not None:
             self._store.close()
         self._closed, self._window = True, Window(0)

@@ -162,4 +162,5 @@ def _same_bits(stored: Tensor, live: Tensor) -> bool:
         each.cpu().resolve_neg().contiguous().as_strided([each.numel()], [1]).view(torch.uint8)
         for each in (stored, live)
     )
-    return np.array_equal(one.numpy().view(words), other.numpy().view(words))
+    # After `numpy()`, the live tensor could never be resized.
+    return np.array_equal(np.from_dlpack(one).view(words), np.from_dlpack(other).view(words))

@@ -203,6 +203,15 @@ class FolderLock:
             file.write(f"{self._name}\n{count}\n")
 
 
+def _forget_saves() -> None:
+    """A fork has none of the threads that would end them."""
+    for lock in _held:
+        lock.saves = []
+
+
+os.register_at_fork(after_in_child=_forget_saves)
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")

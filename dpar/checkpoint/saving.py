@@ -12,7 +12,6 @@ import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from dpar.checkpoint import format, pieces
@@ -39,7 +38,7 @@ class Save:
         self._copies: dict[str, Part] = {}  # Of those that the thread has yet to write.
         self._abandoned, self._ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._finish, name="dpar-checkpoint")
-        self.forget = partial(atexit.unregister, atexit.register(self._report_unseen_failure))
+        self._pid = os.getpid()  # A fork has no such thread, and leaves the save to its parent.
 
     def start(self, comm: Communicator, contents: Contents, window: Window) -> None:
         """Collective. When it returns, the program may change its tensors again."""
@@ -76,13 +75,23 @@ class Save:
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for this rank's part, which on rank 0 includes waiting for the others."""
         # After Ctrl-C has interrupted `Thread.join`, a running thread may pass for a finished one.
-        if self._thread.ident is not None:
+        if self._thread.ident is not None and self._pid == os.getpid():
             self._ended.wait(timeout_s)
 
     def abandon(self) -> None:
         """Stop waiting for the other ranks' receipts."""
         self._abandoned.set()
         self.join()
+
+    def exit_if_failed(self) -> None:
+        """For an exit handler, which has no other way to fail the job."""
+        if self.problem is None or self._pid != os.getpid():
+            return
+        if self._store is None:
+            say(f"rank {self._rank} cannot write its part of step {self.step}: {self.problem}")
+        else:
+            say(str(self._store.failure(self.step, self.problem)))
+        os._exit(1)
 
     def _write_for(self, rank: int, mine: Part, comm: Communicator, window: Window) -> None:
         """Rank 0 writes the pieces of a rank that cannot, one part at a time. Collective."""
@@ -181,16 +190,6 @@ class Save:
         format.write_outline(self._folder, self._outline)
         store.add(self._folder, self.step)
 
-    def _report_unseen_failure(self) -> None:
-        """At exit, unless the program has been told the outcome and has called `forget`."""
-        if self.problem is None:
-            return
-        if self._store is None:
-            say(f"rank {self._rank} cannot write its part of step {self.step}: {self.problem}")
-        else:
-            say(str(self._store.failure(self.step, self.problem)))
-        os._exit(1)  # An exit handler has no other way to fail the job.
-
     def _note(self, rank: int, kind: str) -> Path:
         return self._folder / f"rank-{rank}.{kind}"
 
@@ -200,6 +199,19 @@ class Save:
             yield
         except Exception as error:
             self.problem = self.problem or getattr(error, "strerror", None) or str(error)
+
+
+class Pending:
+    """Holds the latest save until the program has seen its outcome, or else reports it at exit."""
+
+    def __init__(self) -> None:
+        self.save: Save | None = None
+        # Now and not at each save, so that the handlers that the program adds later still run.
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if self.save is not None:
+            self.save.exit_if_failed()
 
 
 def _file(rank: int, index: int) -> str:

@@ -30,6 +30,7 @@ class Store:
         self.is_closed = False
         # Why the folder could not be taken, and what it held then. It can still be read.
         self._unwritable: tuple[OSError, list[Path]] | None = None
+        self._damaged: list[Path] = []  # To be renamed once the folder has been taken.
 
     def try_to_open(self) -> bool:
         """False while the lock's holder is being watched. Call it again until it is True."""
@@ -49,6 +50,7 @@ class Store:
             self._unwritable = None
             for leftover in self._entries(".partial"):  # From format version 1.
                 shutil.rmtree(leftover, ignore_errors=True)
+            self._set_damaged_aside()
         return True
 
     def close(self) -> None:
@@ -114,10 +116,9 @@ class Store:
         if chosen is not None:
             for bad, reason in damaged.items():
                 say(f"warning: checkpoint {bad} is damaged ({reason}). Using {chosen.name}.")
-                # A read error may pass.
-                if isinstance(reason, format.DamagedError) and self._has_taken_folder():
-                    with suppress(OSError):
-                        bad.rename(bad.with_suffix(".damaged"))
+                if isinstance(reason, format.DamagedError):  # A read error may pass.
+                    self._damaged.append(bad)
+            self._set_damaged_aside()
         elif damaged:
             may_pass = any(isinstance(reason, OSError) for reason in damaged.values())
             reasons = "".join(f"\n  {bad.name}: {reason}" for bad, reason in damaged.items())
@@ -125,6 +126,12 @@ class Store:
                 f"every checkpoint in {self.directory} is damaged:{reasons}\n"
                 "Restore one from a backup, or move the folder away to start again."
             )
+
+    def _set_damaged_aside(self) -> None:
+        while self._damaged and self._has_taken_folder():
+            bad = self._damaged.pop()
+            with suppress(OSError):
+                bad.rename(bad.with_suffix(".damaged"))
 
     def _has_taken_folder(self) -> bool:
         return self._unwritable is None and not self.is_closed

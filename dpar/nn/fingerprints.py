@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +76,7 @@ def _folded(tensor: Tensor) -> Tensor:
 
 def _sum_of_rows(rows: Tensor) -> Tensor:
     if rows.is_cpu and torch.get_num_threads() <= 2:  # NumPy has one thread, but is twice as fast.
-        array = rows.numpy()
+        array = np.from_dlpack(rows)  # After `numpy()`, the tensor could never be resized.
         return torch.from_numpy(array.sum(0, dtype=array.dtype))
     return rows.sum(0, dtype=rows.dtype)
 

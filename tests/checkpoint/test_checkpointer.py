@@ -26,6 +26,7 @@ from dpar import InputError, JobError
 from dpar.checkpoint import format
 from dpar.checkpoint.encoding import Encoder, decode, empty_for, tags_in
 from dpar.checkpoint.pieces import Piece, into_parts, size_of
+from dpar.nn.fingerprints import fingerprints
 from tests.support import launch
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -381,12 +382,51 @@ def test_a_dropped_checkpointer_frees_its_window(tmp_path, comm):
 
 
 def test_a_failure_that_nobody_asked_about_fails_the_job(tmp_path):
-    program = (
-        "import dpar, sys; from dpar.checkpoint import format; format.write_part = None;"
-        "dpar.Checkpointer(sys.argv[1], dpar.create_communicator(device='cpu')).save(1)"
-    )
+    program = """
+import atexit, dpar, sys
+from dpar.checkpoint import format
+format.write_part = None
+checkpointer = dpar.Checkpointer(sys.argv[1], dpar.create_communicator(device="cpu"))
+atexit.register(print, "the program's own handler", flush=True)
+checkpointer.save(1)
+del checkpointer
+"""
     result = launch.run(None, "-c", program, tmp_path)
     assert result.code == 1 and "cannot write the checkpoint of step 1" in result.stderr
+    assert result.stdout == "the program's own handler\n"
+
+
+def test_a_fork_does_not_wait_for_its_parents_save(tmp_path):
+    program = """
+import dpar, os, sys, threading
+from dpar.checkpoint.store import Store
+comm, may_land, add = dpar.create_communicator(device="cpu"), threading.Event(), Store.add
+with dpar.Checkpointer(sys.argv[1], comm) as checkpointer:
+    checkpointer.save(1)
+    checkpointer.wait()
+    Store.add = lambda *arguments: may_land.wait() and add(*arguments)
+    checkpointer.save(2)
+    if not os.fork():
+        print(dpar.Checkpointer(sys.argv[1], comm).restore(), flush=True)
+        sys.exit()
+    status = os.wait()[1]
+    may_land.set()
+    print(status, checkpointer.restore())
+"""
+    assert launch.run(None, "-c", program, tmp_path, timeout=60).succeeded().stdout == "1\n0 2\n"
+
+
+@pytest.mark.parametrize("window_mib", [0, 256])
+def test_saved_and_compared_tensors_can_still_be_resized(tmp_path, comm, monkeypatch, window_mib):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    model = nn.Module()
+    model.register_buffer("bank", torch.zeros(1 << 18))
+    fingerprints([model.bank])
+    with dpar.Checkpointer(tmp_path, comm, window_mib=window_mib) as checkpointer:
+        checkpointer.save(1, model=model)
+        checkpointer.save(2, model=model)
+        checkpointer.restore(model=model)
+    assert len(model.bank.resize_(1 << 19)) == 1 << 19
 
 
 def test_a_share_that_refuses_chmod_links_and_syncs_of_folders(tmp_path, comm, monkeypatch):

@@ -193,6 +193,24 @@ def test_a_disk_that_is_full_at_first_can_be_read_and_later_written(tmp_path, co
         assert_holds(checkpointer, 2, "second")
 
 
+def test_damage_found_on_a_full_disk_does_not_cost_the_best_one(tmp_path, comm, monkeypatch):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.save(1, metric=2)
+        checkpointer.save(2, metric=1)
+    (tmp_path / "000002-step-2" / "state.json").write_text("damaged")
+    with monkeypatch.context() as patch:
+        patch.setattr(lock.FolderLock, "_write_heartbeat", no_space)
+        checkpointer = dpar.Checkpointer(tmp_path, comm, keep=1)
+        assert checkpointer.restore() == 1
+    with checkpointer:
+        checkpointer.save(2, metric=3)
+        assert checkpointer.restore(best=True) == 1
+    assert (tmp_path / "000002-step-2.damaged").is_dir()
+
+
 def test_a_second_checkpointer_in_one_process_is_harmless(tmp_path, comm, monkeypatch):
     may_land, add = threading.Event(), Store.add
     monkeypatch.setattr(Store, "add", lambda *arguments: may_land.wait(60) and add(*arguments))
