@@ -84,16 +84,20 @@ def _only_inherited_a_slurm_task() -> bool:
         return False
     if any(name in os.environ for name in _SET_ONLY_BY_MPIEXEC):
         return False
-    for pmis, slurms in (("PMI_SIZE", "SLURM_STEP_NUM_TASKS"), ("PMI_RANK", "SLURM_PROCID")):
-        if len({os.environ[name] for name in (pmis, slurms) if name in os.environ}) > 1:
-            return False  # Some other launcher has set it since.
+    if _differ("PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        return False  # Some other launcher has set it since.
     with suppress(OSError):  # A parent has ended, or is hidden from this user.
         for pid, name in ancestors():
             if name.startswith(_PARENTS_OF_RANKS):
                 return ".batch]" in _command_line(pid)  # As in "slurmstepd: [12.batch]".
             if "SLURM_PTY_PORT" in os.environ and name in _SHELLS and _is_prompting(pid):
-                return True
+                # Only here, because a batch script gets a new SLURM_PROCID.
+                return not _differ("PMI_RANK", "SLURM_PROCID")
     return False
+
+
+def _differ(*variables: str) -> bool:
+    return len({os.environ[name] for name in variables if name in os.environ}) > 1
 
 
 def _is_prompting(shell: int) -> bool:

@@ -99,4 +99,4 @@ def test_a_launcher_typed_in_an_interactive_step_starts_ranks(seen):
 
 
 def test_a_batch_script_submitted_from_a_step_is_not_one_of_its_ranks(seen):
-    assert seen("bash job.sh", PMI2, step="batch") == "None"
+    assert seen("bash job.sh", PMI2 | {"SLURM_PROCID": "0"}, step="batch") == "None"
