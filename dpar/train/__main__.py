@@ -1,5 +1,7 @@
 """mpiexec -n N python -m dpar.train config.yaml [dotted.key=value ...]"""
 
+import math
+
 from dpar import Communicator, catch_stop_signals
 from dpar.train import command, progress_timeout
 
@@ -27,7 +29,7 @@ def main() -> None:
 
         config = command.agree_on_config(comm, arguments.config, arguments.overrides)
         # The newer communicator's limit replaces the one that has held so far.
-        training_comm = command.connect(config, progress_timeout.of(config))
+        training_comm = command.connect(config, config.progress_timeout_s or math.inf)
         return (check if arguments.check else train)(config, training_comm)
 
     command.run_command(run, progress_timeout.before_config(arguments.overrides))

@@ -1,18 +1,10 @@
-"""The train command's limit on a standstill, before and after it has read its config."""
+"""The train command's limit on a standstill, until it has read its config."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 DEFAULT_S = 1800.0
-
-
-def of(config: Any) -> float:
-    """The default gives way to a longer `timeout_s`, which shows that long waits are expected."""
-    if "progress_timeout_s" in config.model_fields_set:
-        return config.progress_timeout_s or math.inf
-    return max(DEFAULT_S, config.timeout_s)
 
 
 def before_config(overrides: Sequence[str]) -> float:

@@ -196,7 +196,8 @@ def test_an_override_holds_before_the_config_is_read(overrides, limit_s):
 )
 def test_the_default_limit_gives_way_to_a_longer_timeout(tmp_path, overrides, limit_s):
     (tmp_path / "job.yaml").write_text(CONFIG.replace("progress_timeout_s: 3", ""))
-    assert progress_timeout.of(load_config(tmp_path / "job.yaml", overrides)) == limit_s
+    config = load_config(tmp_path / "job.yaml", overrides)
+    assert config.progress_timeout_s == config.resolved()["progress_timeout_s"] == limit_s
 
 
 @pytest.mark.parametrize("limit", [0, -1, math.nan])

@@ -215,6 +215,9 @@ class Config(Section):
     def model_post_init(self, context: Any, /) -> None:
         if context:
             self._origin = _Origin(context["places"])
+        if "progress_timeout_s" not in self.model_fields_set:  # Long waits may be expected.
+            limit_s = max(progress_timeout.DEFAULT_S, self.timeout_s)
+            object.__setattr__(self, "progress_timeout_s", limit_s)  # The model is frozen.
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> "Config":
