@@ -79,6 +79,10 @@ def without_locks(*arguments):
     raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
 
+def no_space(*arguments):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def for_this_host_alone(*arguments):
     """Always gets the lock, as on NFS with `nolock`."""
 
@@ -177,9 +181,6 @@ def test_another_users_lock_file_is_no_obstacle(tmp_path, comm, monkeypatch):
 
 
 def test_a_disk_that_is_full_at_first_can_be_read_and_later_written(tmp_path, comm, monkeypatch):
-    def no_space(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     with dpar.Checkpointer(tmp_path, comm) as checkpointer:
         checkpointer.save(1, values={"run": "first"})
     with monkeypatch.context() as patch:
@@ -194,9 +195,6 @@ def test_a_disk_that_is_full_at_first_can_be_read_and_later_written(tmp_path, co
 
 
 def test_damage_found_on_a_full_disk_does_not_cost_the_best_one(tmp_path, comm, monkeypatch):
-    def no_space(*arguments):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     with dpar.Checkpointer(tmp_path, comm) as checkpointer:
         checkpointer.save(1, metric=2)
         checkpointer.save(2, metric=1)
