@@ -1,7 +1,7 @@
 """The data set that every reader returns, and its assembly from samples and labels."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class LabelledDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     transform: Transform
     description: dict[str, Any]
     augment: bool = False
+    doubts: list[str] = field(default_factory=list)  # What the reader warned of, as sentences.
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)
