@@ -14,17 +14,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dpar import Communicator, InputError, JobError
-from dpar.readers import read_inputs
-from dpar.readers.npy import map_npy
-from dpar.readers.source import require_finite
-from dpar.train import command, components, objectives, output
-from dpar.train.config import Config, load_config
+from dpar.train import command, components, objectives, output, weights
+from dpar.train.config import Component, Config, load_config
 from dpar.train.measures import widen
+from dpar.train.prediction_inputs import OwnInputs, ReaderInputs, ReadyInputs
+from dpar.util.batches import map_batch, tensors_in
+from dpar.util.seeding import seed_all
 
 Row = Sequence[str | float]
 
@@ -35,59 +34,37 @@ _OUR_HEADER = re.compile(rb'"name",("class","probability"\n|"predicted_)')
 _FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)\s*[-+=@']")
 
 
-class ReadyInputs:
-    """A .npy file of samples as a user's own data set gives them to the model."""
-
-    def __init__(self, path: Path, shape: list[int] | None) -> None:
-        if path.suffix.lower() != ".npy":
-            raise InputError(
-                f"{path} cannot be preprocessed, because the run's data came from your own code. "
-                "Give a .npy file of samples as the model takes them."
-            )
-        self._path, self._array = path, map_npy(path)
-        self.shape, self.names = list(self._array.shape[1:]), range(len(self._array))
-        if self._array.dtype.kind not in "biuf":
-            raise InputError(f"{path} holds {self._array.dtype} values. Save them as real numbers.")
-        if shape is not None and self.shape != shape:
-            raise InputError(
-                f"{path} has samples of shape {self.shape}, but the model was trained on {shape}. "
-                "Save them in that shape, along the first axis."
-            )
-
-    def __getitem__(self, index: int) -> Tensor:
-        sample = self._array[index : index + 1]
-        if sample.dtype.kind == "f":
-            require_finite(sample, lambda _: f"{self._path}, sample {index}")
-        wide = {"f": np.float64, "b": np.bool_}.get(sample.dtype.kind, np.int64)
-        return torch.from_numpy(sample.astype(wide))[0]
-
-
 class Predictor:
     """Runs the model of the finished `run` on the samples at `path`, and words its rows."""
 
     def __init__(self, config: Config, run: Path, path: Path, device: str) -> None:
         self._path, self._device, self._seed = path, device, config.seed
         self._data = data = _read_description(run / output.DATA)
-        self._inputs: Any
-        if "sample_shape" in data:
-            self._inputs = read_inputs(path, data)
+        self._inputs: OwnInputs | ReaderInputs | ReadyInputs
+        if config.inputs is not None:
+            self._inputs = OwnInputs(config.inputs, path, config.seed)
+        elif "sample_shape" in data:
+            self._inputs = ReaderInputs(path, data)
         else:
             self._inputs = ReadyInputs(path, data.get("input_shape"))
             data["input_shape"] = self._inputs.shape
         self.samples = len(self._inputs.names)
 
+        seed_all(device, config.seed)  # As in training, which may have left random weights frozen.
         torch.manual_seed(config.seed)
         self._model = components.build_model(config, SimpleNamespace(description=data))
         self._model.to(device, config.dtype and getattr(torch, config.dtype)).eval()
-        try:
-            components.load_initial_weights(self._model, run / output.MODEL)
-        except InputError as error:
-            raise InputError(str(error).removeprefix("init_weights: ")) from None
+        if config.init_weights is not None and weights.is_partial(run / output.MODEL):
+            weights.load_initial_weights(self._model, config.init_weights)
+        weights.load_weights(self._model, run / output.MODEL, checks_frozen=True)
         dtypes = (each.dtype for each in self._model.parameters() if each.is_floating_point())
         self._dtype = next(dtypes, torch.float32)
         self._loss = re.sub(r"^torch\..*:|_|loss$", "", config.loss.name.lower())
         task = data.get("task")
         self._classifies = task == "classification" if task else self._loss in _CLASS_LOSSES
+        if config.inputs is not None and not task:  # With a loss of the user's, a metric may tell.
+            metrics = (config.metrics or {}).values()
+            self._classifies |= any(each.name.lower() == "accuracy" for each in metrics)
 
     def header(self, row: Row) -> Row:
         if self._classifies:
@@ -118,26 +95,34 @@ class Predictor:
         return list(zip(names, classes, _shortest(best), strict=True))
 
     def _run(self, indices: range) -> Tensor:
-        batch = torch.stack([self._inputs[index] for index in indices])
-        batch = batch.to(self._device, self._dtype if batch.is_floating_point() else None)
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+
+        batch, count = map_batch(place, self._inputs.batch(indices)), len(indices)
         torch.manual_seed(self._seed + indices.start)  # Some models draw numbers in eval mode too.
         try:
             scores = objectives.predict(self._model, batch)
         except torch.OutOfMemoryError:
             raise JobError(f"{self._device} is out of memory. Lower --batch-size.") from None
         except (IndexError, RuntimeError, TypeError) as error:
-            if not isinstance(self._inputs, ReadyInputs):
+            if isinstance(self._inputs, ReaderInputs):
                 raise
+            if isinstance(self._inputs, OwnInputs):
+                shapes = [list(each.shape) for each in tensors_in(batch)]
+                raise InputError(
+                    f"the model fails on inputs of shape {shapes} ({error}). The samples of "
+                    "`inputs` must be like the validation set's: a tuple ends with a target."
+                ) from None
             raise InputError(
                 f"the model fails on the {batch.dtype} samples of {self._path} ({error}). Save "
-                "them as the training data gave them. A model of several inputs needs a script."
+                "them as the training data gave them. A model of several inputs needs --inputs."
             ) from None
-        if scores.shape[:1] != batch.shape[:1] or (self._classifies and scores.dim() > 2):
+        if scores.shape[:1] != (count,) or (self._classifies and scores.dim() > 2):
             raise InputError(
-                f"the model's output for {len(batch)} samples has shape {list(scores.shape)}, "
+                f"the model's output for {count} samples has shape {list(scores.shape)}, "
                 "which is not one prediction a sample. Load the model in your own script."
             )
-        return widen(scores).reshape(len(batch), -1).cpu()
+        return widen(scores).reshape(count, -1).cpu()
 
 
 class PredictionFile:
@@ -202,29 +187,43 @@ def _read_description(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path} ({error}). Copy it from the run again.") from None
 
 
-def _read_config(run: Path, device: str | None) -> Config:
+def _read_config(run: Path, device: str | None, inputs: str | None) -> Config:
     for name in (output.CONFIG, output.DATA, output.MODEL):
         if not (run / name).is_file():
             raise InputError(f"{run} has no {name}. Give the output folder of a finished run.")
-    config = load_config(run / output.CONFIG)
-    model, (file, _, attribute) = config.model, config.model.name.rpartition(":")
-    if file.endswith(".py"):
-        # The model's code may have stayed, moved along with the run, or been copied into it.
-        moved = os.path.normpath(run.resolve() / os.path.relpath(file, config.output))
-        places = Path(file), Path(moved), run.resolve() / Path(file).name
-        found = next((place for place in places if place.is_file()), None)
-        if found is None:
-            raise InputError(f"the model's code was in {file}. Copy that file into {run}.")
-        model = replace(model, name=f"{found}:{attribute}")
+    config = load_config(run / output.CONFIG, [f"inputs={inputs}"] if inputs else [])
+    changes: dict[str, Any] = {"model": _relocated(config.model, config, run)}
+    if config.inputs is not None and not inputs:
+        changes["inputs"] = _relocated(config.inputs, config, run)
+    if config.init_weights is not None:
+        changes["init_weights"] = _find(config.init_weights, config, run) or config.init_weights
     device = device or ("cpu" if config.device == "cpu" else "auto")
     # Only rows of text pass between the ranks, and this back end lets them share a GPU.
-    return config.model_copy(update={"model": model, "device": device, "backend": "mpi"})
+    return config.model_copy(update=changes | {"device": device, "backend": "mpi"})
+
+
+def _relocated(component: Component, config: Config, run: Path) -> Component:
+    file, _, attribute = component.name.rpartition(":")
+    if not file.endswith(".py"):
+        return component
+    if (found := _find(Path(file), config, run)) is None:
+        owner = "model's" if component.key == "model" else "inputs'"
+        raise InputError(f"the {owner} code was in {file}. Copy that file into {run}.")
+    return replace(component, name=f"{found}:{attribute}")
+
+
+def _find(file: Path, config: Config, run: Path) -> Path | None:
+    """A file may have stayed, moved along with the run, or been copied into it."""
+    moved = Path(os.path.normpath(run.resolve() / os.path.relpath(file, config.output)))
+    places = file, moved, run.resolve() / file.name
+    return next((place for place in places if place.is_file()), None)
 
 
 def predict(comm: Communicator, arguments: argparse.Namespace) -> int:
     """Write the predictions that the command line asks for, and return 0. Collective."""
     run, path, size = arguments.run, arguments.input, arguments.batch_size
-    config = comm.together("reading the run", lambda: _read_config(run, arguments.device))
+    read_config = partial(_read_config, run, arguments.device, arguments.inputs)
+    config = comm.together("reading the run", read_config)
     file = comm.on_rank_0("opening the output", lambda: PredictionFile(arguments.output, path))
     device = command.connect(config).device
     predictor = comm.together("loading", lambda: Predictor(config, run, path, device))
@@ -258,6 +257,9 @@ def main() -> None:
     add("run", type=Path, help="the output folder of a finished run")
     add("input", type=Path, help="a table, an array, an image, or a folder, zip or list of images")
     add("--output", type=Path, default="predictions.csv", help="default: %(default)s")
+    add(
+        "--inputs", metavar="FILE.py:CALLABLE", help="makes a data set of the input, with your code"
+    )
     add("--batch-size", type=_positive, default=64, help="samples at once on a rank; default: 64")
     add("--device", choices=("auto", "cpu", "cuda"), help="default: cpu if the run's was, or auto")
     arguments = command.parse_arguments(parser)

@@ -1,49 +1,70 @@
-"""--check: builds the job, reads all its data and runs the model, without training or writing."""
+"""--check: builds the job, reads its data and runs the model, without training or writing."""
 
+import warnings
+from itertools import islice
+from typing import Any
+
+import numpy as np
 import torch
 
 from dpar import Communicator, Loader
+from dpar.train.best import settle_best
 from dpar.train.config import Config
 from dpar.train.job import Job
-from dpar.train.loop import check_best_metric
 from dpar.train.report.console import summary
+from dpar.train.report.understood import understood
+from dpar.train.stateful_metrics import MetricStates
 from dpar.train.streams import StreamLoader
+
+# Of a stream or a sampler that may have no end.
+_MOST_BATCHES = 1000
 
 
 def check(config: Config, comm: Communicator) -> int:
-    """Print a summary and return 0, or raise what training would raise. Collective."""
+    """Print what was understood and return 0, or raise what training would raise. Collective."""
     job = Job(config, comm)
-    comm.together("checking the config", lambda: check_best_metric(job))
+    comm.together("checking the config", lambda: settle_best(job))
     job.model.eval()
-    for loader in (job.train_loader, job.validation_loader):
-        if loader is not None:
-            _read_through(job, loader)
-    if comm.rank == 0:
-        print(f"{summary(job)}\nThe config and its data are sound.")
+    limit = None
+    if config.max_steps and job.steps_per_epoch is None:
+        limit = min(config.max_steps, _MOST_BATCHES)
+    read = _read_through(job, job.train_loader, limit)
+    if job.validation_loader is not None:
+        _read_through(job, job.validation_loader, None)
+    lines = comm.on_rank_0("counting the classes", lambda: understood(job))
+    if lines is not None:
+        if read == limit:
+            lines.append(f"Only the first {limit:,} training batches were read.")
+        print(summary(job), *lines, "The config and its data are sound.", sep="\n")
     return 0
 
 
 @torch.no_grad()
-def _read_through(job: Job, loader: Loader | StreamLoader) -> None:
+def _read_through(job: Job, loader: Loader | StreamLoader, limit: int | None) -> int:
     """The model runs on the first batch, and on each that holds a label outside those seen."""
-    seen: tuple[float, float] | None = None
-    for parts in loader.steps(job.config.micro_batches):
-        for batch, samples in parts:
-            if not samples:
-                continue
-            lowest, highest = _label_range(batch)
-            if seen is None or lowest < seen[0] or highest > seen[1]:
-                job.measure(batch)
-                seen = (
-                    (lowest, highest)
-                    if seen is None
-                    else (min(lowest, seen[0]), max(highest, seen[1]))
-                )
-        job.comm.barrier()  # Keeps the ranks in step, and so within the timeout.
+    seen, batches = np.array([-np.inf, -np.inf]), 0
+    for parts in islice(loader.steps(job.config.micro_batches), limit):
+        # This also keeps the ranks in step, and so within the timeout.
+        extremes = job.comm.allreduce(np.max([_extremes(batch) for batch, _ in parts], 0), "max")
+        if (extremes > seen).any():
+            _measure(job, parts, computes=not batches)
+        seen, batches = np.maximum(seen, extremes), batches + 1
+    return batches
 
 
-def _label_range(batch: object) -> tuple[float, float]:
+def _measure(job: Job, parts: list[tuple[Any, int]], *, computes: bool) -> None:
+    outputs = [job.measure(batch, is_borrowed=not samples).outputs for batch, samples in parts]
+    states = MetricStates(job.objective.stateful, job.comm)
+    whole = states.gather(outputs)
+    job.comm.together("trying the metrics", lambda: states.update(whole))
+    if computes:
+        with warnings.catch_warnings(action="ignore"):  # One batch may well lack a class.
+            states.compute()
+
+
+def _extremes(batch: object) -> tuple[float, float]:
+    """The highest label, and the lowest with its sign changed."""
     target = batch[-1] if isinstance(batch, list | tuple) else None
     if not isinstance(target, torch.Tensor) or target.is_floating_point() or not target.numel():
-        return 0, 0
-    return target.min().item(), target.max().item()
+        return 0.0, 0.0
+    return float(target.max()), -float(target.min())

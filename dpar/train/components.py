@@ -2,24 +2,19 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from dpar import InputError
 from dpar.train.config import Config
 from dpar.train.config.arguments import call
 from dpar.train.config.lookup import classes_in, find
 from dpar.train.config.signatures import parameters_of
 from dpar.train.models import MODELS
-from dpar.train.objectives import Objective
 from dpar.train.schedules import SCHEDULES
 from dpar.util.batches import is_map_style
 
@@ -129,39 +124,6 @@ def _outputs(data: Any) -> int | None:
     return None
 
 
-def load_initial_weights(model: nn.Module, path: Path) -> None:
-    """Load a safetensors file that matches the model. Of tied weights it needs only one."""
-    try:
-        weights = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"init_weights: cannot read {path} as a safetensors file ({error}). "
-            "Save weights with safetensors.torch.save_model."
-        ) from None
-    own = model.state_dict(keep_vars=True)
-    loaded = {id(tensor) for name, tensor in own.items() if name in weights}
-    problems = {
-        "missing from the file": [name for name in own if id(own[name]) not in loaded],
-        "not in the model": [name for name in weights if name not in own],
-        "of another shape": [
-            f"{name} (file {list(tensor.shape)}, model {list(own[name].shape)})"
-            for name, tensor in weights.items()
-            if name in own and not nn.parameter.is_lazy(own[name])
-            if tensor.shape != own[name].shape
-        ],
-    }
-    found = [f"{kind}: {_some(names)}" for kind, names in problems.items() if names]
-    if found:
-        raise InputError(
-            f"init_weights: {path} does not fit the model. Weights {'; '.join(found)}."
-        )
-    model.load_state_dict(weights, strict=False)
-
-
-def _some(names: list[str], shown: int = 5) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" * (len(names) > shown))
-
-
 def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
     """The plain optimizer, over the parameters that require a gradient."""
     component = config.optimizer
@@ -203,8 +165,3 @@ def _required_arguments(method: Any) -> list[str]:
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         and parameter.default is parameter.empty
     ]
-
-
-def build_objective(config: Config) -> Objective:
-    """The config's loss and metrics."""
-    return Objective(config.loss, config.metrics)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from dpar import InputError
+from dpar.train.best import best_mode_of_metric
 from dpar.train.components import attribute_of, sizes_for_model
 from dpar.train.config import unsafe_changes
 from dpar.train.job import Job
+from dpar.train.progress import Progress
 from dpar.util.batches import is_map_style
 from dpar.util.seeding import random_state_kept
 
@@ -37,8 +39,11 @@ def require_same_run(job: Job, current: dict[str, Any], states: dict[str, Any]) 
     config = job.config
     if "run" not in states:
         raise InputError(f"{config.output} was not written by dpar.train; choose another output")
-    saved, progress = states["run"], states["progress"]
+    saved, progress = states["run"], Progress()
+    progress.load_state_dict(states["progress"])
     changes = unsafe_changes(saved["config"], config)
+    if "metrics" not in states and best_mode_of_metric(job):  # That release did not ask the metric.
+        changes = [each for each in changes if not each.startswith("best.mode:")]
     changes += [
         f"the data's {key}"
         for key, value in saved["data"].items()
@@ -47,11 +52,14 @@ def require_same_run(job: Job, current: dict[str, Any], states: dict[str, Any]) 
     weights = saved["config"].get("init_weights")
     if config.init_weights and config.init_weights.name != Path(weights or "").name:
         changes.append(f"init_weights: {weights} -> {config.init_weights}")
-    if config.epochs < progress["metrics"].count("\n") + bool(progress["steps"]):
-        changes.append(f"epochs: {config.epochs}, but the run is past that")
+    reached = {"epochs": progress.epoch_of_last_step, "max_steps": progress.step}
+    for key, done in reached.items():
+        if (getattr(config, key) or done) < done:
+            changes.append(f"{key}: {getattr(config, key)}, but the run is past that")
     length = states.get("scheduler", {}).get("total_steps")
     if length not in (None, getattr(job.schedule, "total_steps", length)):
-        changes.append(f"epochs: {type(job.schedule).__name__} ends after {length} steps")
+        key = "epochs" if config.max_steps is None else "max_steps"
+        changes.append(f"{key}: {type(job.schedule).__name__} ends after {length} steps")
     if changes:
         lines = "".join(f"\n  {change}" for change in changes)
         raise InputError(

@@ -1,7 +1,7 @@
 """Builds everything that a config describes, wired for N ranks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,11 +12,17 @@ from torch.utils.data import DataLoader, IterableDataset
 import dpar
 from dpar import Communicator, Loader
 from dpar.train import components, trial
+from dpar.train.averaging import MovingAverage
+from dpar.train.callbacks import Callbacks
+from dpar.train.compiling import CompiledForward
 from dpar.train.config import Config
 from dpar.train.loss_scale import LossScale
-from dpar.train.measures import Sums
+from dpar.train.objectives import Measured, Objective
 from dpar.train.sample_streams import UNSURE, Reopened, declared_kind, is_one_sample
+from dpar.train.samplers import build_sampler
+from dpar.train.stateful_metrics import MetricStates
 from dpar.train.streams import SAME_STREAM, StreamLoader
+from dpar.train.weights import load_initial_weights
 from dpar.util.batches import is_map_style, map_batch
 from dpar.util.seeding import random_state_kept, seed_all
 from dpar.util.text import warn
@@ -36,18 +42,24 @@ class Job:
         together = comm.together
 
         self.train_data, self.validation_data = together("reading the data", self._build_data)
+        self._samplers = together("building the sampler", self._build_samplers)
         self.train_loader = self._loader(self.train_data, training=True)
         together("checking the config", self._check_batches)
         self.validation_loader = None
         if self.validation_data is not None:
             self.validation_loader = self._loader(self.validation_data, training=False)
         self.steps_per_epoch = _steps_in(self.train_loader)
+        in_epochs = self.steps_per_epoch and config.epochs and self.steps_per_epoch * config.epochs
+        self.total_steps = min(filter(None, (in_epochs, config.max_steps)), default=None)
 
+        self._forward: CompiledForward | None = None
         together("building the model", self._build_model)
+        self.callbacks = together("building the callbacks", lambda: Callbacks(config))
         if config.sync_batchnorm:
             dpar.convert_batchnorm(self.model, comm)
         else:
             warnings.filterwarnings("ignore", "batch norm is not synchronised")
+        reads_gradients = self.step_runs_users_code or bool(config.callbacks)
         dpar.create_multi_node_optimizer(
             self.optimizer,
             comm,
@@ -55,21 +67,41 @@ class Job:
             wire_dtype=config.wire_dtype,
             shard=config.shard,
             # The config refuses double_buffering with shard.
-            shard_gradients=bool(config.shard) and not self.step_runs_users_code,
+            shard_gradients=bool(config.shard) and not reads_gradients,
             double_buffering=config.double_buffering,
             drift_every_steps=0,  # The loop checks when it has caught up with the device.
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
+        self.set_optimizer_mode(training=True)
+        self.average = MovingAverage(self.model, config.ema.decay) if config.ema else None
+        self.train_metrics = MetricStates(self.objective.stateful, comm)
+        if config.compile is not False:
+            self._forward = together("compiling", lambda: CompiledForward(config, self.model))
         seed_all(comm.device, config.seed, comm.rank)
 
     @property
     def measure_names(self) -> list[str]:
         return ["loss", *self.objective.metric_names]
 
-    def measure(self, batch: Any) -> dict[str, Sums]:
+    @property
+    def has_sampler(self) -> bool:
+        return bool(self._samplers)
+
+    @property
+    def optimizer_has_modes(self) -> bool:
+        """Whether it trains on other weights than it evaluates, as a schedule-free one does."""
+        return all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
+
+    def set_optimizer_mode(self, *, training: bool) -> None:
+        """Collective."""
+        if self.optimizer_has_modes:
+            (self.optimizer.train if training else self.optimizer.eval)()
+
+    def measure(self, batch: Any, *, is_borrowed: bool = False) -> Measured:
         """Run the model, and sum the loss and the metrics over this rank's batch."""
+        batch = self._in_model_dtype(batch)
         with self.autocast():
-            return self.objective(self.model, self._in_model_dtype(batch))
+            return self.objective(self.model, batch, is_borrowed=is_borrowed, forward=self._forward)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.config.precision)
@@ -89,6 +121,24 @@ class Job:
             torch.default_generator.manual_seed(self.config.seed)
             return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
 
+    def _build_samplers(self) -> dict[str, Any]:
+        """The sampler or the batch sampler, if there is one, as an argument of `create_loader`."""
+        config = self.config
+        named = {key: getattr(config.loader, key) for key in ("sampler", "batch_sampler")}
+        with random_state_kept():  # All ranks must build the same.
+            seed_all("cpu", config.seed, "sampler")
+            return {
+                key: build_sampler(component, self.train_data, config.batch_size)
+                for key, component in named.items()
+                if component is not None
+            }
+
+    def _samples_an_epoch(self) -> int:
+        """It is 0 unless it is known, and they are cut into batches of `batch_size`."""
+        source = self._samplers.get("sampler", self.train_data)
+        is_cut = is_map_style(self.train_data) and "batch_sampler" not in self._samplers
+        return len(source) if is_cut and isinstance(source, Sized) else 0
+
     def _check_batches(self) -> None:
         config, data = self.config, self.train_data
         if isinstance(self.train_loader, StreamLoader):
@@ -106,9 +156,12 @@ class Job:
         elif not is_map_style(data):
             if "shuffle" in config.loader.model_fields_set and config.loader.shuffle:
                 warn("loader.shuffle does nothing for a stream. Shuffle inside the stream.")
-        elif config.loader.drop_last and len(data) < config.batch_size:
+        elif (
+            config.loader.drop_last
+            and 0 < (samples := self._samples_an_epoch()) < config.batch_size
+        ):
             raise config.error(
-                "batch_size", f"with drop_last, {len(data)} samples give no batch. Lower it."
+                "batch_size", f"with drop_last, {samples} samples give no batch. Lower it."
             )
 
     def _loader(self, data: Any, *, training: bool) -> Loader | StreamLoader:
@@ -132,11 +185,13 @@ class Job:
                 data = comm.together("reading the data", build_again)
             if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
                 data = Reopened(build_again)
+        samplers = self._samplers if training else {}
         return dpar.create_loader(
             data,
             comm,
-            config.batch_size,
-            shuffle=training and options.shuffle and not is_stream,
+            None if "batch_sampler" in samplers else config.batch_size,
+            **samplers,
+            shuffle=training and options.shuffle and not (is_stream or samplers),
             seed=config.seed,
             batches_per_epoch=options.batches_per_epoch if training else None,
             drop_last=training and options.drop_last,
@@ -157,8 +212,8 @@ class Job:
         collate = components.attribute_of(data, "collate_fn")
         # In a batch of one, rank 0 has the sample and every other rank borrows it.
         loader = dpar.create_loader(data, self.comm, 1, seed=seed, collate_fn=collate)
-        [(batch, _)] = next(loader.steps())
-        self.measure(batch)
+        [(batch, samples)] = next(loader.steps())
+        self.measure(batch, is_borrowed=not samples)
 
     def _build_model(self) -> None:
         config = self.config
@@ -172,15 +227,17 @@ class Job:
             raise config.error(
                 "precision", "mixed16 cannot train float16 weights. Set `dtype: float32`."
             )
-        self.objective = components.build_objective(config)
-        trial.try_one_sample(config, self.model, self.train_data, self._run_first_sample)
+        self.objective = Objective(config.loss, config.metrics, self.comm)
+        if self.objective.communicates and config.micro_batches > 1:
+            warn("with micro_batches, a loss that takes `comm` sees one part of a batch at a time.")
+        samples = self._samples_an_epoch()
+        trial.try_one_sample(config, self.model, self.train_data, samples, self._run_first_sample)
         if config.init_weights is not None:
-            components.load_initial_weights(self.model, config.init_weights)
+            load_initial_weights(self.model, config.init_weights)
         self.optimizer: Any = components.build_optimizer(config, self.model)
         # The user's code may then read whole gradients, and must not run on a skipped step.
         self.step_runs_users_code = has_step_hooks(self.optimizer) or "step" in vars(self.optimizer)
-        total_steps = self.steps_per_epoch and self.steps_per_epoch * config.epochs
-        self.schedule = components.build_schedule(config, self.optimizer, total_steps)
+        self.schedule = components.build_schedule(config, self.optimizer, self.total_steps)
         trial.try_saving(self.model, self.optimizer, self.schedule)
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:

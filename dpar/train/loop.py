@@ -1,22 +1,23 @@
-"""The epochs of a run: resuming, training, evaluating, saving and stopping."""
+"""A run from start to end: resuming, training, evaluating, saving and stopping."""
 
+from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
-
-import torch
+from typing import Any
 
 import dpar
 from dpar import Communicator, InputError, JobError
-from dpar.train import identity, output
+from dpar.train import evaluation, output
+from dpar.train.best import settle_best
 from dpar.train.config import Config
+from dpar.train.hooks import Hooks
 from dpar.train.job import Job
-from dpar.train.progress import Progress, Row
+from dpar.train.progress import Row
 from dpar.train.report.profiler import profiled
 from dpar.train.report.reporter import Reporter, open_reporter
+from dpar.train.state import RunState
 from dpar.train.step import Stepper
-from dpar.train.tally import Tally, means
+from dpar.train.tally import means
 from dpar.train.timing import Stopwatch
-from dpar.util.seeding import random_state_kept
 
 STOPPED = 75  # EX_TEMPFAIL: run the same command again.
 _TIMING_EVERY_STEPS = 100
@@ -30,201 +31,206 @@ class _StopRequestedError(Exception):
 def train(config: Config, comm: Communicator) -> int:
     """Run or resume the job that `config` describes, and return the exit code. Collective."""
     job = Job(config, comm)
-    comm.together("checking the config", lambda: check_best_metric(job))
+    comm.together("checking the config", lambda: settle_best(job))
     with dpar.Checkpointer(
         config.output / output.CHECKPOINTS,
         comm,
         keep=config.checkpoint.keep,
-        best=config.best.mode,
+        best=job.config.best.mode,
         window_mib=config.checkpoint.window_mib,
     ) as checkpointer:
-        run = _Run(job, checkpointer)
-        with closing(open_reporter(job, run.progress, run.folder)) as reporter:
-            return run.complete(reporter)
+        state = RunState(job, checkpointer)
+        with closing(open_reporter(job, state.progress, state.folder)) as reporter:
+            return _Loop(job, state, checkpointer, reporter).complete()
 
 
-def check_best_metric(job: Job) -> None:
-    """Refuse a config whose `best.metric` is needed, but is not among the run's metrics."""
-    config, prefixes = job.config, ["train_"] + ["val_"] * (job.validation_loader is not None)
-    known = [prefix + name for prefix in prefixes for name in job.measure_names]
-    wanted = config.early_stopping is not None or config.best.metric != "val_loss"
-    if wanted and config.best.metric not in known:
-        raise config.error(
-            "best.metric", f"this run has no {config.best.metric}. Choose from {', '.join(known)}."
-        )
+class _Loop:
+    """Trains and evaluates in turn. What comes next follows from the saved state alone."""
 
-
-class _Run:
-    def __init__(self, job: Job, checkpointer: dpar.Checkpointer) -> None:
-        """Takes up the newest checkpoint, if there is one."""
-        self._job, self._config, self._checkpointer = job, job.config, checkpointer
-        self._comm = job.comm
-        self._identity = self._comm.together("reading the data", lambda: identity.of(job))
-        self.progress, self.folder = Progress(), output.Folder(job.config.output, checkpointer)
-        self._objects = {
-            "model": job.model,
-            "optimizer": job.optimizer,
-            "scheduler": job.schedule,
-            "scaler": job.scaler,
-            "loader": job.train_loader,
-            "progress": self.progress,
-        }
-        check = partial(identity.require_same_run, job, self._identity)
-        resumed = checkpointer.restore(check, **self._objects) is not None
-        self._stepper = Stepper(job)
+    def __init__(
+        self, job: Job, state: RunState, checkpointer: dpar.Checkpointer, reporter: Reporter
+    ) -> None:
+        self._job, self._config, self._comm = job, job.config, job.comm
+        self._state, self._progress = state, state.progress
+        self._checkpointer, self._reporter = checkpointer, reporter
+        self._stepper, self._stopwatch = Stepper(job), Stopwatch(job.comm)
+        self._hooks = Hooks(job, state, self._stepper)
+        self._batches: Iterator[Any] | None = None  # The running epoch's.
         self._failure: JobError | None = None
 
-        def prepare_output() -> None:
-            if not resumed:
-                output.require_unused(self._config.output)
-            self.folder.write_description(self._config, self._identity["data"])
-            self.folder.write_text(output.METRICS, self.progress.metrics)
-
-        self._comm.on_rank_0("preparing the output", prepare_output)
-
-    def complete(self, reporter: Reporter) -> int:
-        config, progress = self._config, self.progress
-        epochs_before = progress.epoch
+    def complete(self) -> int:
+        config, progress = self._config, self._progress
+        rows_before = len(progress.rows)
         try:
-            with profiled(self._job, self.folder) as self._profiler_step:
-                while progress.epoch < config.epochs and not progress.has_stalled(config):
-                    self._epoch(reporter)
+            with profiled(self._job, self._state.folder) as self._profiler_step:
+                while self._is_evaluation_due() or not self._is_over():
+                    if self._is_evaluation_due():
+                        self._evaluate()
+                    else:
+                        self._train()
         except _StopRequestedError:
-            self._save()
+            self._state.save()
             self._checkpointer.wait()
-            reporter.end("stopped", f"Stopped at step {progress.step}. Run it again to resume.")
+            text = f"Stopped at step {progress.step}. Run it again to resume."
+            self._reporter.end("stopped", text)
             return STOPPED
+        finally:
+            self._batches = None  # Lets go of the loader's workers.
 
-        self._checkpointer.wait()
-        weights = "The weights"
-        if config.early_stopping is not None:
-            step = self._checkpointer.restore(best=True, model=self._job.model)
-            weights = weights if step is None else f"The best weights, of step {step},"
-        state = self._job.model.state_dict()
-        self._comm.on_rank_0("saving the model", lambda: self.folder.write_model(state))
-        ending = "Finished" if progress.epoch == config.epochs else "Stopped early"
-        if progress.epoch == epochs_before:
+        best_step = self._state.export()
+        self._hooks.at_end()
+        weights = "The weights" if best_step is None else f"The best weights, of step {best_step},"
+        ending = "Finished" if progress.is_at_limit(config) else "Stopped early"
+        if rows_before and len(progress.rows) == rows_before:
             ending = "This run had already ended, so nothing was trained"
-        reporter.end("finished", f"{ending}. {weights} are in {config.output / output.MODEL}")
+        self._reporter.end("finished", f"{ending}. {weights} are in {config.output / output.MODEL}")
         return 0
 
-    def _epoch(self, reporter: Reporter) -> None:
-        job, progress, stopwatch = self._job, self.progress, Stopwatch(self._job.comm)
-        if job.train_loader.epoch == progress.epoch:  # Else the job was stopped while evaluating.
-            self._train(reporter, stopwatch)
-        # Evaluation that draws random numbers must not shift those of a run stopped during it.
-        with random_state_kept(job.comm.device):
-            validation = self._evaluate(reporter)
-        sums = progress.sums or [0.0] * (2 * len(job.measure_names))
-        row: Row = {
-            "epoch": progress.epoch + 1,
-            "step": progress.step,
-            **means(job.measure_names, sums, "train_"),
-            **validation,
-            "lr": float(job.optimizer.param_groups[0].get("lr", "nan")),
-            "skipped_steps": progress.skipped,
-        }
-        split = stopwatch.split()
-        if stopwatch.steps:
-            row["samples_per_s"] = round(
-                1000 * stopwatch.samples / stopwatch.steps / split.step_ms, 1
-            )
-            for name in ("data_ms", "compute_ms", "communication_ms"):
-                row[name] = round(getattr(split, name), 3)
-        progress.finish_epoch(row)
-        self._save(row.get(self._config.best.metric))
-        if self._comm.rank == 0:
-            self.folder.write_text(output.METRICS, progress.metrics)
-        reporter.timing(split)
-        reporter.epoch(row)
+    def _is_over(self) -> bool:
+        progress, config = self._progress, self._config
+        is_cut_short = progress.is_stopped_by_callback or progress.has_stalled(config)
+        return is_cut_short or progress.is_at_limit(config)
 
-    def _train(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
-        job, progress, config = self._job, self.progress, self._config
+    def _is_evaluation_due(self) -> bool:
+        progress = self._progress
+        has_ended_epoch = self._job.train_loader.epoch > progress.epoch
+        return progress.steps > 0 and (has_ended_epoch or self._evaluates_after(progress.step))
+
+    def _evaluates_after(self, step: int) -> bool:
+        is_last = step == self._config.max_steps or self._progress.is_stopped_by_callback
+        return is_last or _is_due(step, self._config.eval_every_steps)
+
+    def _train(self) -> None:
+        """Up to the next evaluation, or the end of the epoch."""
+        job, progress, config = self._job, self._progress, self._config
         job.model.train()
-        if progress.steps and not job.train_loader.state_dict()["batches_done"]:
-            reporter.notice(
-                f"The streams are cut for other ranks now, so this epoch starts again, and its "
-                f"first {progress.samples} samples are trained on twice. A stream of samples "
-                "(`loader.stream: samples`) resumes on any number of ranks."
-            )
-            progress.restart_epoch()
-        for parts in stopwatch.timed(job.train_loader.steps(self._config.micro_batches)):
+        self._stopwatch = stopwatch = Stopwatch(self._comm)
+        self._batches = self._batches or self._open_epoch()
+        for parts in stopwatch.timed(self._batches):
             step = progress.step + self._stepper.unread + 1
             self._comm.set_step(step)
             self._stepper.step(parts)
             stopwatch.step_done()
             self._profiler_step()
+            self._hooks.after_step(step)
             checks_drift = _is_due(step, config.checks.drift_every_steps)
             saves = _is_due(step, config.checkpoint.every_steps)
+            evaluates = self._evaluates_after(step)
             # On the CPU nothing is queued, so there is no reason to put this off.
-            on_cpu = job.device_type == "cpu"
-            if on_cpu or checks_drift or saves or _is_due(step, _CATCH_UP_EVERY_STEPS):
-                self._catch_up(reporter, stopwatch)
+            waits = job.device_type == "cpu" or _is_due(step, _CATCH_UP_EVERY_STEPS)
+            if waits or checks_drift or saves or evaluates:
+                self._catch_up()
             else:
-                self._record_results(reporter, stopwatch)
+                self._record()
             if checks_drift:
                 job.optimizer.check_drift()
             if _is_due(stopwatch.steps, _TIMING_EVERY_STEPS):
-                reporter.timing(stopwatch.split())
+                self._reporter.timing(stopwatch.split())
             if self._checkpointer.stop_requested():
-                self._catch_up(reporter, stopwatch)
+                self._catch_up()
                 raise _StopRequestedError
+            if evaluates:
+                return
             if saves:
-                self._save()
-        self._catch_up(reporter, stopwatch)
-        if not progress.steps:
+                self._state.save()
+        self._end_epoch()
+
+    def _open_epoch(self) -> Iterator[Any]:
+        loader, progress = self._job.train_loader, self._progress
+        if progress.epoch_steps and not loader.state_dict()["batches_done"]:
+            self._reporter.notice(
+                f"The streams are cut for other ranks now, so this epoch starts again, and its "
+                f"first {progress.epoch_samples} samples are trained on twice. A stream of samples "
+                "(`loader.stream: samples`) resumes on any number of ranks."
+            )
+            progress.start_epoch(progress.epoch)
+            progress.restart_row()
+            self._job.train_metrics.reset()
+        return loader.steps(self._config.micro_batches)
+
+    def _end_epoch(self) -> None:
+        progress, self._batches = self._progress, None
+        self._catch_up()
+        if not progress.epoch_steps:
+            source = "sampler" if self._job.has_sampler else "data stream"
             raise InputError(
-                f"the data stream gave no batch in epoch {progress.epoch + 1}. It must start from "
+                f"the {source} gave no batch in epoch {progress.epoch + 1}. It must start from "
                 "the beginning each time, and with loader.drop_last fill at least one batch.",
                 on_every_rank=True,
             )
-        if config.checks.drift_every_steps and progress.epoch + 1 == config.epochs:
-            job.optimizer.check_drift()
+        if not progress.steps:  # Its last step has been evaluated already.
+            progress.start_epoch(self._job.train_loader.epoch)
+            self._check_drift_if_last()
+            self._state.save()
 
-    @torch.no_grad()
-    def _evaluate(self, reporter: Reporter) -> dict[str, float | None]:
-        job, tally = self._job, Tally()
-        if job.validation_loader is None:
-            return {}
-        job.optimizer.wait_for_parameters()  # Evaluation may read them without waiting.
-        if job.comm.size > 1:  # Unsynchronised statistics differ, and rank 0's are what is saved.
-            dpar.copy_from_rank_0(dict(job.model.named_buffers()), job.comm)
-        job.model.eval()
-        job.validation_loader.epoch = 0
-        for parts in job.validation_loader.steps(self._config.micro_batches):
-            for batch, samples in parts:
-                if samples:
-                    tally.add(job.measure(batch))
-            reporter.evaluating()
-            if self._checkpointer.stop_requested():
-                raise _StopRequestedError
-        return means(job.measure_names, tally.over_ranks(job).tolist(), "val_")
+    def _evaluate(self) -> None:
+        """Add a row to the metrics, and save a checkpoint that it ranks."""
+        job, progress = self._job, self._progress
+        self._check_drift_if_last()
+        with evaluation.evaluating(job):
+            if (validation := evaluation.validate(job, self._goes_on)) is not None:
+                progress.add_row(self._row(validation))
+                job.train_metrics.reset()
+                self._hooks.in_evaluation(progress.rows[-1])
+        if validation is None:
+            raise _StopRequestedError
+        self._hooks.take_in_changes()
+        if job.train_loader.epoch > progress.epoch:
+            progress.start_epoch(job.train_loader.epoch)
+        self._state.save(progress.rows[-1].get(self._config.best.metric))
+        if self._comm.rank == 0:
+            self._state.folder.write_text(output.METRICS, progress.metrics)
+        self._reporter.row(progress.rows[-1])
 
-    def _save(self, metric: float | None = None) -> None:
-        self._checkpointer.save(
-            self.progress.step, metric=metric, run=self._identity, **self._objects
-        )
+    def _goes_on(self) -> bool:
+        self._reporter.evaluating()
+        return not self._checkpointer.stop_requested()
 
-    def _catch_up(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
+    def _row(self, validation: dict[str, float | None]) -> Row:
+        job, progress, stopwatch = self._job, self._progress, self._stopwatch
+        sums = progress.sums or [0.0] * (2 * len(job.measure_names))
+        row: Row = {
+            "epoch": progress.epoch + 1,
+            "step": progress.step,
+            **means(job.measure_names, sums, "train_", job.train_metrics.compute()),
+            **validation,
+            "lr": float(job.optimizer.param_groups[0].get("lr", "nan")),
+            "skipped_steps": progress.skipped,
+        }
+        self._reporter.timing(split := stopwatch.split())
+        if stopwatch.steps:
+            samples_per_step = stopwatch.samples / stopwatch.steps
+            row["samples_per_s"] = round(1000 * samples_per_step / split.step_ms, 1)
+            for name in ("data_ms", "compute_ms", "communication_ms"):
+                row[name] = round(getattr(split, name), 3)
+        return row
+
+    def _check_drift_if_last(self) -> None:
+        config = self._config
+        is_last = self._job.train_loader.epoch == config.epochs or self._is_over()
+        if config.checks.drift_every_steps and is_last:
+            self._job.optimizer.check_drift()
+
+    def _catch_up(self) -> None:
         """Record every step so far. Only then do all ranks know the same, and can fail together."""
-        with stopwatch.computing():
+        with self._stopwatch.computing():
             self._stepper.wait()
-        self._record_results(reporter, stopwatch)
+        self._record()
         if self._failure is not None:
             raise self._failure
 
-    def _record_results(self, reporter: Reporter, stopwatch: Stopwatch) -> None:
+    def _record(self) -> None:
         """Record the steps that the device has finished, without waiting for the others."""
         for result in self._stepper.results():
-            stopwatch.samples += result.samples
-            self.progress.add(result)
-            reporter.step(result)
+            self._stopwatch.samples += result.samples
+            self._progress.add(result)
+            self._reporter.step(result)
             if not result.applied:
-                self._note_skipped_step(reporter)
+                self._note_skipped_step()
 
-    def _note_skipped_step(self, reporter: Reporter) -> None:
-        progress = self.progress
-        reporter.notice(f"Skipped step {progress.step}: the gradient is not finite.")
+    def _note_skipped_step(self) -> None:
+        progress = self._progress
+        self._reporter.notice(f"Skipped step {progress.step}: the gradient is not finite.")
         too_many = progress.skipped_in_a_row >= self._config.checks.max_nonfinite_steps
         if too_many and self._failure is None:
             self._failure = JobError(
@@ -235,5 +241,5 @@ class _Run:
             )
 
 
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)

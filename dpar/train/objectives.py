@@ -1,7 +1,7 @@
 """Running the model on a batch, and summing the loss and the metrics over it."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from numbers import Real
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpar import InputError
+from dpar import Communicator, InputError
 from dpar.train import measures
 from dpar.train.config import Component
 from dpar.train.config.arguments import call, checked_options
 from dpar.train.config.lookup import classes_in, comes_from, find
 from dpar.train.config.signatures import parameters_of
 from dpar.train.measures import Sums
+from dpar.train.stateful_metrics import Outputs, StatefulMetric, has_state, outputs_for
+from dpar.util.batches import map_batch
 
 TARGET_KEYS = ("labels", "label", "target", "y")
 
@@ -30,11 +32,25 @@ _ELEMENTWISE = _REGRESSION | {
 _CLASSIFICATION = {"crossentropy": measures.CrossEntropy, "nll": measures.NegativeLogLikelihood}
 
 
+class Measured(dict[str, Sums]):
+    """(total, count) over a rank's batch, for "loss" and for every metric.
+
+    A metric with state has zeros here, and is computed from `outputs`.
+    """
+
+    outputs: Outputs | None = None
+
+
 class Objective:
     """A loss and metrics. `metrics=None` takes the usual metric of the loss."""
 
-    def __init__(self, loss: Component, metrics: Mapping[str, Component] | None = None) -> None:
-        self._loss = _Measure(loss)
+    def __init__(
+        self,
+        loss: Component,
+        metrics: Mapping[str, Component] | None = None,
+        comm: Communicator | None = None,
+    ) -> None:
+        self._loss = _Measure(loss, comm)
         if self._loss.kind == "accuracy":
             raise loss.error("accuracy has no gradient. List it under `metrics`.")
         if metrics is None:
@@ -43,12 +59,28 @@ class Objective:
                 metrics = {"accuracy": Component("accuracy")}
             elif self._loss.kind in _REGRESSION:
                 metrics = {"mae": Component("mae")}
-        self._metrics = {name: _Measure(_inherit(item, loss)) for name, item in metrics.items()}
         self.metric_names: list[str] = list(metrics)
-        self._needs_target = not all(m.takes_batch for m in (self._loss, *self._metrics.values()))
+        self._means: dict[str, _Measure] = {}
+        self.stateful: dict[str, StatefulMetric] = {}
+        for name, item in metrics.items():
+            if (metric := _metric_with_state(item)) is not None:
+                self.stateful[name] = StatefulMetric(item, metric, self._loss.kind)
+            else:
+                self._means[name] = _Measure(_inherit(item, loss), comm)
+        means = [self._loss, *self._means.values()]
+        self.communicates = any(each.takes_comm for each in means)
+        every: list[_Measure | StatefulMetric] = [*means, *self.stateful.values()]
+        self._needs_target = not all(each.takes_batch for each in every)
 
-    def __call__(self, model: nn.Module, batch: Any) -> dict[str, Sums]:
-        """(total, count) over this rank's batch, for "loss" and for every metric."""
+    def __call__(
+        self,
+        model: nn.Module,
+        batch: Any,
+        *,
+        is_borrowed: bool = False,
+        forward: Callable[..., Any] | None = None,
+    ) -> Measured:
+        """Run `model`, or `forward` in its place. Collective, if it `communicates`."""
         inputs, target = inputs_and_target(batch)
         if target is None and self._needs_target:
             found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else "has one part"
@@ -58,13 +90,18 @@ class Objective:
             )
         if isinstance(inputs, dict) and "labels" in batch and _builds_decoder_inputs(model):
             inputs["labels"] = target
-        output = _run(model, inputs)
-        sums = {"loss": self._loss(output, target, batch)}
+        output = _run(model, inputs, forward)
+        measured = Measured(loss=self._loss(output, target, batch, is_borrowed))
         with torch.no_grad():
-            for name, metric in self._metrics.items():
-                total, count = metric(output, target, batch)
-                sums[name] = total.detach(), count
-        return sums
+            for name in self.metric_names:
+                if name in self.stateful:
+                    measured[name] = torch.zeros(()), 0
+                else:
+                    total, count = self._means[name](output, target, batch, is_borrowed)
+                    measured[name] = total.detach(), count
+        if self.stateful and not is_borrowed:
+            measured.outputs = outputs_for(self.stateful.values(), output, target, batch)
+        return measured
 
     def predict(self, model: nn.Module, inputs: Any) -> Tensor:
         return predict(model, inputs)
@@ -112,19 +149,20 @@ def _builds_decoder_inputs(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
-def _run(model: nn.Module, inputs: Any) -> Any:
+def _run(model: nn.Module, inputs: Any, forward: Callable[..., Any] | None = None) -> Any:
+    forward = model if forward is None else forward
     if isinstance(inputs, Mapping):
         kind: Any = type(model)
         names = _forward_names(kind)
         if names is None or names.issuperset(inputs):
-            return model(**inputs)
+            return forward(**inputs)
         if len(inputs) == 1:
-            return model(*inputs.values())
+            return forward(*inputs.values())
         raise InputError(
             f"the batch has the keys {sorted(inputs)}, but the model takes {sorted(names)}. "
             "Drop or rename the others in the data set."
         )
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return forward(*inputs) if isinstance(inputs, tuple | list) else forward(inputs)
 
 
 def _logits(output: Any) -> Tensor:
@@ -148,14 +186,53 @@ def _tensors(value: Any) -> Iterator[Tensor]:
         yield from _tensors(value.logits)
 
 
+def _samples_in(*values: Any) -> int | None:
+    return next((len(each) for each in _tensors(values) if each.dim() > 0), None)
+
+
 def _is_scalar(value: Any) -> bool:
     return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, Real)
 
 
-class _Measure:
-    """One loss or metric, in any of the forms that a config can name."""
+def _metric_with_state(component: Component) -> Any:
+    """The metric, if the config names such a class, an instance, or a function that makes one."""
+    if ":" not in component.name:
+        return None
+    found = find(component, {})
+    if has_state(found) and not isinstance(found, type):
+        if component.options:
+            raise component.error(f"{component.name} is already built, so it takes no options.")
+        return found
+    if isinstance(found, type):
+        return call(component, found) if has_state(found) else None
+    if not _makes_a_metric(found, component.options):
+        return None
+    if not has_state(metric := call(component, found)):
+        raise component.error(
+            f"{component.name} must take (output, target), or return an object with update, "
+            "compute and reset."
+        )
+    return metric
 
-    def __init__(self, component: Component) -> None:
+
+def _makes_a_metric(function: Any, options: Mapping[str, Any]) -> bool:
+    """Whether it runs on its options alone, and has no room for an output and a target."""
+    if not inspect.isfunction(function):
+        return False
+    parameters = [p for p in parameters_of(function).values() if p.kind is not p.VAR_KEYWORD]
+    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    has_room = len(positional) >= 2 and positional[0] not in options
+    return not has_room and all(p.name in options or p.default is not p.empty for p in parameters)
+
+
+def _no_rows(tensor: Tensor) -> Tensor:
+    return tensor[:0] if tensor.ndim else tensor
+
+
+class _Measure:
+    """One loss or metric that is a mean, in any of the forms that a config can name."""
+
+    def __init__(self, component: Component, comm: Communicator | None) -> None:
         torch_losses = {k: v for k, v in classes_in(nn, nn.Module).items() if k.endswith("Loss")}
         factory = find(component, measures.MEASURES | torch_losses)
         self._component = component
@@ -172,19 +249,28 @@ class _Measure:
             factory = _CLASSIFICATION.get(self.kind, factory)
 
         is_class = isinstance(factory, type)
-        function = call(component, factory) if is_class else factory
+        offered = {} if comm is None else {"comm": comm}
+        function = call(component, factory, offered=offered) if is_class else factory
         self._module = function if isinstance(function, nn.Module) else None
         self._placement: tuple[torch.device, torch.dtype] | None = None
         if not callable(function):
             raise component.error(f"instances of {component.name} cannot be called.")
         signature = function if self._module is None else self._module.forward
         self._options = checked_options(
-            replace(component, options={}) if is_class else component, signature, 2
+            replace(component, options={}) if is_class else component, signature, 2, offered
+        )
+        self.takes_comm = comm is not None and "comm" not in component.options
+        self.takes_comm &= "comm" in self._options or (
+            is_class and "comm" in parameters_of(factory)
         )
         self._function = function
         self.takes_batch = list(parameters_of(signature))[1:2] == ["batch"]
 
-    def __call__(self, output: Any, target: Any, batch: Any) -> Sums:
+    def __call__(self, output: Any, target: Any, batch: Any, is_borrowed: bool) -> Sums:
+        if self.takes_comm and is_borrowed:  # Or it would pass the sample on to the other ranks.
+            output, target, batch = map_batch(_no_rows, (output, target, batch))
+        elif self.takes_comm:
+            self._require_rows(output, _samples_in(target, batch))
         if self.kind is not None:
             output = measures.widen(_logits(output))
             if not isinstance(target, Tensor):
@@ -210,6 +296,14 @@ class _Measure:
             f"each sample, not {type(result).__name__}{f' of shape {shapes}' if shapes else ''}."
         )
 
+    def _require_rows(self, output: Any, samples: int | None) -> None:
+        """Refuses at the first step what would fail at the first batch that leaves a rank empty."""
+        if (samples or 0) > 1 and any(each.shape[:1] == (1,) for each in _tensors(output)):
+            raise self._component.error(
+                "takes `comm`, so each tensor of the model's output needs a row for each sample, "
+                "or no dimensions. Return a shared value, such as a temperature, with .squeeze()."
+            )
+
     def _follow(self, output: Any) -> None:
         """Keep the measure's own tensors, such as class weights, on the output's device."""
         like = next((tensor for tensor in _tensors(output) if tensor.is_floating_point()), None)
@@ -232,7 +326,7 @@ class _Measure:
         return torch.full((), float(scalar), dtype=torch.float64, device=device)
 
     def _sums_of_mean(self, mean: Tensor, output: Any, target: Any, batch: Any) -> Sums:
-        samples = next((len(t) for t in _tensors([target, batch, output]) if t.dim() > 0), None)
+        samples = _samples_in(target, batch, output)
         if samples is None:
             raise self._component.error("cannot count this batch's samples. Return (total, count).")
         if samples > 0:
@@ -240,6 +334,6 @@ class _Measure:
         # The mean of nothing is NaN. Backward must still pass through the model, because the
         # other ranks wait for this one in batch norm.
         empty = [t.sum() for t in _tensors(output) if t.numel() == 0 and t.requires_grad]
-        if empty:
+        if empty and not self.takes_comm:  # Then it must pass through the loss too.
             return torch.stack([total.to(mean.dtype) for total in empty]).sum(), 0
         return torch.where(torch.zeros_like(mean, dtype=torch.bool), mean, 0), 0

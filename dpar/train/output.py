@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dpar import Checkpointer, InputError, JobError
 from dpar.train.config import Config, dump_config
-from dpar.util.files import save_tensors, sync
+from dpar.util.files import sync
 
 MODEL = "model.safetensors"
+ADAPTER = "adapter"
 METRICS = "metrics.jsonl"
 CONFIG = "config.resolved.yaml"
 DATA = "data.json"
@@ -37,10 +36,10 @@ def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool =
         ) from None
 
 
-def require_unused(output: Path) -> None:
-    """Refuse to start a new run in a folder where it would overwrite something."""
+def require_unused(output: Path, *more: str) -> None:
+    """Refuse to start a run that would overwrite one of the usual files, or one of `more`."""
     if not (output / CONFIG).exists():  # It is written first, and so marks the folder as dpar's.
-        for name in (MODEL, METRICS, DATA, STATUS, CURVES, TRACE):
+        for name in (MODEL, METRICS, DATA, STATUS, CURVES, TRACE, *more):
             if (output / name).exists():
                 raise InputError(f"a run would overwrite {output / name}. Choose another output.")
     metrics = output / METRICS
@@ -67,11 +66,6 @@ class Folder:
         """Store the resolved config and the description of the `data`, which dpar.predict reads."""
         self.write_text(CONFIG, dump_config(config))
         self.write_text(DATA, json.dumps(data, indent=2) + "\n")
-
-    def write_model(self, state: Mapping[str, Any]) -> None:
-        """Tied weights are stored under each of their names, so that a strict load finds all."""
-        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-        replace_file(self.file(MODEL), lambda path: save_tensors(tensors, path))
 
     def write_text(self, name: str, text: str, *, durable: bool = True) -> None:
         replace_file(

@@ -14,12 +14,16 @@ Row = dict[str, Any]
 
 @dataclass
 class Progress:
-    """The step, the metrics of the finished epochs, and the sums of the running one."""
+    """The step and the epoch, a row for each evaluation, and the sums for the next row."""
 
     step: int = 0
+    epoch: int = 0  # Those that are finished.
+    epoch_steps: int = 0
+    epoch_samples: int = 0
     metrics: str = ""  # metrics.jsonl, as text so that a long run stays cheap to save.
     skipped_in_a_row: int = 0
-    # The running epoch.
+    is_stopped_by_callback: bool = False
+    # Since the last row.
     steps: int = 0
     skipped: int = 0
     samples: int = 0
@@ -29,19 +33,22 @@ class Progress:
         self.rows: list[Row] = [json.loads(line) for line in self.metrics.splitlines()]
 
     @property
-    def epoch(self) -> int:
-        return len(self.rows)
+    def epoch_of_last_step(self) -> int:
+        """From 1."""
+        return max(1, self.epoch + bool(self.epoch_steps))
 
     def add(self, result: StepResult) -> None:
         self.step += 1
         self.steps += 1
+        self.epoch_steps += 1
         self.samples += result.samples
+        self.epoch_samples += result.samples
         self.skipped += not result.applied
         self.skipped_in_a_row = 0 if result.applied else self.skipped_in_a_row + 1
         if result.applied:
             self.sums = [a + b for a, b in zip_longest(self.sums, result.sums, fillvalue=0.0)]
 
-    def finish_epoch(self, row: Row) -> None:
+    def add_row(self, row: Row) -> None:
         """JSON has no NaN, so a value that is not finite becomes null."""
         finite = {
             key: value if value is None or math.isfinite(value) else None
@@ -49,10 +56,18 @@ class Progress:
         }
         self.rows.append(finite)
         self.metrics += json.dumps(finite) + "\n"
-        self.restart_epoch()
+        self.restart_row()
 
-    def restart_epoch(self) -> None:
+    def restart_row(self) -> None:
         self.steps, self.skipped, self.samples, self.sums = 0, 0, 0, []
+
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.epoch_steps, self.epoch_samples = epoch, 0, 0
+
+    def is_at_limit(self, config: Config) -> bool:
+        """Whether `epochs` or `max_steps` are done."""
+        limits = (self.epoch, config.epochs), (self.step, config.max_steps)
+        return any(limit is not None and done >= limit for done, limit in limits)
 
     def has_stalled(self, config: Config) -> bool:
         """Whether early stopping's patience has run out."""
@@ -72,5 +87,8 @@ class Progress:
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "epoch" not in state:  # Saved by a release that had one row for each epoch.
+            self.epoch = state["metrics"].count("\n")
+            self.epoch_steps, self.epoch_samples = state["steps"], state.get("samples", 0)
         vars(self).update(state)
         self.__post_init__()

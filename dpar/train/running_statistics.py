@@ -7,16 +7,17 @@ from dpar.train.gradients import by_dtype
 from dpar.util.torch_private import copy_all
 
 
+def running_statistics_of(model: nn.Module) -> list[Tensor]:
+    """The buffers of the layers that track them."""
+    tracking = (each for each in model.modules() if getattr(each, "track_running_stats", False))
+    return [buffer for module in tracking for buffer in module.buffers(recurse=False)]
+
+
 class RunningStatistics:
     """The running statistics of all the layers of `model`, and a copy from before the step."""
 
     def __init__(self, model: nn.Module) -> None:
-        buffers = (
-            buffer
-            for module in model.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers(recurse=False)
-        )
+        buffers = running_statistics_of(model)
         self._groups = [
             (each, _FlatCopy(each), _FlatCopy(each)) for each in by_dtype(buffers).values()
         ]

@@ -6,6 +6,7 @@ clipping and whether the optimizer skips, and the host gets a copy later.
 
 import math
 import warnings
+from collections import deque
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from dpar.train.fused import FusedOptimizer, can_fuse
 from dpar.train.job import Job
 from dpar.train.readback import Readback
 from dpar.train.running_statistics import RunningStatistics
+from dpar.train.stateful_metrics import Outputs
 from dpar.train.tally import Tally, Totals
+from dpar.util.torch_private import has_step_hooks
 
 # Places in a step's totals, which are the tally's sums, the samples and the gradient's size.
 _LOSS, _LOSS_COUNT, _GRADIENT_SIZE = 0, 1, -1
@@ -37,13 +40,20 @@ class Stepper:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
         self._statistics = RunningStatistics(job.model)
-        fuses = can_fuse(job.optimizer) and not job.step_runs_users_code
-        self._fused = FusedOptimizer(job.optimizer, job.comm) if fuses else None
         self._readback = Readback()
+        self._unread_outputs: deque[list[Outputs]] = deque()  # They count if their step is applied.
+        self.follow_optimizer()
         # The schedule follows the data, so it steps even if the optimizer's first step is skipped.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+
+    def follow_optimizer(self) -> None:
+        """Call it again whenever the optimizer has new parameter groups. Collective."""
+        job = self._job
+        self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
+        runs_users_code = job.step_runs_users_code or has_step_hooks(job.optimizer)
+        fuses = can_fuse(job.optimizer) and not runs_users_code
+        self._fused = FusedOptimizer(job.optimizer, job.comm) if fuses else None
 
     def step(self, parts: list[tuple[Any, int]]) -> None:
         """Train on one item of the loader's `steps()`; `results` tells how it went. Collective."""
@@ -58,6 +68,10 @@ class Stepper:
             self._update_on_host(totals.tolist())
         if job.schedule is not None:
             job.schedule.step()
+        if job.average is not None:
+            job.optimizer.wait_for_parameters()
+            job.average.update()
+        self._unread_outputs.append(job.train_metrics.gather(tally.take_outputs()))
 
     @property
     def unread(self) -> int:
@@ -70,10 +84,14 @@ class Stepper:
 
     def results(self) -> list[StepResult]:
         """The new results that have reached the host, in order. Ranks may differ in how many."""
-        return [
+        results = [
             StepResult(sums, round(samples), math.isfinite(size))
             for *sums, samples, size in self._readback.take()
         ]
+        for result in results:
+            outputs = self._unread_outputs.popleft()
+            self._job.train_metrics.update(outputs if result.applied else [])
+        return results
 
     def _gradients(self) -> list[Tensor]:
         """What to scale. `gradient_shard()` would miss some that this rank's optimizer reads."""
@@ -87,11 +105,10 @@ class Stepper:
                 dpar.excluded_from_batchnorm(comm, not samples),
                 job.optimizer.no_sync() if index < len(parts) - 1 else nullcontext(),
             ):
-                measured = job.measure(batch)
+                measured = job.measure(batch, is_borrowed=not samples)
                 total, count = measured["loss"]
-                if samples:
-                    tally.add(measured)
-                else:
+                tally.add(measured if samples else None)
+                if not samples:
                     total, count = total * 0, 0
                 # With several parts, the real count is known only after the last.
                 divisor = count if len(parts) == 1 else job.config.batch_size / comm.size

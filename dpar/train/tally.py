@@ -1,6 +1,6 @@
 """Totals and counts of the loss and the metrics, over batches and then over ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dpar.train.job import Job
-from dpar.train.measures import Sums
+from dpar.train.objectives import Measured
+from dpar.train.stateful_metrics import Outputs
 
 # A float64 vector: a tensor on a GPU, and on the CPU a NumPy array, which is cheaper to call.
 Totals = Any
@@ -19,12 +20,22 @@ class Tally:
 
     def __init__(self) -> None:
         self._sums: list[Tensor | float] = []
+        self._outputs: list[Outputs | None] = []
 
-    def add(self, measured: dict[str, Sums]) -> None:
+    def add(self, measured: Measured | None) -> None:
+        """Add a batch or micro-batch. It is None if this rank had no sample of it."""
+        self._outputs.append(None if measured is None else measured.outputs)
+        if measured is None:
+            return
         values = [_for_adding(value) for pair in measured.values() for value in pair]
         self._sums = (
             [a + b for a, b in zip(self._sums, values, strict=True)] if self._sums else values
         )
+
+    def take_outputs(self) -> list[Outputs | None]:
+        """For the metrics with state: those of each batch since the last call."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
 
     def over_ranks(self, job: Job, *extras: Tensor | float) -> Totals:
         """The sums and then the extras, each added up over the ranks. Collective."""
@@ -35,10 +46,13 @@ class Tally:
         return job.comm.allreduce(torch.stack([_on_gpu(each, job.comm.device) for each in values]))
 
 
-def means(names: Sequence[str], sums: Sequence[float], prefix: str) -> dict[str, float | None]:
-    """Each measure's total over its count, under `prefix` and its name."""
+def means(
+    names: Sequence[str], sums: Sequence[float], prefix: str, computed: Mapping[str, float | None]
+) -> dict[str, float | None]:
+    """Each measure's total over its count, or its `computed` value, under `prefix` and its name."""
     pairs = zip(names, sums[::2], sums[1::2], strict=True)
-    return {prefix + name: total / count if count else None for name, total, count in pairs}
+    values = {name: total / count if count else None for name, total, count in pairs}
+    return {prefix + name: value for name, value in {**values, **computed}.items()}
 
 
 def _for_adding(value: Tensor | float) -> Tensor | float:

@@ -12,10 +12,13 @@ from dpar.util.batches import is_map_style
 from dpar.util.torch_private import BatchNorm
 
 
-def try_one_sample(config: Config, model: nn.Module, data: Any, run: Callable[[], object]) -> None:
+def try_one_sample(
+    config: Config, model: nn.Module, data: Any, samples: int, run: Callable[[], object]
+) -> None:
     """Give lazy layers their sizes, and refuse a batch too small for batch norm.
 
-    `run` passes one sample of the training set `data` through `model`.
+    `run` passes one sample of the training set `data` through `model`. An epoch has `samples`,
+    or 0 if that is not known.
     """
     lazy = any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
     if not is_map_style(data):
@@ -23,7 +26,7 @@ def try_one_sample(config: Config, model: nn.Module, data: Any, run: Callable[[]
             raise config.model.error("has lazy layers, which a stream cannot size. Size them.")
         return
     norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-    lone_sample = bool(norms) and _smallest_micro_batch(config, len(data)) == 1
+    lone_sample = norms and samples and _smallest_micro_batch(config, samples) == 1
     if not (lazy or lone_sample):
         return
 
@@ -41,7 +44,7 @@ def try_one_sample(config: Config, model: nn.Module, data: Any, run: Callable[[]
     if lone_sample and 1 in values_a_channel:
         raise config.error(
             "batch_size",
-            f"{len(data)} samples leave a batch or micro-batch of one, on which batch "
+            f"{samples} samples leave a batch or micro-batch of one, on which batch "
             "norm cannot train. Change it, or set loader.drop_last: true.",
         )
 

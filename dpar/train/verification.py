@@ -29,6 +29,7 @@ class _Outcome(NamedTuple):
     start: dict[str, Tensor]
     drifted_buffers: list[str]  # After the first step.
     steps_applied: int
+    loss_communicates: bool
 
 
 class _Part(NamedTuple):
@@ -50,6 +51,8 @@ def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> 
     comm.together("checking the arguments", check_arguments)
     if not keep_dtype:
         config = config.model_copy(update={"dtype": "float64", "precision": "fp32"})
+    # Tracing the forward pass needs it uncompiled, and callbacks are not run.
+    config = config.model_copy(update={"compile": False, "callbacks": []})
     tolerance = _LOOSE_TOLERANCE if keep_dtype else _TOLERANCE
     distributed = _run(config, comm, steps)
     alone = comm.split(comm.rank)
@@ -97,7 +100,8 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
     buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)
     loss = total / (count or 1)
-    return _Outcome(trace, first_batch, loss, state, buffers, start, drifted, applied)
+    communicates = job.objective.communicates
+    return _Outcome(trace, first_batch, loss, state, buffers, start, drifted, applied, communicates)
 
 
 def _whole_batch(step: list[tuple[Any, int]], comm: Communicator) -> list[_Part]:
@@ -166,6 +170,8 @@ def _cause(
 ) -> str:
     if config.micro_batches > 1 and any(name.endswith("running_mean") for name in many.buffers):
         return "micro_batches: batch norm sees one part of the batch at a time. That is expected."
+    if config.micro_batches > 1 and many.loss_communicates:
+        return "micro_batches: the loss sees one part of the batch at a time. That is expected."
     if (index := _first_other_sample(many.first_batch, one.first_batch[0], tolerance)) is not None:
         return (
             f"the input data differs, from sample {index + 1} of the first batch. The data set "
@@ -183,7 +189,8 @@ def _cause(
         return (
             f"the loss. The outputs agree, but it is {many.first_loss:.10g} against "
             f"{one.first_loss:.10g}. It must be a sum over samples or tokens, returned with its "
-            "count as (total, count)."
+            "count as (total, count). If it compares samples, let it take `comm` and gather them "
+            "with dpar.global_cat."
         )
     if many.drifted_buffers:
         return (

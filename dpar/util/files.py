@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
     """Write a safetensors file with the usual permissions, or raise OSError.
 
     A tensor is copied first only if it is on a GPU, is not contiguous, or overlaps another.
@@ -31,7 +31,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     mode = path.stat().st_mode  # safetensors makes a private file, whatever the umask.
     path.unlink()  # ext4 makes a rename over a file wait for the disk.
     try:
-        save_file(dense, path, metadata={"format": "pt"})
+        save_file(dense, path, metadata={"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(str(error)) from None
     with suppress(OSError):  # On SMB shares, for one, the mount decides the permissions.

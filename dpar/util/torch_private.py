@@ -108,6 +108,18 @@ def has_compiled() -> bool:
     return torch._dynamo.convert_frame.FRAME_COUNTER > 0
 
 
+def compiler_error() -> type[Exception]:
+    """The base of what a compiled model raises if it cannot be compiled."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def recompile_limit() -> int:
+    """How many versions of a function torch.compile makes, before it runs the rest uncompiled."""
+    return torch._dynamo.config.recompile_limit
+
+
 class _GraphSplitter(NamedTuple):
     """What the compiler reads of the DistributedDataParallel module that is running."""
 
@@ -305,6 +317,12 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy each source into its target, in as few launches as torch can."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def lerp_all(starts: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """Move each start in place, by that share of the way to its end."""
+    if starts:
+        torch._foreach_lerp_(starts, ends, weight)
 
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

@@ -15,11 +15,11 @@ from dpar.readers import READERS
 from dpar.train.components import (
     build_data,
     build_model,
-    build_objective,
     build_optimizer,
     build_schedule,
-    load_initial_weights,
 )
+from dpar.train.objectives import Objective
+from dpar.train.weights import load_initial_weights
 from tests.support.configs import make_config
 
 DESCRIBED = SimpleNamespace(description={"input_shape": [1, 8, 8], "outputs": 10})
@@ -38,7 +38,7 @@ def forget_user_files(tmp_path, monkeypatch):
 def build_all(config):
     optimizer = build_optimizer(config, build_model(config, DESCRIBED))
     build_schedule(config, optimizer, 10)
-    build_objective(config)
+    Objective(config.loss, config.metrics)
     return optimizer
 
 

@@ -218,7 +218,7 @@ def the_run_can_be_seen(comm):
         during["metrics"] = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
         during["status"] = json.loads((run.output / "status.json").read_text())
 
-    with folder(comm) as run, mock.patch.object(Console, "epoch", look):
+    with folder(comm) as run, mock.patch.object(Console, "row", look):
         run.train(
             "report={profile_steps: 2, curves: true, tensorboard: true}",
             f"report.prometheus_port={port}",

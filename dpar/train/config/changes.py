@@ -13,12 +13,17 @@ HARMLESS_KEYS = frozenset(
         "backend",
         "checkpoint",
         "checks",
+        "compile",
         "device",
         "early_stopping",
         "epochs",
+        "eval_every_steps",
+        "export",
         "gpus",
         "init_weights",
+        "inputs",
         "loader.workers",
+        "max_steps",
         "output",
         "progress_timeout_s",
         "report",
@@ -39,6 +44,7 @@ def unsafe_changes(saved: dict[str, Any], config: Config) -> list[str]:
             before[key] = defaults[key] | (saved.get(key) or {})
     names = {f"{key}.name" for key, value in config if isinstance(value, Component)}
     names |= {f"metrics.{metric}.name" for metric in config.metrics or {}}
+    names |= {"loader.sampler.name", "loader.batch_sampler.name"}
     return [
         f"{key}: {_show(old)} -> {_show(new)}"
         for key, old, new in _differences("", before, config.resolved())
@@ -60,6 +66,8 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]
 def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, str) and os.path.isabs(value):
         return os.path.basename(value)
     return value

@@ -19,7 +19,11 @@ from dpar.train.config.signatures import mentions, parameters_of
 
 Keys = tuple[Any, ...]  # the way from the root to a value
 
-_COMPONENT_KEYS = ("model", "data", "optimizer", "loss", "schedule")
+_COMPONENTS = {
+    *((key,) for key in ("model", "data", "optimizer", "loss", "schedule", "inputs")),
+    ("loader", "sampler"),
+    ("loader", "batch_sampler"),
+}
 _PATH_KEYS = ("output", "init_weights")
 
 
@@ -34,7 +38,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         root = _apply_override(root, override)
 
-    settings = {key: _setting(key, node) for key, node in root.value.items()}
+    settings = {key: _setting((key,), node) for key, node in root.value.items()}
     if settings.get("output") is None:
         settings["output"] = Path.cwd() / "runs" / path.stem
     nodes = dict(_walk((), root))
@@ -65,14 +69,19 @@ def _assign(node: Node, keys: list[str], value: Node, parents: tuple[str, ...] =
     """A copy of `node` with one value set. Aliases share nodes, so none is changed in place."""
     if not keys:
         return value
-    is_component = (len(parents) == 1 and parents[0] in _COMPONENT_KEYS) or (
-        len(parents) == 2 and parents[0] == "metrics"
-    )
+    if isinstance(node.value, list) and parents == ("callbacks",):
+        items = {str(index): item for index, item in enumerate(node.value)}
+        if keys[0] not in items:
+            raise value.place.error(
+                f"callbacks has no item {keys[0]}. Its {len(items)} items are numbered from 0."
+            )
+        items[keys[0]] = _assign(items[keys[0]], keys[1:], value, (*parents, keys[0]))
+        return replace(node, value=list(items.values()))
     if isinstance(node.value, dict):
         children = dict(node.value)
-    elif node.value is None:
+    elif node.value is None or (parents == ("compile",) and isinstance(node.value, bool)):
         children = {}
-    elif is_component:
+    elif _is_component(parents):
         children = {"name": node}
     else:
         dotted = ".".join(parents)
@@ -83,15 +92,24 @@ def _assign(node: Node, keys: list[str], value: Node, parents: tuple[str, ...] =
     return replace(node, value=children)
 
 
-def _setting(key: Any, node: Node) -> Any:
+def _is_component(keys: Keys) -> bool:
+    return keys in _COMPONENTS or (len(keys) == 2 and keys[0] in ("metrics", "callbacks"))
+
+
+def _setting(keys: Keys, node: Node) -> Any:
+    key = ".".join(map(str, keys))
     if key in _PATH_KEYS:
         if isinstance(node.value, list | dict) or node.value == "":
             raise node.place.error(f"{key}: should be a path, not {show(node.plain())}.")
         return _path(node)
-    if key in _COMPONENT_KEYS:
+    if _is_component(keys):
         return _component(key, node)
-    if key == "metrics" and isinstance(node.value, dict):
-        return {str(name): _component(f"{key}.{name}", item) for name, item in node.value.items()}
+    if key == "callbacks" and node.value is None:  # All its items are commented out.
+        return []
+    if key == "callbacks" and isinstance(node.value, list):
+        return [_setting((key, index), item) for index, item in enumerate(node.value)]
+    if key in ("loader", "metrics") and isinstance(node.value, dict):
+        return {str(name): _setting((key, name), item) for name, item in node.value.items()}
     return node.plain()
 
 

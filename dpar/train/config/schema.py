@@ -66,7 +66,7 @@ class EarlyStopping(Section):
     """When to end a run that no longer improves."""
 
     patience_epochs: PositiveCount
-    """Stop after this many epochs in a row without an improvement of `best.metric`."""
+    """Stop after this many evaluations in a row without an improvement of `best.metric`."""
     min_delta: Amount = 0.0
     """The change that an improvement must exceed."""
 
@@ -77,7 +77,7 @@ class Best(Section):
     metric: str = "val_loss"
     """The entry of metrics.jsonl that picks the best checkpoint and drives early stopping."""
     mode: Annotated[Literal["min", "max"], AnyCase] = Field(default=None, validate_default=True)
-    """Which direction is better: max if the metric's name contains "accuracy", else min."""
+    """Which direction is better. Unless the metric knows, only an "accuracy" is maximised."""
 
     @field_validator("mode", mode="before")
     @classmethod
@@ -92,6 +92,10 @@ class Loader(Section):
 
     shuffle: bool = True
     """Give the training data a new order in every epoch."""
+    sampler: Named | None = None
+    """Decides which training samples an epoch has, and their order."""
+    batch_sampler: Named | None = None
+    """Decides the training samples of each global batch."""
     workers: Count = 0
     """Loading processes for each rank; 0 loads in the rank itself."""
     drop_last: bool = False
@@ -100,6 +104,13 @@ class Loader(Section):
     """End an epoch after this many training batches; the next goes on from there."""
     stream: Literal["auto", "samples", "batches"] = "auto"
     """Whether data without indices yields single samples, or each rank's ready batches."""
+
+
+class Ema(Section):
+    """An exponential moving average of the weights, which is evaluated and exported."""
+
+    decay: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+    """The share of the average that is kept in each step."""
 
 
 class Gpus(Section):
@@ -166,8 +177,12 @@ class Config(Section):
     """A reader, or a callable that returns (train, validation)."""
     batch_size: PositiveCount
     """Samples in one step, over all ranks."""
-    epochs: PositiveCount
-    """Passes over the training data."""
+    epochs: PositiveCount | None = None
+    """Stop after this many passes over the training data."""
+    max_steps: PositiveCount | None = None
+    """Stop after this many optimizer steps."""
+    eval_every_steps: PositiveCount | None = None
+    """Evaluate at these steps too, and not only after each epoch and the last step."""
     optimizer: Named
     """A torch.optim class, or a callable."""
     loss: Named = Component("cross_entropy", key="loss")
@@ -182,6 +197,13 @@ class Config(Section):
     """Run each global batch in this many parts, to save memory."""
     init_weights: Path | None = None
     """A safetensors file to start from."""
+    callbacks: list[Named] = []
+    """Objects that are called at the start, after each step and evaluation, and at the end."""
+    ema: Ema | None = None
+    export: Annotated[Literal["all", "trained"], AnyCase] = "all"
+    """Whether the exported model has all its weights, or only those that were trained."""
+    inputs: Named | None = None
+    """For dpar.predict: a callable that makes a data set from the path of new inputs."""
     early_stopping: EarlyStopping | None = None
     best: Best = Best()
     loader: Loader = Loader()
@@ -191,6 +213,8 @@ class Config(Section):
     """The dtype of weights and floating-point inputs. None keeps the model's own."""
     precision: Annotated[Literal["fp32", "bf16", "mixed16"], AnyCase] = "fp32"
     """The precision of the forward and backward passes."""
+    compile: bool | dict[str, Any] = False
+    """Run the model through torch.compile. A mapping holds its options."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """Where to compute."""
     gpus: Gpus = Gpus()
@@ -221,6 +245,13 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> "Config":
+        if self.epochs is None and self.max_steps is None:
+            raise self.error("epochs", "add this key or max_steps, to say how long to train.")
+        if self.loader.batch_sampler and (self.loader.sampler or self.loader.drop_last):
+            other = "loader.sampler" if self.loader.sampler else "loader.drop_last"
+            raise self.error(
+                "loader.batch_sampler", f"makes whole batches, so `{other}` cannot apply. Drop one."
+            )
         if self.double_buffering and (self.shard or self.precision == "mixed16"):
             other = "shard" if self.shard else "precision: mixed16"
             raise self.error("double_buffering", f"cannot be combined with `{other}`. Drop one.")
@@ -229,6 +260,11 @@ class Config(Section):
         if "loss" in (self.metrics or {}):
             raise self.error("metrics.loss", "this name is taken by the loss. Choose another.")
         return self
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether its rows of metrics may fall inside an epoch."""
+        return bool(self.max_steps or self.eval_every_steps)
 
     def error(self, key: str, message: str) -> InputError:
         """An error about a dotted key, with the file and line (or override) that set it."""

@@ -45,7 +45,8 @@ class Console(View):
     """Shows the run on standard output."""
 
     def __init__(self, job: Job, progress: Progress) -> None:
-        self._epochs = job.config.epochs
+        self._of_epochs = f"/{job.config.epochs}" if job.config.epochs else ""
+        self._counts_steps = job.config.counts_steps
         self._columns = terminal_columns()
         self._bar: tqdm[Any] | None = None
         self._last_line_at = time.monotonic()
@@ -58,7 +59,7 @@ class Console(View):
         text = f"loss {snapshot.loss:.4f}, {snapshot.samples_per_s:,.0f} samples/s"
         if snapshot.seconds_left is not None:
             text += f", {tqdm.format_interval(snapshot.seconds_left)} left"
-        epoch = f"epoch {snapshot.epoch}/{self._epochs}"
+        epoch = f"epoch {snapshot.epoch}{self._of_epochs}"
         if self._columns:
             if self._bar is None:
                 self._bar = tqdm(
@@ -83,7 +84,7 @@ class Console(View):
             self.notice(split.slow_rank)
         self._slow_rank = slow_rank
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         shown = [key for key in row if key == "train_loss" or key.startswith("val_")]
         text = "  ".join(f"{key} {row[key]:.4f}" for key in shown if row[key] is not None)
         if "samples_per_s" in row:
@@ -91,7 +92,8 @@ class Console(View):
                 f"  {row['samples_per_s']:,.0f} samples/s  ms: data {row['data_ms']:.1f}, "
                 f"compute {row['compute_ms']:.1f}, comm {row['communication_ms']:.1f}"
             )
-        self.notice(f"epoch {row['epoch']}/{self._epochs}  {text}")
+        step = f"  step {row['step']}" if self._counts_steps else ""
+        self.notice(f"epoch {row['epoch']}{self._of_epochs}{step}  {text}")
 
     def notice(self, text: str) -> None:
         tqdm.write(text, file=sys.stdout)

@@ -1,4 +1,4 @@
-"""curves.png: the loss and each metric by epoch."""
+"""curves.png: the loss and each metric, by epoch or by step."""
 
 import math
 import time
@@ -9,18 +9,19 @@ from dpar.train.output import CURVES, Folder, replace_file
 from dpar.train.progress import Progress, Row
 from dpar.train.report.view import View
 
-# Drawing holds up every rank, so short epochs do not each get a picture.
+# Drawing holds up every rank, so frequent evaluations do not each get a picture.
 _EVERY_S = 120
 
 
 class Curves(View):
-    """Plots the loss and the metrics by epoch."""
+    """Plots the loss and the metrics."""
 
-    def __init__(self, folder: Folder, progress: Progress, names: list[str]) -> None:
+    def __init__(self, folder: Folder, progress: Progress, names: list[str], by_step: bool) -> None:
+        self._axis = "step" if by_step else "epoch"
         self._folder, self._progress, self._names = folder, progress, names
         self._drawn_at = time.monotonic()
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         if time.monotonic() - self._drawn_at >= _EVERY_S:
             self._draw()
 
@@ -39,12 +40,12 @@ class Curves(View):
             axes = figure.add_subplot(lines, columns, index)
             for prefix, label in (("train_", "training"), ("val_", "validation")):
                 if points := [
-                    (r["epoch"], v) for r in rows if (v := r.get(prefix + name)) is not None
+                    (r[self._axis], v) for r in rows if (v := r.get(prefix + name)) is not None
                 ]:
-                    epochs, values = zip(*points, strict=True)
-                    axes.plot(epochs, values, marker=".", label=f"{label}: {values[-1]:.4g}")
+                    times, values = zip(*points, strict=True)
+                    axes.plot(times, values, marker=".", label=f"{label}: {values[-1]:.4g}")
             axes.set_title(name, parse_math=False)
-            axes.set_xlabel("epoch")
+            axes.set_xlabel(self._axis)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
             if axes.lines:

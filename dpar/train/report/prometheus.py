@@ -33,7 +33,9 @@ class Prometheus(View):
             "dpar_last_progress_timestamp_seconds", "When the loop last moved", registry=registry
         )
         self._phases = Gauge("dpar_step_seconds", "Mean time a step", ["phase"], registry=registry)
-        self._metrics = Gauge("dpar_epoch_metric", "Of the last epoch", ["name"], registry=registry)
+        self._metrics = Gauge(
+            "dpar_epoch_metric", "Of the last evaluation", ["name"], registry=registry
+        )
         host, port = config.report.prometheus_host, config.report.prometheus_port or 0
         try:
             self._server, _ = start_http_server(port, host, registry)
@@ -55,7 +57,7 @@ class Prometheus(View):
         for phase in ("data", "compute", "communication"):
             self._phases.labels(phase).set(getattr(split, f"{phase}_ms") / 1000)
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         for key, value in row.items():
             if key.startswith(("train_", "val_")):
                 self._metrics.labels(key).set(math.nan if value is None else value)

@@ -51,9 +51,9 @@ class Reporter:
         for view in self._views:
             view.timing(self._progress.step, split)
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         for view in self._views:
-            view.epoch(row)
+            view.row(row)
 
     def notice(self, text: str) -> None:
         for view in self._views:
@@ -74,8 +74,9 @@ class Reporter:
             b - a for a, b in zip(self._marks[0], self._marks[-1], strict=True)
         )
         # A stream's length is known once it has been through an epoch.
-        per_epoch = job.steps_per_epoch or (progress.rows[0]["step"] if progress.rows else None)
-        total_steps = per_epoch and per_epoch * job.config.epochs
+        per_epoch = progress.epoch and (progress.step - progress.epoch_steps) // progress.epoch
+        limits = job.total_steps, not job.steps_per_epoch and per_epoch * (job.config.epochs or 0)
+        total_steps = min(filter(None, limits), default=None)
         return Snapshot(
             epoch=progress.epoch + 1,
             step=progress.step,
@@ -98,7 +99,7 @@ def open_reporter(job: Job, progress: Progress, folder: Folder) -> Reporter:
         if config.report.tensorboard:
             views.append(TensorBoard(folder, progress.step))
         if config.report.curves:
-            views.append(Curves(folder, progress, job.measure_names))
+            views.append(Curves(folder, progress, job.measure_names, config.counts_steps))
         return views
 
     return Reporter(job, progress, job.comm.on_rank_0("opening reports", open_views) or [])

@@ -31,7 +31,7 @@ class TensorBoard(View):
         names = ("data_ms", "compute_ms", "communication_ms")
         self._add(step, {f"time/{name}": getattr(split, name) for name in names})
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         keys = [key for key in row if key.startswith(("train_", "val_")) and row[key] is not None]
         self._add(row["step"], {f"epoch/{key}": row[key] for key in keys})
 

@@ -30,9 +30,9 @@ class View:
         """After each validation batch."""
 
     def timing(self, step: int, split: Split) -> None:
-        """Every hundred steps, and after each epoch."""
+        """Every hundred steps, and after each evaluation."""
 
-    def epoch(self, row: Row) -> None:
+    def row(self, row: Row) -> None:
         """A new row of metrics.jsonl."""
 
     def notice(self, text: str) -> None:

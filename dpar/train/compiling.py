@@ -1,0 +1,52 @@
+"""Runs the model through torch.compile."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpar.train.config import Config
+from dpar.train.config.messages import suggest
+from dpar.train.config.signatures import parameters_of
+from dpar.util.batches import tensors_in
+from dpar.util.text import warn
+from dpar.util.torch_private import compiler_error, recompile_limit
+
+
+class CompiledForward:
+    """Calls `model` compiled. The model itself stays plain, and so do the names of its weights."""
+
+    def __init__(self, config: Config, model: nn.Module) -> None:
+        self._config, self._model = config, model
+        options = config.compile if isinstance(config.compile, dict) else {}
+        known = list(parameters_of(torch.compile))[1:]
+        if unknown := [name for name in options if name not in known]:
+            hint = suggest(unknown[0], known, "options")
+            raise config.error(f"compile.{unknown[0]}", f"torch.compile has no such option. {hint}")
+        # torch's default changes a batch's kernels once it has met another shape. A resumed job
+        # has not, and so would round differently.
+        options = {"dynamic": False} | options
+        self._shapes: set[object] | None = set() if options["dynamic"] is False else None
+        try:
+            self._forward = torch.compile(model, **options)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise config.error("compile", f"torch.compile refuses this: {error}") from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shapes is not None:
+            self._shapes.add((self._model.training, *(t.shape for t in tensors_in([args, kwargs]))))
+            if len(self._shapes) > recompile_limit():
+                self._shapes = None
+                warn(
+                    "the batches have too many shapes to compile each, so the rest run uncompiled. "
+                    "Pad them to a few lengths, or set `compile: {dynamic: true}`."
+                )
+        try:
+            return self._forward(*args, **kwargs)
+        except compiler_error() as error:
+            cause = str(error).strip().split("\n\n")[0]
+            raise self._config.error(
+                "compile",
+                f"the model could not be compiled. {cause}\nSet `compile: false` to run it as it "
+                "is, or to see the model's own error.",
+            ) from None

@@ -1,0 +1,53 @@
+"""Calls the callbacks at each point of a run, and takes in what they have done."""
+
+from dpar.train.callbacks import Run
+from dpar.train.job import Job
+from dpar.train.progress import Row
+from dpar.train.state import RunState
+from dpar.train.step import Stepper
+
+
+class Hooks:
+    """Making it calls `on_start`. Every method is collective."""
+
+    def __init__(self, job: Job, state: RunState, stepper: Stepper) -> None:
+        self._job, self._state, self._stepper = job, state, stepper
+        config, progress = job.config, state.progress
+        self._run = Run(0, 1, job.model, job.optimizer, job.comm, config.output, config.resolved())
+        if not config.callbacks:
+            return
+        job.model.train()
+        self._call("on_start", progress.step, progress.epoch_of_last_step)
+        if state.is_resumed:
+            state.trained.undo_freezing()  # What on_start freezes may have been unfrozen since.
+        self.take_in_changes()
+        state.trained.note_trained()
+        stepper.follow_optimizer()  # It may have step hooks now.
+        if progress.is_stopped_by_callback and not progress.steps:  # No evaluation will save it.
+            state.save()
+
+    def after_step(self, step: int) -> None:
+        if self._call("on_step", step, self._state.progress.epoch + 1):
+            self.take_in_changes()
+            self._job.model.train()  # As after a resume.
+
+    def in_evaluation(self, row: Row) -> None:
+        """Call `take_in_changes` once the model has training's weights again."""
+        self._call("on_evaluation", row["step"], row["epoch"], row)
+
+    def at_end(self) -> None:
+        self._call("on_end", self._state.progress.step, self._state.progress.epoch_of_last_step)
+
+    def take_in_changes(self) -> None:
+        if self._job.config.callbacks and self._state.trained.follow(self._run.step):
+            self._stepper.follow_optimizer()
+
+    def _call(self, hook: str, step: int, epoch: int, *arguments: Row) -> bool:
+        """Return whether any callback has this hook."""
+        callbacks, run = self._job.callbacks, self._run
+        run.step, run.epoch = step, epoch
+        if not callbacks.have(hook):
+            return False
+        if callbacks.call(hook, run, *arguments) and hook != "on_end":
+            self._state.progress.is_stopped_by_callback = True
+        return True

@@ -1,0 +1,78 @@
+"""All that a run keeps: its checkpoints, its output folder and its final weights."""
+
+from typing import Any
+
+from dpar import Checkpointer
+from dpar.train import evaluation, identity, output, weights
+from dpar.train.job import Job
+from dpar.train.progress import Progress
+from dpar.train.unfreezing import TrainedParameters
+
+
+class RunState:
+    """Takes up the newest checkpoint, if there is one. Every method is collective."""
+
+    def __init__(self, job: Job, checkpointer: Checkpointer) -> None:
+        self._job, self._checkpointer = job, checkpointer
+        config, comm = job.config, job.comm
+        self._identity = comm.together("reading the data", lambda: identity.of(job))
+        self.progress, self.folder = Progress(), output.Folder(config.output, checkpointer)
+        self.trained = TrainedParameters(job)
+        if not config.callbacks:
+            self.trained.note_trained()
+        self._objects = {  # They load in this order.
+            "model": job.model,
+            "trained": self.trained if config.callbacks else None,
+            "optimizer": job.optimizer,
+            "scheduler": job.schedule,
+            "scaler": job.scaler,
+            "ema": job.average,
+            "loader": job.train_loader,
+            "metrics": job.train_metrics if job.objective.stateful else None,
+            "callbacks": job.callbacks if config.callbacks else None,
+            "progress": self.progress,
+        }
+        self.is_resumed = checkpointer.restore(self._check, **self._objects) is not None
+        job.set_optimizer_mode(training=True)
+        comm.on_rank_0("preparing the output", self._prepare_output)
+
+    def save(self, metric: float | None = None) -> None:
+        step = self.progress.step
+        self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects)
+
+    def export(self) -> int | None:
+        """Leave the final weights in the model, and write them. Return their step, if the best."""
+        job, config = self._job, self._job.config
+        self._checkpointer.wait()
+        step = None if config.early_stopping is None else self._restore_best()
+        self.trained.note_trained()
+        evaluation.use_final_weights(job)
+        only = self.trained.ever if config.export == "trained" else None
+        state = job.model.state_dict()  # On every rank, since the user's may be collective.
+        job.comm.on_rank_0(
+            "saving the model", lambda: weights.export(job.model, state, self.folder, only)
+        )
+        return step
+
+    def _restore_best(self) -> int | None:
+        job = self._job
+        optimizer = job.optimizer if job.optimizer_has_modes else None
+
+        def check(states: dict[str, Any]) -> None:
+            if optimizer is not None and "trained" in states:
+                self.trained.drop_groups_added_since(states["trained"])
+
+        objects = {"model": job.model, "optimizer": optimizer, "ema": job.average}
+        return self._checkpointer.restore(check, best=True, **objects)
+
+    def _check(self, states: dict[str, Any]) -> None:
+        identity.require_same_run(self._job, self._identity, states)
+        states.setdefault("metrics", {})  # An earlier release took every metric for a mean.
+
+    def _prepare_output(self) -> None:
+        job, config = self._job, self._job.config
+        if not self.is_resumed:
+            has_adapter = config.export == "trained" and weights.find_peft_model(job.model)
+            output.require_unused(config.output, *[output.ADAPTER] if has_adapter else [])
+        self.folder.write_description(config, self._identity["data"])
+        self.folder.write_text(output.METRICS, self.progress.metrics)

@@ -1,0 +1,214 @@
+"""Metrics that are not means, such as AUROC: objects with `update`, `compute` and `reset`.
+
+There is no general way to merge two such objects. So the ranks send their outputs to rank 0, whose
+metric sees the batches that one process would see.
+"""
+
+import copy
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpar import Checkpointer, Communicator, InputError
+from dpar.train.config import Component
+from dpar.train.config.lookup import comes_from
+from dpar.train.config.signatures import parameters_of
+from dpar.train.measures import widen
+from dpar.util.batches import map_batch
+from dpar.util.text import warn
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+class Outputs(NamedTuple):
+    """What the metrics need of one rank's batch, on the CPU."""
+
+    output: Any
+    target: Any
+    batch: Any
+
+
+def has_state(metric: object) -> bool:
+    """Whether `metric` gathers a state over batches, rather than giving a mean for each."""
+    return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
+
+
+class StatefulMetric:
+    """The config's `metric`, which is only ever copied. `loss` is the kind of the run's loss."""
+
+    def __init__(self, component: Component, metric: Any, loss: str | None) -> None:
+        self.component, self._metric, self._loss = component, metric, loss
+        self.takes_batch = list(parameters_of(metric.update))[1:2] == ["batch"]
+        self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
+        self.is_stock = comes_from(type(metric).update, "torchmetrics")
+        self._classifies = type(metric).update.__module__.startswith("torchmetrics.classification")
+
+    def new(self) -> Any:
+        metric = copy.deepcopy(self._metric)
+        for part in _parts(metric).values():
+            if hasattr(part, "distributed_available_fn"):  # It must not wait for the other ranks.
+                part.distributed_available_fn = lambda: False
+        metric.reset()
+        return metric
+
+    def arguments(self, output: Any, target: Any, batch: Any) -> tuple[Any, Any]:
+        """Those of its `update`. torchmetrics' own get them in the forms that they expect."""
+        if self.takes_batch:
+            return output, batch
+        if not (self.is_stock and isinstance(output := _logits_if_any(output), Tensor)):
+            return output, target
+        output = widen(output)
+        if not isinstance(target, Tensor):
+            return output, target
+        if output.shape[1:] == (1,) and target.ndim == 1:
+            output = output[:, 0]
+        return self._for_classes(output, target) if self._classifies else (output, target)
+
+    def _for_classes(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """torchmetrics would take a batch of logits that lie in [0, 1] for probabilities."""
+        if self._loss in ("crossentropy", "nll"):
+            if target.is_floating_point():  # Mixed or smoothed.
+                target = target.argmax(1)
+            output = output.softmax(1)
+            if type(self._metric).__name__.startswith("Binary") and output.shape[1] == 2:
+                output = output[:, 1]
+        elif self._loss in ("bcewithlogits", "binarycrossentropywithlogits"):
+            output = output.sigmoid()
+        return output, target.round().long() if target.is_floating_point() else target
+
+
+def outputs_for(
+    metrics: Collection[StatefulMetric], output: Any, target: Any, batch: Any
+) -> Outputs:
+    """A copy of as little as `metrics` need."""
+    if all(each.is_stock for each in metrics):
+        output = _logits_if_any(output)
+    needed = Outputs(output, target, batch if any(each.takes_batch for each in metrics) else None)
+    return map_batch(lambda tensor: tensor.detach().to("cpu", copy=True), needed)
+
+
+def _logits_if_any(output: Any) -> Any:
+    is_dict = isinstance(output, Mapping)
+    return output.get("logits", output) if is_dict else getattr(output, "logits", output)
+
+
+class MetricStates:
+    """The state of each of `metrics` over some batches. Only rank 0's is kept up."""
+
+    def __init__(self, metrics: Mapping[str, StatefulMetric], comm: Communicator) -> None:
+        self._metrics, self._comm = metrics, comm
+        self.reset()
+
+    def reset(self) -> None:
+        self._states = {name: metric.new() for name, metric in self._metrics.items()}
+        self._is_empty = True
+
+    def gather(self, parts: Sequence[Outputs | None]) -> list[Outputs]:
+        """A global batch for `update`, from this rank's parts; None had no sample. Collective."""
+        if not self._metrics:
+            return []
+        ranks = self._comm.allgather_object(parts)
+        in_order = [each for part in zip(*ranks, strict=True) for each in part if each is not None]
+        return [] if self._comm.rank else in_order
+
+    @torch.no_grad()
+    def update(self, batch: list[Outputs]) -> None:
+        for name, state in self._states.items() if batch else ():
+            self._is_empty = False
+            with self._blaming(name):
+                for arguments in _joined([self._metrics[name].arguments(*each) for each in batch]):
+                    state.update(*arguments)
+
+    def compute(self) -> dict[str, float | None]:
+        """Each metric's value, or None if it has seen nothing. Collective."""
+        if not self._metrics:
+            return {}
+
+        def values() -> dict[str, float | None]:
+            return {name: None if self._is_empty else self._value(name) for name in self._states}
+
+        computed = self._comm.on_rank_0("computing the metrics", values)
+        return self._comm.broadcast_object(computed or {})
+
+    def _value(self, name: str) -> float:
+        with self._blaming(name), warnings.catch_warnings():
+            # torchmetrics does not count the updates from before a resume.
+            warnings.filterwarnings("ignore", ".* was called before the ``update``")
+            result = self._states[name].compute()
+        try:
+            return torch.as_tensor(result, dtype=torch.float64).mean().item()
+        except (RuntimeError, TypeError, ValueError):
+            raise self._metrics[name].component.error(
+                f"compute() must return a number, not {type(result).__name__}. List one metric for "
+                "each number that you want."
+            ) from None
+
+    @contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        """What a library refuses is the config's fault. A user's own error keeps its traceback."""
+        try:
+            yield
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            is_stock = comes_from(type(self._states[name]), "torchmetrics")
+            if isinstance(error, InputError) or not is_stock:
+                raise
+            raise self._metrics[name].component.error(
+                f"does not suit the model's output and the target: {error}"
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._is_empty:
+            return {}
+        return {
+            name: {path: _attributes(name, part) for path, part in _parts(state).items()}
+            for name, state in self._states.items()
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._is_empty = not saved
+        for name, parts in saved.items():
+            for path, part in _parts(self._states[name]).items():
+                for key, value in parts[path].items():
+                    if isinstance(present := getattr(part, key, None), dict):
+                        present.update(value)  # A defaultdict must stay one.
+                    else:
+                        setattr(part, key, value)
+
+
+def _joined(updates: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """One update, where the parts fit together. Ranks may have padded theirs differently."""
+    columns = list(zip(*updates, strict=True))
+    for column in columns:
+        if not all(isinstance(t, Tensor) and t.ndim for t in column):
+            return updates
+        if len({t.shape[1:] for t in column}) > 1:
+            return updates
+    return [tuple(map(torch.cat, columns))]
+
+
+def _parts(metric: Any) -> dict[str, Any]:
+    return dict(metric.named_modules()) if isinstance(metric, nn.Module) else {"": metric}
+
+
+def _attributes(name: str, part: Any) -> dict[str, Any]:
+    """Few metrics have a `state_dict()` that holds their state, so this goes by attributes."""
+    if hasattr(part, "metric_state"):  # torchmetrics
+        return dict(part.metric_state)
+    found = dict(part.named_buffers(recurse=False)) if isinstance(part, nn.Module) else {}
+    for key, value in getattr(part, "__dict__", {}).items():
+        if key in _MODULES_OWN or callable(value) or isinstance(value, torch.device):
+            continue
+        try:
+            Checkpointer.require_savable(metric={key: value})
+            found[key] = value
+        except TypeError:
+            warn(
+                f"a checkpoint cannot hold the attribute {key!r} of the metric {name!r}. If it "
+                f"changes, the first train_{name} after a resume is wrong. Keep the state in "
+                "tensors, numbers, lists and dicts."
+            )
+    return found

@@ -1,0 +1,113 @@
+"""Follows what callbacks do to the set of trained parameters, and repeats it on a resume.
+
+A resumed job builds its model and optimizer as they were at step 0. The saved state of the
+optimizer and the schedule fits them only once they have the same parameter groups again.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from dpar.train import components
+from dpar.train.job import Job
+
+
+class TrainedParameters:
+    """`ever` holds those that the optimizer has been free to change at some step."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._by_name = dict(job.model.named_parameters())
+        self._names = {each: name for name, each in self._by_name.items()}
+        self._first_groups = self._groups = len(job.optimizer.param_groups)
+        self._frozen_at_first = {each for each in self._names if not each.requires_grad}
+        self._flags = self._current_flags()
+        self.ever: set[Tensor] = set()
+
+    def follow(self, step: int) -> bool:
+        """Take in the changes since the last call. Return whether the groups changed. Collective.
+
+        A parameter that was unfrozen, and is in no group, joins a new one.
+        """
+        job, flags = self._job, self._current_flags()
+        if flags == self._flags and self._groups == len(job.optimizer.param_groups):
+            return False
+        self._flags, members = flags, self._members()
+        thawed = (p for p in self._names if p.requires_grad and p in self._frozen_at_first)
+        if new := [each for each in thawed if each not in members]:
+            job.optimizer.add_param_group({"params": self._as_the_optimizer_wants(new)})
+        has_new_groups = self._groups != len(job.optimizer.param_groups)
+        if has_new_groups:
+            self._extend_schedule(step)
+            job.set_optimizer_mode(training=True)
+        self.note_trained()
+        return has_new_groups
+
+    def note_trained(self) -> None:
+        """The next step will train those that are not frozen now."""
+        members = self._members()
+        self._add([each for each in self._names if each.requires_grad and each in members])
+
+    def undo_freezing(self) -> None:
+        """Set each parameter's `requires_grad` as it was when last followed or loaded."""
+        for each, flag in zip(self._names, self._flags, strict=True):
+            each.requires_grad_(flag)
+
+    def drop_groups_added_since(self, state: Mapping[str, Any]) -> None:
+        """So that the optimizer can go back to the checkpoint that `state` is from."""
+        del self._job.optimizer.param_groups[self._first_groups + len(state["groups"]) :]
+
+    def state_dict(self) -> dict[str, Any]:
+        added = self._job.optimizer.param_groups[self._first_groups :]
+        if not all(each in self._names for group in added for each in group["params"]):
+            raise self._job.config.error(
+                "callbacks",
+                "one gave the optimizer a parameter that the model did not have at the start, so "
+                "the run could not resume. Build it into the model, frozen.",
+            )
+        return {
+            "frozen": [name for name, each in self._by_name.items() if not each.requires_grad],
+            "ever": [name for name, each in self._by_name.items() if each in self.ever],
+            "groups": [[self._names[each] for each in group["params"]] for group in added],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load this before the optimizer, the schedule and the average. Collective."""
+        frozen, optimizer = set(state["frozen"]), self._job.optimizer
+        self._flags = [name not in frozen for name in self._by_name]
+        self.undo_freezing()
+        for names in state["groups"]:
+            parameters = [self._by_name[name] for name in names]
+            optimizer.add_param_group({"params": self._as_the_optimizer_wants(parameters)})
+        if state["groups"]:
+            self._extend_schedule(0)
+        self._add([self._by_name[name] for name in state["ever"]])
+
+    def _add(self, parameters: list[Any]) -> None:
+        self.ever.update(parameters)
+        if self._job.average is not None:
+            self._job.average.follow(parameters)
+
+    def _extend_schedule(self, step: int) -> None:
+        """A scheduler takes no new groups. So build it again, and run it up to `step`."""
+        job, groups = self._job, self._job.optimizer.param_groups
+        self._groups = len(groups)
+        if job.schedule is None:
+            return
+        for group in groups:
+            group["lr"] = group.pop("initial_lr", group["lr"])
+        schedule: Any = components.build_schedule(job.config, job.optimizer, job.total_steps)
+        for _ in range(step):
+            schedule.step()
+        vars(job.schedule).update(vars(schedule))  # In place, since a restore holds the object.
+
+    def _as_the_optimizer_wants(self, parameters: list[Any]) -> list[Any]:
+        has_names = "param_names" in self._job.optimizer.param_groups[0]
+        return [(self._names[each], each) for each in parameters] if has_names else parameters
+
+    def _current_flags(self) -> list[bool]:
+        return [each.requires_grad for each in self._names]
+
+    def _members(self) -> set[Tensor]:
+        return {each for group in self._job.optimizer.param_groups for each in group["params"]}
