@@ -9,6 +9,7 @@ import numpy as np
 from dpar import InputError
 from dpar.readers.columns import find_decimal, read_columns
 from dpar.readers.dataset import Part, Splits, assemble
+from dpar.readers.identifiers import identifier_doubts
 from dpar.readers.labels import Labels, class_names
 from dpar.readers.numerals import Decimal
 from dpar.readers.options import Classes, Options, Task
@@ -16,6 +17,7 @@ from dpar.readers.source import ArraySource
 from dpar.readers.table import Table, open_table
 from dpar.readers.text import find_encoding
 from dpar.readers.written_labels import written_labels
+from dpar.util.text import warn
 
 _SAME_COLUMNS = "Give it the columns of the training table."
 
@@ -40,11 +42,13 @@ def read_csv(
     if not targets or (len(targets) > 1 and task != "regression"):
         raise InputError("`label` must name one column, or several with `task: regression`.")
 
-    def opened(path: Path) -> Table:
+    def opened(path: Path, trusted: list[str] | None = None) -> Table:
         found = find_encoding(path, encoding)
-        return open_table(path, found, delimiter, header=header, expected=targets)
+        return open_table(path, found, delimiter, header=header, expected=targets, trusted=trusted)
 
-    def part(table: Table, classes: Classes, usual: Decimal | None) -> tuple[Part, Decimal | None]:
+    def part(
+        table: Table, classes: Classes, usual: Decimal | None
+    ) -> tuple[Part, np.ndarray, Decimal | None]:
         inputs, outputs = table.find(names, _SAME_COLUMNS), table.find(targets, _SAME_COLUMNS)
         mark = decimal or find_decimal(table, inputs + outputs, usual)
 
@@ -57,19 +61,19 @@ def read_csv(
         else:
             content = read_columns(table, inputs, outputs[0], mark or ".")
             labels = written_labels(content.texts, where, classes, mark or ".")
-        source = ArraySource(content.numbers[:, : len(inputs)], str(table.path))
-        return Part(table.path, source, labels), mark
+        values = content.numbers[:, : len(inputs)]
+        return Part(table.path, ArraySource(values, str(table.path)), labels), values, mark
 
     table = opened(path)
     names = _feature_names(table, targets, features, ignore)
-    train, mark = part(table, classes, None)
+    train, values, mark = part(table, classes, None)
     validation = None
     if validation_path is not None:
-        other = opened(validation_path)
+        other = opened(validation_path, table.columns)
         known: Classes = None if task == "regression" else [*class_names(train.labels, classes)]
-        validation, _ = part(other, known, mark if other.delimiter == table.delimiter else None)
+        validation, _, _ = part(other, known, mark if other.delimiter == table.delimiter else None)
     saved_as = {"header": header, "delimiter": table.delimiter, "decimal": mark}
-    return assemble(
+    training, held_out = assemble(
         "csv",
         train,
         validation,
@@ -80,6 +84,12 @@ def read_csv(
         labels=targets,
         table={**saved_as, "encoding": encoding, "width": len(table.columns)},
     )
+    training.doubts += table.doubts
+    if features is None:
+        training.doubts += identifier_doubts(path, names, values, ignore or [])
+    for doubt in training.doubts:
+        warn(doubt)
+    return training, held_out
 
 
 def load_table_inputs(path: Path, description: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -121,8 +131,9 @@ def _feature_names(
     features: list[str | int] | None,
     ignore: list[str | int] | None,
 ) -> list[str]:
-    fix = "Set `label` to the label's column"
-    fix += ", and `header: false` if no row names the columns." if table.header_row else "."
+    fix = "Set `label` to the label's column."
+    if table.header_row:
+        fix += " If the file has no header, set `header: false` and give `label` as a number."
     outputs = set(table.find(targets, fix))
     if features is not None and ignore is not None:
         raise InputError("Give `features` or `ignore`, not both.")

@@ -4,12 +4,14 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
 
 from dpar import InputError
+from dpar.readers.header import Verdict, judge_row
 from dpar.readers.labels import abridged
 from dpar.readers.numerals import parse_number
 from dpar.readers.text import clean, read_lines
@@ -19,8 +21,10 @@ Row = tuple[int, list[str]]  # The number that a spreadsheet shows beside it, an
 # The comma comes late: it also stands in the numbers of tables that use another delimiter.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _HEAD_ROWS = 100
+_JUDGED_CELLS = 5000  # How much of the table a doubtful header is compared with.
 _INDEX_COLUMN = re.compile(r"Unnamed: \d+")  # How pandas saves its index a second time.
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
+_NO_HEADER = "`header: false` and give `label` as a column number, counted from 1"
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Table:
     delimiter: str
     columns: list[str]  # Empty names for unnamed columns; "1", "2", ... without a header.
     header_row: int  # 0 without a header.
+    doubts: list[str] = field(default_factory=list)
 
     def rows(self) -> Iterator[Row]:
         """The data rows, each with one cell a column."""
@@ -125,10 +130,13 @@ def open_table(
     *,
     header: bool | None,
     expected: Sequence[str],
+    trusted: list[str] | None = None,
 ) -> Table:
     """Find a table's header and, unless it is given, its delimiter.
 
-    The header is the row with the `expected` names. With `header=None`, there may be none.
+    The header is the row with the `expected` names. With `header=None`, there may be none. With
+    `header=True`, they name labels, and a sample that holds them is refused; `trusted` is a header
+    that needs no such check.
     """
     if delimiter == "\\t":
         delimiter = "\t"
@@ -144,7 +152,10 @@ def open_table(
             wide = [row for row in wide[:1] if len(wanted) > 3 or _counts_up(row[1])]
         for number, names in wide:
             if wanted <= set(map(_fold, names)):
-                return Table(path, encoding, mark, names, number)
+                table = Table(path, encoding, mark, names, number)
+                if header and names != trusted:
+                    _check_header(table, head, expected[0])
+                return table
 
     mark = next((mark for mark, head in heads.items() if _usual_width(head) > 1), delimiter or ",")
     head, width = heads[mark], _usual_width(heads[mark])
@@ -155,14 +166,63 @@ def open_table(
     number, names = next((n, _names(cells)) for n, cells in head if len(_trimmed(cells)) >= least)
     if header and any(_is_number(name) for name in wanted.intersection(names)):
         raise InputError(
-            f"{path}, row {number}: this looks like data, not the columns' names. "
-            "Set `header: false`, or add a header of names."
+            f"{path}, row {number}: this looks like data, not the columns' names, so the file "
+            f"seems to have no header. Set {_NO_HEADER}, or add a header of names."
         )
     if header is None:
-        header = "label" in map(_fold, names) or not any(map(_is_value, names))
+        header = not any(map(_is_value, names))
+        if not header and "label" in map(_fold, names):
+            header = _judge(Table(path, encoding, mark, names, number), head, "label") != "data"
     if header:
         return Table(path, encoding, mark, names, number)
     return Table(path, encoding, mark, [str(position + 1) for position in range(width)], 0)
+
+
+def _check_header(table: Table, head: list[Row], label: str) -> None:
+    """Refuse a sample that was taken for the header because one of its cells equals `label`."""
+    verdict, place = _judge(table, head, label), f"{table.path}, row {table.header_row}"
+    if verdict == "either":
+        table.doubts.append(
+            f"{place} is read as the header, but may be a sample. If the file has no header, set "
+            f"{_NO_HEADER}. If it has one, give a column a name that is not a number."
+        )
+    if verdict != "data":
+        return
+    position = _position(table, label)
+    top = next(names for _, cells in head if len(names := _names(cells)) == len(table.columns))
+    problem = f"{place}: {label!r} is a value in column {position + 1}, not a column's name"
+    if not any(map(_is_value, top)):
+        raise InputError(
+            f"{problem}. Set `label` to one of {abridged(top)}. If the file has no header, set "
+            f"{_NO_HEADER}."
+        )
+    raise InputError(
+        f"{problem}, so the file seems to have no header. Set {_NO_HEADER}, or add a header of "
+        "names."
+    )
+
+
+def _judge(table: Table, head: list[Row], label: str) -> Verdict:
+    row = table.columns
+
+    @cache
+    def recurs(position: int) -> bool:
+        return any(
+            clean(cells[position]) == row[position] and _names(cells) != row
+            for _, cells in _records(table.path, table.encoding, table.delimiter, strict=False)
+            if len(cells) > position
+        )
+
+    # The head may end at this row.
+    records = _records(table.path, table.encoding, table.delimiter, strict=False)
+    later = (cells for number, cells in records if number > table.header_row)
+    below = [_names(cells) for cells in islice(later, max(10, _JUDGED_CELLS // len(row)))]
+    above = [_names(cells) for number, cells in head if number < table.header_row]
+    return judge_row(row, _position(table, label), above, below, recurs)
+
+
+def _position(table: Table, label: str) -> int:
+    return [_fold(name) for name in table.columns].index(_fold(label))
 
 
 def _records(path: Path, encoding: str, delimiter: str, *, strict: bool) -> Iterator[Row]:

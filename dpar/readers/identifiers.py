@@ -1,0 +1,88 @@
+"""Columns that only number or identify a table's rows, which a model should not learn from."""
+
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from dpar.readers.labels import abridged
+
+_HEAD_ROWS = 256
+_FEWEST_ROWS = 8  # Fewer numbers may differ, or count up, by chance.
+_THING = (
+    "(row|line|record|entry|item|sample|case|obs|observation|instance|serial|seq|s|sl|sr|subject"
+    "|patient|participant|person|passenger|customer|client|user|student|employee|member|account"
+    "|order|invoice|ticket|transaction|product|image)"
+)
+# Alone or after a thing only: a heat index and a Reynolds number are measurements.
+_NUMBER = "(id|idx|index|no|nr|num|number|code|key)"
+_NAME = re.compile(
+    rf"(.* )?(id|uid|identifier)|id .*|row|record|serial|{_NUMBER}|(.* )?{_THING}( ?{_NUMBER})+"
+)
+_PLAIN_IN_YAML = re.compile(
+    r"(?!(true|false|null|yes|no|on|off)$)[^\W\d]\w*( \w+)*|0|[1-9][0-9]*", re.I
+)
+
+
+def identifier_doubts(
+    origin: object, names: list[str], values: np.ndarray, ignored: Sequence[str | int]
+) -> list[str]:
+    """One warning for all such columns of `values`, or none. `ignored` is the user's option."""
+    found = [name for name, column in zip(names, values.T, strict=True) if _is_id(name, column)]
+    if len(found) in (0, len(names)):  # With no other feature, the numbers are what was meant.
+        return []
+    shown = abridged([repr(name) for name in found])
+    option = ", ".join(_in_yaml(str(name)) for name in [*ignored, *found])
+    subject, them = (
+        (f"column {shown} seems", "it") if len(found) == 1 else (f"columns {shown} seem", "them")
+    )
+    return [
+        f"{origin}: {subject} only to number or identify the rows, but the model learns from "
+        f"{them}. Set `ignore: [{option}]` to leave {them} out, or list the columns to use in "
+        "`features`."
+    ]
+
+
+def _is_id(name: str, column: np.ndarray) -> bool:
+    # The first rows rule out nearly every real feature, so few columns are read in full.
+    if not _mostly_distinct(column[:_HEAD_ROWS], 0.5) or not _mostly_distinct(column, 0.8):
+        return False
+    if len(column) < _FEWEST_ROWS:
+        return len(column) > 3 and _is_id_name(name) and bool((np.diff(column) == 1).all())
+    return _is_id_name(name) or _counts_rows(column)
+
+
+def _mostly_distinct(column: np.ndarray, share: float) -> bool:
+    """Whether these are whole numbers, of which at least `share` differ."""
+    column = np.sort(column)
+    whole = bool((column == np.trunc(column)).all())
+    return whole and 1 + int(np.count_nonzero(np.diff(column))) >= share * len(column)
+
+
+def _is_id_name(name: str) -> bool:
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    # In capitals, NO is a gas.
+    return name != "NO" and (name == "#" or bool(_NAME.fullmatch(" ".join(words).lower())))
+
+
+def _counts_rows(column: np.ndarray) -> bool:
+    """Whether the values are a counter, in any order and perhaps with gaps."""
+    rows, ordered = len(column), np.sort(column)
+    low, high, gaps = ordered[0], ordered[-1], np.diff(ordered)
+    span = high - low + 1
+    if low in (0, 1) and np.mean(np.abs(np.diff(column)) == 1) >= 0.9:
+        return True
+    if gaps.min() != 1 or low < 0:  # Repeats, or a grid such as 0, 5, 10.
+        return False
+    if span == rows and low > 1:
+        return rows >= 20 and not 1800 <= low <= high <= 2100  # Those are years.
+    # So many measurements in so small a range would have this many pairs of equal values.
+    ties = rows**2 / (2 * span)
+    return bool(ties >= 6 and span <= 20 * rows and low <= span / 4)
+
+
+def _in_yaml(name: str) -> str:
+    if _PLAIN_IN_YAML.fullmatch(name):
+        return name
+    return json.dumps(name, ensure_ascii=not name.isprintable())
