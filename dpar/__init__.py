@@ -1,5 +1,12 @@
 """Exact, fault-tolerant data-parallel training. Public: `__all__`, here and in `dpar.host`."""
 
+import sys
+
+if sys.argv[:1] == ["-m"]:  # Before any import that a file in the working directory could hide.
+    from dpar.train import set_working_directory_aside as _set_aside
+
+    _set_aside()
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

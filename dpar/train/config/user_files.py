@@ -3,30 +3,83 @@
 Pickle stores a class as its module's name. A file is imported under its stem where that name is
 free, which works in a spawned process because it inherits `sys.path`. Otherwise it becomes a
 submodule of this one, named after its whole path.
+
+The file's folder joins `sys.path` behind whatever its files must not hide from dpar and torch.
 """
 
 import importlib
 import importlib.util
+import inspect
 import os
+import re
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from dpar.train import directory_set_aside
+
 __path__: list[str] = []
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+# What dpar and its dependencies may import after the user's files.
+_IMPORTED_LATE = {
+    *("PIL", "charset_normalizer", "contourpy", "cupy", "cycler", "dateutil", "filelock"),
+    *("fontTools", "fsspec", "google", "jinja2", "joblib", "kiwisolver", "matplotlib"),
+    *("ml_dtypes", "mlflow", "mpi4py", "mpmath", "networkx", "numpy", "packaging", "pandas"),
+    *("prometheus_client", "psutil", "pyarrow", "pydantic", "pyparsing", "ruamel", "safetensors"),
+    *("scipy", "six", "sklearn", "sympy", "tensorboardX", "threadpoolctl", "torch", "tqdm"),
+    "triton",
+}
 
 
 def import_file(path: Path) -> ModuleType:
     """Import `path`, once, with its folder on `sys.path` so that it can import its siblings."""
     folder = str(path.parent)
-    if folder not in sys.path:
-        # After the standard library, which a sibling called random.py or code.py would break.
-        packages = (i for i, entry in enumerate(sys.path) if str(entry).endswith("-packages"))
-        sys.path.insert(next(packages, len(sys.path)), folder)
+    if _hides_a_package(folder) or _imports_its_namesake(path):
+        real = os.path.realpath(folder)
+        sys.path[:] = [*(entry for entry in sys.path if os.path.realpath(entry) != real), folder]
+    elif folder not in sys.path:
+        sys.path.insert(_after_standard_library(), folder)
     importlib.invalidate_caches()
     if _found_by_stem(path):
         return importlib.import_module(path.stem)
     return importlib.import_module(f"{__name__}.{os.fsencode(path).hex()}")
+
+
+def _restore_working_directory(folder: str) -> None:
+    if _hides_a_package(folder):
+        sys.path.append(folder)
+    elif _stems(folder) & sys.stdlib_module_names:
+        sys.path.insert(_after_standard_library(), folder)
+    else:
+        sys.path.insert(0, folder)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _WorkingDirectoryFinder(folder))
+
+
+def _after_standard_library() -> int:
+    start = sys.path.index(_STANDARD_LIBRARY) if _STANDARD_LIBRARY in sys.path else 0
+    packages = (i for i in range(start, len(sys.path)) if str(sys.path[i]).endswith("-packages"))
+    return next(packages, len(sys.path))
+
+
+def _stems(folder: str) -> set[str]:
+    return {file.stem for file in Path(folder).glob("*.py")}
+
+
+def _hides_a_package(folder: str) -> bool:
+    """Whether a file is named like an installed package that this job needs, as torch.py is."""
+    for stem in _stems(folder) - sys.stdlib_module_names:
+        origin = getattr(sys.modules.get(stem), "__file__", None) or ""
+        if stem in _IMPORTED_LATE or stem == "dpar" or "-packages/" in origin:
+            return True
+    return False
+
+
+def _imports_its_namesake(path: Path) -> bool:
+    """As a file called timm.py does with `import timm`."""
+    stem = re.escape(os.fsencode(path.stem))
+    return bool(re.search(rb"(?m)^[ \t]*(from|import) +%b\b" % stem, path.read_bytes()))
 
 
 def _found_by_stem(path: Path) -> bool:
@@ -52,4 +105,31 @@ class _EncodedPathFinder:
         return importlib.util.spec_from_file_location(name, file)
 
 
+class _WorkingDirectoryFinder:
+    """Keeps the working directory first for the user's own imports, wherever it is in the path."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, [self._folder]) if path is None else None
+        if spec is None or spec.origin is None:
+            return None
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            importer, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+            if importer.partition(".")[0] != "importlib":
+                itself = os.path.realpath(file) == os.path.realpath(spec.origin)
+                return spec if _imports_for_user(importer, file) and not itself else None
+        return None
+
+
+def _imports_for_user(module: str, file: str) -> bool:
+    if module.partition(".")[0] == "dpar":
+        return module.startswith((f"{__name__}.", "dpar.train.config.lookup"))
+    return not file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in file
+
+
 sys.meta_path.append(_EncodedPathFinder)
+if _working_directory := directory_set_aside():
+    _restore_working_directory(_working_directory)
