@@ -11,11 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import launch
+from tests.support.tiny_gpt2 import PARAGRAPHS, WORDS, tiny_gpt2, write_model_and_text
 
 EXAMPLES = launch.ROOT / "examples"
 CPU = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-WORDS = ["one", "two", "three", "four", "five", "six"]
-PARAGRAPHS = [[WORDS[(n + i) % 6] for i in range(2 + n * 5 % 11)] for n in range(50)]
 
 RUN_SCRIPT = """
 import runpy, sys
@@ -71,25 +70,10 @@ keep("resumable", script("resumable", "interrupted", "--epochs=3"), "model")
 """
 
 
-def tiny_gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.manual_seed(0)
-    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16}
-    return GPT2LMHeadModel(GPT2Config(vocab_size=6, bos_token_id=0, eos_token_id=0, **sizes))
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     folder = tmp_path_factory.mktemp("examples")
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "tiny")
-    tiny_gpt2().save_pretrained(folder / "tiny")
-    (folder / "text.txt").write_text("\r\n\r\n".join(map(" ".join, PARAGRAPHS)), "utf-8-sig")
+    write_model_and_text(folder)
     return folder
 
 

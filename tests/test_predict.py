@@ -40,6 +40,38 @@ def data():
     return torch.utils.data.TensorDataset(tokens, tokens[:, 0] % 3)
 def model():
     return torch.nn.Sequential(torch.nn.EmbeddingBag(9, 4), torch.nn.Linear(4, 3))
+class Words:
+    """Dict samples of unequal length, a random transform, and a collate function."""
+    classes = ["first", "second", "third"]
+    def __init__(self, lines):
+        self.lines = self.names = lines
+    def __len__(self):
+        return len(self.lines)
+    def __getitem__(self, index):
+        return [int(each) for each in self.lines[index]], torch.rand(()) / 100
+    @staticmethod
+    def collate_fn(samples):
+        tokens = [torch.tensor(each) for each, _ in samples]
+        padded = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
+        noise = torch.stack([each for _, each in samples])
+        return {"tokens": padded, "noise": noise, "label": padded[:, 0] % 3}
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = torch.nn.EmbeddingBag(9, 4, padding_idx=0).requires_grad_(False)
+        self.head = torch.nn.Linear(4, 3)
+    def forward(self, tokens, noise):
+        return self.head(self.bag(tokens)) + noise[:, None]
+def words():
+    return Words(["12", "3", "845", "76"] * 5)
+def lines(path):
+    return Words(path.read_text().split())
+def bare(path):
+    return (torch.tensor([int(each)] * 5) for each in path.read_text().split()[1][:1] * 3)
+def pair(path):
+    return lines(path), lines(path)
+def nothing(path):
+    return []
 def floats():
     x = torch.randn(40, 4)
     return torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
@@ -63,6 +95,13 @@ RUNS = {
     "images": {"data": {"name": "image_folder", "path": "photos"}, "model": "cnn"},
     "tokens": {"data": "job.py:data", "model": "job.py:model"},
     "floats": {"data": "job.py:floats", "model": "mlp"},
+    "words": {
+        "data": "job.py:words",
+        "model": "job.py:Reader",
+        "inputs": "job.py:lines",
+        "init_weights": "base.safetensors",
+        "export": "trained",
+    },
 }
 ON_THREE_RANKS = [
     ("classes", "new.csv"),
@@ -70,7 +109,9 @@ ON_THREE_RANKS = [
     ("values", "new.csv"),
     ("images", "new"),
     ("tokens", "tokens.npy"),
+    ("words", "words.txt"),
 ]
+WORDS = ["812", "7", "33", "4567", "1", "28", "65", "3", "88"]
 SAMPLES = np.random.default_rng(1).normal(size=(50, 3)).round(4)
 
 
@@ -100,6 +141,9 @@ def write_inputs(root):
     os.truncate(root / "bad/7.png", 60)
     np.save(root / "tokens.npy", random.integers(9, size=(11, 5)).astype(">i2"))
     (root / "job.py").write_text(USER_CODE)
+    (root / "words.txt").write_text("\n".join(WORDS))
+    base = {"bag.weight": (9, 4), "head.weight": (3, 4), "head.bias": (3,)}
+    save_file({name: torch.randn(shape) for name, shape in base.items()}, root / "base.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -287,7 +331,7 @@ def test_only_earlier_predictions_are_replaced(predict, trained, target, message
     [
         ("runs", "new.csv", "Give the output folder of a finished run"),
         ("runs/classes", "absent.csv", "does not exist"),
-        ("runs/tokens", "new.csv", "Give a .npy file"),
+        ("runs/tokens", "new.csv", "Pass --inputs file.py:callable"),
         ("runs/tokens", np.full((2, 5), 9), "the model fails on"),
         ("runs/tokens", np.array([["a"] * 5]), "real numbers"),
         ("runs/floats", np.zeros((2, 3)), "samples of shape [3]"),
@@ -330,3 +374,33 @@ def test_memory_does_not_grow_with_the_input(predict, monkeypatch):
         tracemalloc.stop()
     assert written > 10 * samples
     assert peaks[2] - peaks[1] < 50 * samples  # Keeping the rows would take 200 bytes each.
+
+
+def test_the_users_data_set_feeds_a_model_that_exported_only_its_trained_weights(predict):
+    bag, trained = load_file("base.safetensors")["bag.weight"], load_file("runs/words/model.safetensors")
+    assert sorted(trained) == ["head.bias", "head.weight"]
+    means = torch.stack([bag[[int(each) for each in word]].mean(0) for word in WORDS])
+    best, chosen = (means @ trained["head.weight"].T + trained["head.bias"]).softmax(1).max(1)
+    _, *rows = predict("runs/words", "words.txt")
+    classes = [["first", "second", "third"][each] for each in chosen]
+    assert [row[:2] for row in rows] == [list(each) for each in zip(WORDS, classes, strict=True)]
+    assert [float(row[2]) for row in rows] == pytest.approx(best.tolist(), abs=1e-6)
+
+
+def test_other_frozen_weights_than_the_runs_are_refused(predict):
+    base = load_file("base.safetensors")
+    save_file(base | {"bag.weight": base["bag.weight"] + 0.01}, "base.safetensors")
+    assert "other values in bag.weight" in predict("runs/words", "words.txt", code=2)
+
+
+def test_a_finished_run_takes_the_users_data_set_from_the_command_line(predict):
+    np.save("sevens.npy", np.full((3, 5), 7))
+    expected = predict("runs/tokens", "sevens.npy")
+    assert predict("runs/tokens", "words.txt", "--inputs=job.py:bare") == expected
+    for name, message in [
+        ("pair", "must return one data set"),
+        ("nothing", "found no samples in words.txt"),
+        ("lines", "but the model takes"),
+        ("line", "Did you mean 'lines'"),
+    ]:
+        assert message in predict("runs/tokens", "words.txt", f"--inputs=job.py:{name}", code=2)

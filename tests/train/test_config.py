@@ -75,6 +75,11 @@ def test_spellings(tmp_path, text, key, expected):
         ("schedule: {warmup_steps: 3}", 6, "a mapping with a `name`"),
         ("metrics:\n  top: [a]", 7, "metrics.top: should be a name"),
         ("metrics:\n  loss: mae", 7, "taken by the loss"),
+        ("ema: {decay: 1}", 6, "ema.decay: should be less than 1"),
+        ("ema: 0.99", 6, "ema: should hold `key: value` pairs"),
+        ("callbacks: mlflow", 6, "callbacks: should be a valid list"),
+        ("callbacks:\n- mlflow\n- {every: 3}", 8, "callbacks.1: should be a name"),
+        ("loader:\n  sampler: a\n  batch_sampler: b", 8, "`loader.sampler` cannot apply"),
         ("output: [a]", 6, "should be a path"),
         ("shard: true\ndouble_buffering: true", 7, "combined with `shard`"),
         ("precision: mixed16\ndouble_buffering: true", 7, "combined with `precision: mixed16`"),
@@ -91,8 +96,10 @@ def test_mistakes_name_the_file_and_line(tmp_path, text, line, message):
 def test_a_misspelt_required_key_is_reported_as_misspelt(tmp_path):
     with pytest.raises(InputError, match=r"line 5: unknown key 'batch-size'.*'batch_size'"):
         make_config(tmp_path, "batch-size: 8", batch_size=None)
-    with pytest.raises(InputError, match="add the required keys batch_size, epochs"):
-        make_config(tmp_path, batch_size=None, epochs=None)
+    with pytest.raises(InputError, match="add the required keys batch_size, optimizer"):
+        make_config(tmp_path, batch_size=None, optimizer=None)
+    with pytest.raises(InputError, match="epochs: add this key or max_steps"):
+        make_config(tmp_path, epochs=None)
 
 
 def test_overrides(tmp_path):
@@ -262,3 +269,23 @@ def test_keys_missing_from_an_older_run_count_as_their_defaults(tmp_path):
         "micro_batches: 1 -> 2",
         "loader.drop_last: false -> true",
     ]
+
+
+def test_callbacks_and_samplers_are_components_that_may_move_with_their_project(tmp_path):
+    text = (
+        "callbacks: [{name: 'job.py:Log', log_dir: out}, mlflow]\nloader: {sampler: 'job.py:Mix'}"
+    )
+    overrides = ["callbacks.1.experiment=cats", "loader.sampler.share=2", "compile.dynamic=true"]
+    here, there = (make_config(tmp_path / name, text, *overrides) for name in "ab")
+    assert [each.plain() for each in here.callbacks] == [
+        {"name": f"{tmp_path}/a/job.py:Log", "log_dir": f"{tmp_path}/a/out"},
+        {"name": "mlflow", "experiment": "cats"},
+    ]
+    assert here.loader.sampler.plain() == {"name": f"{tmp_path}/a/job.py:Mix", "share": 2}
+    assert here.compile == {"dynamic": True}
+    assert unsafe_changes(here.resolved(), there) == []
+    assert len(unsafe_changes(here.resolved(), make_config(tmp_path, text))) == 2
+    (tmp_path / "resolved.yaml").write_text(dump_config(here))
+    assert load_config(tmp_path / "resolved.yaml") == here
+    with pytest.raises(InputError, match="callbacks has no item 2"):
+        make_config(tmp_path, text, "callbacks.2.every=1")

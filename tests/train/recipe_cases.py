@@ -1,0 +1,405 @@
+"""Steps, callbacks, averaged weights, samplers, losses and metrics. test_training.py runs these."""
+
+import json
+import math
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dpar import InputError
+from dpar.train.check import check
+from dpar.train.job import Job
+from dpar.train.verification import verify
+from tests.support.suite import Suite
+from tests.train import recipe_job, user_job
+from tests.train.folders import Folder, folder, three_ranks, two_ranks
+from tests.train.recipe_job import Averaging, Plain
+from tests.train.runs import assert_weights, rows, weights
+
+suite = Suite(__file__)
+one_and_three = {"only": ["shm"], "ranks": [1, 3], "gpu": False}
+gpus_too = {"only": ["shm"], "ranks": [1, 3]}
+
+
+def own(name, **options):
+    return json.dumps({"name": f"{recipe_job.__file__}:{name}", **options})
+
+
+DATA = f"data={own('data')}"
+STEPS = [DATA, "epochs=null", "max_steps=10", "eval_every_steps=4"]  # An epoch has four.
+THIRDS = [*STEPS, "eval_every_steps=3"]
+THIRDS_AT = [3, 4, 6, 8, 9, 10]
+AVERAGING = [f"optimizer={own('Averaging')}", "shard=tensors"]
+FROZEN = f"model={own('frozen_conv')}"
+MEDIAN = f"metrics={{median: {own('MedianScore')}}}"
+
+
+def assert_run(run, plain, steps, exported=None):
+    assert [row["step"] for row in rows(run.output)] == steps
+    found = [[row["train_loss"], row["val_loss"]] for row in rows(run.output)]
+    np.testing.assert_allclose(found, plain.losses(steps), rtol=0, atol=1e-9)
+    assert_weights(run.output, plain.models[exported or steps[-1]])
+
+
+def cosine(step):
+    return (1 + math.cos(math.pi * step / 10)) / 2
+
+
+@suite.case(**gpus_too)
+def steps_decide_the_length_the_schedule_and_the_rows(comm):
+    with folder(comm) as run:
+        run.train(*THIRDS, "schedule=cosine")
+        assert_run(run, Plain(10, factor=cosine), THIRDS_AT)
+        assert [row["epoch"] for row in rows(run.output)] == [1, 1, 2, 2, 3, 3]
+        assert "epoch 3  step 10  train_loss" in run.printed
+
+
+@suite.case(**three_ranks)
+def a_step_gets_one_row_and_a_limit_can_be_raised(comm):
+    with folder(comm) as run:
+        run.train(*STEPS, "epochs=2")
+        run.train(*STEPS, "epochs=2")
+        assert "nothing was trained" in run.printed
+        for limit in (9, 12, 13):
+            run.train(*STEPS, f"max_steps={limit}")
+        assert_run(run, Plain(13), [4, 8, 9, 12, 13])
+        with pytest.raises(InputError, match="max_steps: 12, but the run is past that"):
+            run.train(*STEPS, "max_steps=12")
+
+
+@suite.case(**one_and_three)
+def an_endless_stream_stops_early_and_exports_its_best_step(comm):
+    best = ["early_stopping.patience_epochs=2", "best={metric: train_loss, mode: max}"]
+    stream = [*THIRDS, f"data={own('endless')}", "max_steps=1000", "checkpoint.keep=1", *best]
+    with folder(comm) as run:
+        run.call(check, *stream, "max_steps=5")
+        assert "Only the first 5 training batches" in run.printed
+        run.train(*stream)
+        batches = (torch.arange(72) % user_job.SAMPLES).split(8)
+        assert_run(run, Plain(9, batches=batches), [3, 6, 9], exported=3)
+        assert "Stopped early. The best weights, of step 3," in run.printed
+
+
+def unfreeze(at, lr=None):
+    def after_step(step, model, optimizer):
+        if step == at:
+            options = {"lr": lr} if lr else {}
+            model.conv.requires_grad_(True)
+            optimizer.add_param_group({"params": model.conv.parameters(), **options})
+
+    return {"kind": recipe_job.frozen_conv, "after_step": after_step}
+
+
+RECIPES = {
+    "ema": (["ema.decay=0.7", "shard=true"], {"decay": 0.7}),
+    "schedule-free": (AVERAGING, {"optimizer": Averaging}),
+    "unfrozen by itself": (
+        [FROZEN, f"callbacks=[{own('Unfreeze', step=2)}]", "schedule=cosine", "ema.decay=0.7"],
+        {**unfreeze(2), "factor": cosine, "decay": 0.7},
+    ),
+    "unfrozen at its own rate": (
+        [
+            FROZEN,
+            f"callbacks=[{own('Unfreeze', step=3, lr=0.2, hook='on_evaluation')}]",
+            "schedule={name: CosineAnnealingLR, T_max: 10}",
+            "shard=true",
+        ],
+        {**unfreeze(3, 0.2), "factor": cosine},
+    ),
+    "frozen at the start": ([f"callbacks=[{own('Unfreeze', step=2, freezes=True)}]"], unfreeze(2)),
+    "unfrozen and schedule-free": (
+        [FROZEN, f"callbacks=[{own('Unfreeze', step=2)}]", *AVERAGING],
+        {**unfreeze(2), "optimizer": Averaging},
+    ),
+    "contrastive": (
+        [f"model={own('Pair')}", f"loss={own('contrastive')}"],
+        {"kind": recipe_job.Pair, "loss": recipe_job.contrastive},
+    ),
+    "contrastive by rows": (
+        [f"model={own('Pair')}", f"loss={own('OwnRows')}"],
+        {"kind": recipe_job.Pair, "loss": recipe_job.contrastive},
+    ),
+}
+
+
+@suite.case(**one_and_three, each=RECIPES)
+def a_recipe_equals_plain_pytorch_across_a_stop(comm, name):
+    overrides, options = RECIPES[name]
+    with folder(comm) as run:
+        run.stop_at_call(8, *THIRDS, *overrides)
+        run.train(*THIRDS, *overrides)
+        assert_run(run, Plain(10, **options), THIRDS_AT)
+
+
+@suite.case(only=["nccl"], ranks=[3], each=["ema", "unfrozen by itself", "contrastive"])
+def a_recipe_equals_plain_pytorch_on_gpus(comm, name):
+    overrides, options = RECIPES[name]
+    with folder(comm) as run:
+        run.train(*STEPS, *overrides)
+        assert_run(run, Plain(10, **options), [4, 8, 10])
+
+
+EVERYTHING = [
+    *THIRDS,
+    f"model={own('frozen_conv', dropout=0.3)}",
+    f"callbacks=[{own('Unfreeze', step=2)}, {own('Recorder')}]",
+    "dtype=float32",
+    "loader.sampler=balanced",
+    "schedule=cosine",
+    MEDIAN,
+]
+
+
+@suite.case(**three_ranks, each=["ema", "schedule-free"])
+def a_recipe_resumes_bit_for_bit_wherever_it_stops(comm, name):
+    overrides = [*EVERYTHING, *RECIPES[name][0]]
+    with folder(comm) as unbroken, folder(comm) as broken:
+        unbroken.train(*overrides)
+        # The last rank's calls: before and at an evaluated step, in evaluations, at an epoch's end.
+        for call in (1, 1, 1, 2, 4, 2, 4, 1, 2):
+            broken.stop_at_call(call, *overrides)
+        broken.train(*overrides)
+        assert_weights(broken.output, weights(unbroken.output), tolerance=0)
+        assert rows(broken.output) == rows(unbroken.output)
+        comm.barrier()
+        assert calls(broken) == calls(unbroken)
+
+
+@suite.case(**three_ranks, each=["ema", "schedule-free"])
+def early_stopping_exports_the_best_steps_averaged_weights(comm, name):
+    overrides, options = RECIPES[name]
+    best = ["early_stopping.patience_epochs=2", "best={metric: train_loss, mode: max}"]
+    late = [FROZEN, f"callbacks=[{own('Unfreeze', step=6)}]"]
+    with folder(comm) as run:
+        for _ in range(2):
+            run.train(*STEPS, *overrides, *best, *late)
+            assert_run(run, Plain(10, **options, **unfreeze(6)), [4, 8, 10], exported=4)
+
+
+def calls(run, rank=0):
+    return json.loads((run.output / f"calls-{rank}.json").read_text())
+
+
+@suite.case(**one_and_three)
+def callbacks_see_the_run_and_can_stop_it(comm):
+    dropout = [*THIRDS, "model.dropout=0.3"]
+    with folder(comm) as run, folder(comm) as bare:
+        bare.train(*dropout, "max_steps=5")
+        for ending in ("Stopped early", "nothing was trained"):
+            run.train(*dropout, f"callbacks=[{own('Recorder', stop_at=5)}]")
+            assert ending in run.printed
+        assert_weights(run.output, weights(bare.output), tolerance=0)
+        assert rows(run.output) == rows(bare.output)
+        assert [each[:4] for each in calls(run)] == [
+            *(["step", step, 1, True] for step in (1, 2, 3)),
+            ["evaluation", 3, 1, False],
+            ["step", 4, 1, True],
+            ["evaluation", 4, 1, False],
+            ["step", 5, 2, True],
+            ["evaluation", 5, 2, False],
+        ]
+        assert calls(run)[-1][4] == rows(run.output)[-1]["val_loss"]
+        assert len({each[4] for each in calls(run)}) == 8
+    with folder(comm) as run:
+        run.train(DATA, f"callbacks=[{own('Recorder')}]")
+        assert calls(run, comm.rank) == calls(run)
+
+
+@suite.case(**three_ranks)
+def a_recipe_resumes_on_another_number_of_ranks(comm):
+    overrides = [*EVERYTHING, "model.dropout=0", "dtype=float64", "ema.decay=0.7", "shard=true"]
+    with folder(comm) as run, folder(comm) as unbroken, comm.split(comm.rank // 2) as pair:
+        unbroken.train(*overrides)
+        if pair.size > 1:
+            Folder(pair, run.path).stop_at_call(11, *overrides)
+        comm.barrier()
+        run.train(*overrides)
+        assert "Resuming after step 5" in run.printed
+        assert_weights(run.output, weights(unbroken.output))
+        assert rows(run.output) == [pytest.approx(row, abs=1e-9) for row in rows(unbroken.output)]
+
+
+def scores_and_labels(batches):
+    outputs, labels = (torch.cat(each).detach() for each in zip(*batches, strict=True))
+    return outputs.softmax(1).numpy(), labels.numpy()
+
+
+def median_score(batches):
+    scores, labels = scores_and_labels(batches)
+    return np.median(scores[np.arange(len(labels)), labels])
+
+
+@suite.case(**gpus_too)
+def a_metric_with_state_sees_each_applied_sample_once(comm):
+    poisoned = [
+        "data.poisoned=[9]",
+        "loader.shuffle=false",
+        f"data.validation={recipe_job.HELD_OUT}",
+    ]
+    with folder(comm) as run:
+        run.train(*poisoned, "epochs=1", MEDIAN)
+        plain = Plain(3, batches=[slice(0, 8), slice(16, 24), slice(24, 26)])
+        [row] = rows(run.output)
+        assert row["train_median"] == pytest.approx(median_score(plain.seen), abs=1e-9)
+        assert row["val_median"] == pytest.approx(median_score(plain.held_out(3)), abs=1e-9)
+
+
+@suite.case(**one_and_three)
+def torchmetrics_equal_scikit_learns_and_pick_the_best(comm):
+    from sklearn.metrics import f1_score, roc_auc_score
+
+    f1 = "{name: 'torchmetrics:F1Score', task: multiclass, num_classes: 3, average: macro}"
+    overrides = [*STEPS, f"metrics={{auroc: {own('auroc')}, f1: {f1}}}", "best.metric=val_auroc"]
+    with folder(comm) as run:
+        run.stop_at_call(2, *overrides, "early_stopping.patience_epochs=9")
+        run.train(*overrides, "early_stopping.patience_epochs=9")
+        plain, before = Plain(10), 0
+        for row in rows(run.output):
+            step = row["step"]
+            for prefix, seen in (
+                ("train_", plain.seen[before:step]),
+                ("val_", plain.held_out(step)),
+            ):
+                scores, labels = scores_and_labels(seen)
+                expected = roc_auc_score(labels, scores, multi_class="ovr")
+                assert row[f"{prefix}auroc"] == pytest.approx(expected, abs=1e-6)
+                expected = f1_score(labels, scores.argmax(1), average="macro")
+                assert row[f"{prefix}f1"] == pytest.approx(expected, abs=1e-6)
+            before = step
+        ranked = sorted(rows(run.output), key=lambda row: row["val_auroc"])
+        assert ranked[0]["val_auroc"] < ranked[-1]["val_auroc"]
+        assert_weights(run.output, plain.models[ranked[-1]["step"]])
+
+
+LABELS = user_job.tensors(user_job.SAMPLES, 0)[1].numpy()
+SAMPLERS = {
+    f"loader.sampler={own('Backwards', skip=7)}": torch.arange(25, 6, -1).split(8),
+    "loader.sampler=SequentialSampler": torch.arange(26).split(8),
+    f"loader.batch_sampler={own('by_class')}": recipe_job.by_class(LABELS, 8),
+}
+
+
+@suite.case(**one_and_three)
+def samplers_describe_the_global_batch(comm):
+    for override, batches in SAMPLERS.items():
+        with folder(comm) as run:
+            run.train(DATA, override)
+            steps = len(batches)
+            assert_run(run, Plain(2 * steps, batches=2 * list(batches)), [steps, 2 * steps])
+
+
+@suite.case(**one_and_three)
+def balanced_draws_the_classes_alike_at_any_number_of_ranks(comm):
+    def drawn(config, comm):
+        labels = [y for _, y in Job(config, comm).train_loader]
+        parts = zip(*comm.allgather_object(labels), strict=True)
+        return torch.cat([each for batch in parts for each in batch])
+
+    with folder(comm) as run, comm.split(comm.rank) as alone:
+        table = "".join(f"{n % 7}.5,{'abc'[(n % 100 > 89) + (n % 100 > 98)]}\n" for n in range(200))
+        (run.path / f"{comm.rank}.csv").write_text(f"x,label\n{table}")
+        overrides = [
+            f"data={{name: csv, path: {run.path}/{comm.rank}.csv, validation_fraction: 0.25}}",
+            "model=mlp",
+            "batch_size=500",
+            "loader.sampler={name: balanced, num_samples: 3000}",
+        ]
+        labels = run.call(drawn, *overrides)
+        assert labels.bincount().tolist() == pytest.approx([1000] * 3, abs=100)  # Four deviations.
+        assert torch.equal(labels, run.call(drawn, *overrides, comm=alone))
+
+
+@suite.case(**three_ranks)
+def only_the_trained_weights_are_exported_and_they_load_again(comm):
+    overrides = [DATA, FROZEN, "epochs=1"]
+    expected = Plain(4, kind=recipe_job.frozen_conv).models[4].state_dict()
+    with folder(comm) as run, folder(comm) as next_run:
+        run.train(*overrides, "export=trained")
+        assert_weights(run.output, {k: v for k, v in expected.items() if "conv" not in k})
+        start = f"init_weights={run.output}/model.safetensors"
+        next_run.train(*overrides, start, "optimizer.lr=0")
+        torch.testing.assert_close(weights(next_run.output)["head.bias"], expected["head.bias"])
+        run.train(*overrides)
+        assert_weights(run.output, expected)
+    with folder(comm) as run:
+        run.train(*overrides, "export=trained", f"callbacks=[{own('Unfreeze', step=2)}]")
+        assert load_file(run.output / "model.safetensors").keys() == expected.keys()
+
+
+@suite.case(**three_ranks)
+def a_compiled_model_trains_alike_and_keeps_its_names(comm):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compile_it = partial(torch.compile, backend=backend)
+    with folder(comm) as run, mock.patch("torch.compile", compile_it):
+        run.train(*STEPS, f"model={own('Compilable')}", "compile=true")
+        assert_run(run, Plain(10), [4, 8, 10])
+    assert graphs
+    torch.compiler.reset()
+
+
+@suite.case(**two_ranks, gpu=False)
+def verify_accepts_a_loss_that_gathers(comm):
+    with folder(comm) as run:
+        overrides = [*STEPS, *RECIPES["contrastive"][0], "compile=true", "loader.sampler=balanced"]
+        assert run.call(lambda config, comm: verify(config, comm, 5, False), *overrides) == 0
+
+
+@suite.case(**three_ranks)
+def check_shows_what_was_understood(comm):
+    with folder(comm) as run:
+        table = "".join(f"{n + 1},{n % 7}.5,{'ab'[n // 30]}\n" for n in range(40))
+        if comm.rank == 0:
+            (run.path / "t.csv").write_text(f"Id,length,label\n{table}")
+        comm.barrier()
+        data = f"data={{name: csv, path: {run.path}/t.csv, validation_fraction: 0.2}}"
+        with pytest.warns(UserWarning, match="'Id'"):
+            run.call(check, data, "model=mlp", MEDIAN, "best.metric=val_median")
+        lines = [" ".join(line.split()) for line in run.printed.splitlines()]
+        assert lines[3:11] == [
+            "features (2): Id, length",
+            "label: label, for classification",
+            "split: 8 of 40 samples are held out for validation, the same share of each class",
+            "classes (2):",
+            "training validation",
+            "a 24 6",
+            "b 8 2",
+            "run: 8 steps, 4 to an epoch; the best checkpoint has the highest val_median",
+        ]
+        assert "ignore: [Id]" in lines[11]
+
+
+REFUSED = [
+    ([f"callbacks=[{own('Misspelt')}]"], "callbacks.0: .* Did you mean 'on_evaluation'"),
+    ([f"callbacks=[{own('WithoutMetrics')}]"], r"on_evaluation\(self, run, metrics\)"),
+    ([f"callbacks=[{own('SavesOnly', step=1)}]"], "both state_dict and load_state_dict"),
+    ([f"callbacks=[{own('hook_function')}]"], "A callback is a class"),
+    ([f"callbacks=[{own('MedianScore')}]"], "has no hook"),
+    ([f"data={own('endless')}", "loader.sampler=balanced"], "a stream has no indices"),
+    ([f"loader.sampler={own('one_shot')}"], "every epoch must iterate"),
+    (["loader.sampler=WeightedRandomSampler"], "needs a value for weights"),
+    ([f"metrics={{report: {own('Report')}}}"], "metrics.report: compute.. must return a number"),
+    (
+        ["metrics={f1: {name: 'torchmetrics:F1Score', task: multiclass, num_classes: 5}}"],
+        "metrics.f1: does not suit the model's output",
+    ),
+    ([f"model={own('Pair', shape=[1])}", f"loss={own('contrastive')}"], r"with \.squeeze"),
+    (["compile={backnd: eager}"], "Did you mean 'backend'"),
+    (["compile={backend: nothing}"], "torch.compile refuses this"),
+]
+
+
+@suite.case(**two_ranks, gpu=False)
+def check_names_a_recipes_mistakes(comm):
+    for overrides, text in REFUSED:
+        with folder(comm) as run, pytest.raises(InputError, match=text):
+            run.call(check, *overrides)

@@ -1,0 +1,276 @@
+"""A user's callbacks, samplers, metrics and losses, and a plain PyTorch loop to compare with."""
+
+import copy
+import itertools
+import json
+from collections import defaultdict
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import IterableDataset, TensorDataset
+
+import dpar
+from tests.train.user_job import BATCH, SAMPLES, Net, tensors
+
+HELD_OUT = 25  # Its last batch has one sample.
+
+
+def data():
+    return TensorDataset(*tensors(SAMPLES, 0)), TensorDataset(*tensors(HELD_OUT, 1))
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        x, y = tensors(SAMPLES, 0)
+        return itertools.cycle(zip(x, y.tolist(), strict=True))
+
+
+def endless():
+    return Endless(), data()[1]
+
+
+def frozen_conv(**options):
+    model = Net(**options)
+    model.conv.requires_grad_(False)
+    return model
+
+
+class Compilable(Net):
+    """Without Net's count of calls, each of which would be compiled anew."""
+
+    def forward(self, x):
+        return self.head(self.norm(self.conv(x)).tanh().flatten(1))
+
+
+class Averaging(torch.optim.Optimizer):
+    """Schedule-free SGD: it steps only after train(), and eval() moves to the average."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr, "steps": 0, "training": False})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            assert group["training"]
+            group["steps"] += 1
+            for p in (each for each in group["params"] if each.grad is not None):
+                z, share = self.state[p].setdefault("z", p.clone()), 1 / group["steps"]
+                p.lerp_(z, share).sub_(p.grad, alpha=group["lr"] * (0.1 + 0.9 * share))
+                z.sub_(p.grad, alpha=group["lr"])
+
+    def train(self):
+        self._move(True, 0.1)
+
+    def eval(self):
+        self._move(False, 1 - 1 / 0.9)
+
+    @torch.no_grad()
+    def _move(self, training, weight):
+        for group in self.param_groups:
+            for p in group["params"] if group["training"] != training else ():
+                if "z" in self.state.get(p, {}):
+                    p.lerp_(self.state[p]["z"], weight)
+            group["training"] = training
+
+
+class Unfreeze:
+    def __init__(self, step, lr=None, freezes=False, hook="on_step"):
+        self.step, self.lr, self.freezes = step, lr, freezes
+        setattr(self, hook, self._unfreeze)
+
+    def on_start(self, run):
+        if self.freezes:
+            run.model.conv.requires_grad_(False)
+
+    def _unfreeze(self, run, metrics=None):
+        if run.step == self.step:
+            run.model.conv.requires_grad_(True)
+            if self.lr:
+                run.optimizer.add_param_group(
+                    {"params": run.model.conv.parameters(), "lr": self.lr}
+                )
+
+
+class Recorder:
+    """Draws random numbers, and leaves the model in the wrong mode, as sampling text may."""
+
+    def __init__(self, stop_at=None):
+        self.calls, self.stop_at = [], stop_at
+
+    def on_step(self, run):
+        self.calls.append(["step", run.step, run.epoch, run.model.training, torch.rand(()).item()])
+        run.model.eval()
+        if run.step == self.stop_at and run.comm.rank == run.comm.size - 1:
+            run.stop()
+
+    def on_evaluation(self, run, metrics):
+        self.calls.append(
+            ["evaluation", run.step, run.epoch, run.model.training, metrics["val_loss"]]
+        )
+        metrics.clear()
+
+    def on_end(self, run):
+        (run.output / f"calls-{run.comm.rank}.json").write_text(json.dumps(self.calls))
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class Misspelt:
+    def on_evaluate(self, run, metrics): ...
+
+
+class WithoutMetrics:
+    def on_evaluation(self, run): ...
+
+
+class SavesOnly(Unfreeze):
+    def state_dict(self):
+        return {}
+
+
+def hook_function(run): ...
+
+
+class MedianScore:
+    """Not a mean, not callable and not a module, with its state in plain attributes."""
+
+    higher_is_better = True
+
+    def update(self, output, target):
+        for score, label in zip(output.softmax(1), target.tolist(), strict=True):
+            self.scores[label].append(score[label])
+
+    def compute(self):
+        return np.median([each.item() for scores in self.scores.values() for each in scores])
+
+    def reset(self):
+        self.scores = defaultdict(list)
+
+
+class Report(MedianScore):
+    def compute(self):
+        return {"a": 1}
+
+
+def auroc():
+    from torchmetrics import AUROC
+
+    return AUROC("multiclass", num_classes=3)
+
+
+class Backwards:
+    def __init__(self, samples, skip):
+        self.indices = list(range(len(samples)))[skip:][::-1]
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+def by_class(labels, batch_size):
+    members = (np.flatnonzero(labels == each).tolist() for each in range(3))
+    return [each[:batch_size] for each in members]
+
+
+def one_shot(dataset):
+    yield 0
+
+
+class Pair(Net):
+    """Two embeddings of each sample, and a learned scale."""
+
+    def __init__(self, shape=()):
+        super().__init__()
+        self.other, self.scale = nn.Linear(16, 3), nn.Parameter(torch.ones(shape))
+
+    def forward(self, x):
+        return super().forward(x), self.other(x.flatten(1)), self.scale.exp()
+
+
+def contrastive(output, target, comm=None):
+    """Every rank computes the whole batch's mean."""
+    a, b = (each if comm is None else dpar.global_cat(each, comm) for each in output[:2])
+    return F.cross_entropy(a @ b.T * output[2], torch.arange(len(a), device=a.device))
+
+
+class OwnRows(nn.Module):
+    """Every rank scores its own rows against all the columns."""
+
+    def __init__(self, comm):
+        super().__init__()
+        self.comm = comm
+
+    def forward(self, output, target):
+        a, b, scale = output
+        first = sum(self.comm.allgather_object(len(a))[: self.comm.rank])
+        scores = a @ dpar.global_cat(b, self.comm).T * scale
+        partners = torch.arange(first, first + len(a), device=a.device)
+        return F.cross_entropy(scores, partners, reduction="none")
+
+
+def shuffled():
+    for epoch in itertools.count():
+        order = torch.from_numpy(np.random.RandomState([0, 0, epoch]).permutation(SAMPLES))
+        yield from order.split(BATCH)
+
+
+class Plain:
+    """Trains with no dpar. After each step, it keeps the model that would be evaluated."""
+
+    def __init__(
+        self,
+        steps,
+        *,
+        batches=None,
+        kind=Net,
+        optimizer=lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9),
+        factor=lambda step: 1,
+        decay=None,
+        after_step=lambda step, model, optimizer: None,
+        loss=F.cross_entropy,
+    ):
+        torch.manual_seed(0)
+        model, (x, y) = kind().double(), tensors(SAMPLES, 0)
+        optimizer = optimizer([each for each in model.parameters() if each.requires_grad])
+        average = AveragedModel(
+            model, multi_avg_fn=get_ema_multi_avg_fn(decay or 0), use_buffers=True
+        )
+        self.loss, self.models, self.seen = loss, {}, []
+        for step, indices in enumerate(itertools.islice(batches or shuffled(), steps), 1):
+            for group in optimizer.param_groups:
+                group["lr"] = group.setdefault("base", group["lr"]) * factor(step - 1)
+            getattr(optimizer, "train", list)()
+            optimizer.zero_grad()
+            output = model(x[indices].double())
+            loss(output, y[indices]).backward()
+            optimizer.step()
+            self.seen.append((output, y[indices]))
+            average.update_parameters(model)
+            getattr(optimizer, "eval", list)()
+            self.models[step] = copy.deepcopy(average.module if decay else model).eval()
+            self.models[step].norm.num_batches_tracked.fill_(step)
+            after_step(step, model, optimizer)
+
+    def held_out(self, step):
+        x, y = tensors(HELD_OUT, 1)
+        return [
+            (self.models[step](a.double()), b) for a, b in zip(x.split(8), y.split(8), strict=True)
+        ]
+
+    def mean_loss(self, batches):
+        return sum(self.loss(a, b).item() * len(b) for a, b in batches) / sum(
+            len(b) for _, b in batches
+        )
+
+    def losses(self, steps):
+        """The training and the validation loss of a row at each of `steps`."""
+        return [
+            [self.mean_loss(self.seen[before:step]), self.mean_loss(self.held_out(step))]
+            for before, step in itertools.pairwise([0, *steps])
+        ]
