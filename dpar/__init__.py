@@ -3,7 +3,7 @@
 import sys
 
 if sys.argv[:1] == ["-m"]:  # Before any import that a file in the working directory could hide.
-    from dpar.train import set_working_directory_aside as _set_aside
+    from dpar.util.working_directory import set_working_directory_aside as _set_aside
 
     _set_aside()
 

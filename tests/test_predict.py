@@ -41,7 +41,7 @@ def data():
 def model():
     return torch.nn.Sequential(torch.nn.EmbeddingBag(9, 4), torch.nn.Linear(4, 3))
 class Words:
-    """Dict samples of unequal length, a random transform, and a collate function."""
+    # Dict samples of unequal length, a random transform, and a collate function.
     classes = ["first", "second", "third"]
     def __init__(self, lines):
         self.lines = self.names = lines
@@ -377,7 +377,10 @@ def test_memory_does_not_grow_with_the_input(predict, monkeypatch):
 
 
 def test_the_users_data_set_feeds_a_model_that_exported_only_its_trained_weights(predict):
-    bag, trained = load_file("base.safetensors")["bag.weight"], load_file("runs/words/model.safetensors")
+    bag, trained = (
+        load_file("base.safetensors")["bag.weight"],
+        load_file("runs/words/model.safetensors"),
+    )
     assert sorted(trained) == ["head.bias", "head.weight"]
     means = torch.stack([bag[[int(each) for each in word]].mean(0) for word in WORDS])
     best, chosen = (means @ trained["head.weight"].T + trained["head.bias"]).softmax(1).max(1)

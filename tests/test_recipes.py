@@ -25,13 +25,13 @@ GPT = [
         "model.width=16",
         "model.layers=1",
     ),
-    *("batch_size=8", "max_steps=50", "eval_every_steps=20", "schedule.warmup_steps=2"),
-    *("optimizer.lr=0.03", "callbacks.0.length=20"),
+    *("batch_size=8", "max_steps=110", "eval_every_steps=40", "schedule.warmup_steps=2"),
+    *("optimizer.lr=0.01", "callbacks.0.length=20"),
 ]
 IMAGES = [
     EXAMPLES / "images/config.yaml",
-    *("data.path=.", "data.imbalance=5", "model={name: cnn, channels: [4, 4], width: 32}"),
-    *("batch_size=16", "epochs=6", "schedule=null", "optimizer.lr=0.01", "ema.decay=0.8"),
+    *("data.path=.", "data.imbalance=5", "model={name: cnn, channels: [8, 8], width: 32}"),
+    *("batch_size=16", "epochs=10", "schedule=null", "optimizer.lr=0.01", "ema.decay=0.8"),
 ]
 LORA = [
     EXAMPLES / "lora/config.yaml",
@@ -113,7 +113,7 @@ def test_three_ranks_end_as_one_does(recipes, name):
 
 def test_the_gpt_learns_by_steps_and_samples_the_same_text(recipes):
     folder, printed = recipes
-    assert [row["step"] for row in rows(folder / "gpt-3")] == [20, 40, 50]
+    assert [row["step"] for row in rows(folder / "gpt-3")] == [40, 80, 110]
     assert rows(folder / "gpt-3")[-1]["val_loss"] < 1.5  # Letter frequencies alone give 2.1.
     one, three = ([x for x in text.splitlines() if ": 'The " in x] for text in printed.values())
     assert one == three and len(one) == 3
@@ -203,7 +203,7 @@ import os, signal
 from unittest import mock
 
 class Trouble:
-    '''Has the store refuse step 4's row, and kills the job once step 8's is logged but not saved.'''
+    '''Fails to log step 4, and kills the job once step 8 is logged but not saved.'''
     def on_step(self, run):
         if os.path.exists("trouble") and run.step == 4:
             self.outage = mock.patch("mlflow.MlflowClient.log_batch", side_effect=OSError("down"))

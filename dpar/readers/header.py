@@ -41,9 +41,7 @@ def judge_row(
         # A greater number, such as a year, was meant as neither a column's number nor a class.
         if not all(fits) or numbers[label] > max(len(row), 9):
             return "header"
-        # Two cells count up by chance only among small numbers, and more cells seldom do.
-        small = all(abs(_value(cell) or 0) < 20 for other in below for cell in other)
-        numbering = first in (0, 1) and (series or (steps == [1] and not small))
+        numbering = first in (0, 1) and (series or steps == [1])
         return "either" if numbering else "data"
 
     ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)

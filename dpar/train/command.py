@@ -5,10 +5,10 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from dpar import Communicator, InputError, JobError, create_communicator
 from dpar.host import detect_launch
@@ -63,10 +63,12 @@ def run_command(
 def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> "Config":
     """Read the config on every rank, and require that all read the same. Collective."""
     from dpar.train.config import load_config
+    from dpar.train.config.messages import flattened
 
     config = comm.together("reading the config", lambda: load_config(path, overrides))
     fix = "Give every rank the same file and arguments."
-    comm.require_same("the config", _settings(config.resolved()), fix)
+    settings = [f"{key} is {value!r}" for key, value in flattened(config.resolved())]
+    comm.require_same("the config", settings, fix)
     return config
 
 
@@ -80,11 +82,3 @@ def connect(config: "Config", progress_timeout: float | None = None) -> Communic
         lock_gpus=config.gpus.lock,
         progress_timeout=progress_timeout,
     )
-
-
-def _settings(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key} is {value!r}"

@@ -23,8 +23,8 @@ class GPT(nn.Module):
             for _ in range(layers)
         )
         self.norm = nn.LayerNorm(width, bias=False)
-        for table in (self.tokens, self.places):
-            nn.init.normal_(table.weight, std=0.02)
+        for matrix in (each for each in self.parameters() if each.ndim > 1):
+            nn.init.normal_(matrix, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
         length = tokens.shape[1]

@@ -29,7 +29,7 @@ def save(tmp_path):
         ("1,2,3,yes\n4,1,2,no\n2,2,5,yes\n", "yes", 1),
         ("ann,31,no\nbob,45,yes\ncy,28,yes\n", "yes", 2),
         ("true,false,no\nfalse,true,yes\ntrue,true,yes\n", "yes", 2),
-        ("0,1\n1,0\n3,1\n", 1, 1),
+        ("3,1\n1,0\n0,1\n", 1, 1),
         ("3,4,5,6\n5,2,7,1\n1,6,2,8\n", 4, 1),
         ("cat,1\ndog,3\ncat,2\n", 1, 1),
         ("5.1,4,1.4,0\n4.9,3,1.3,1\n", 4, 1),
@@ -80,7 +80,11 @@ def test_a_class_may_share_the_name_of_its_column(save, head):
 
 @pytest.mark.parametrize(
     ("content", "label"),
-    [("1,2,3,4\n2,1,5,3\n3,3,1,4\n", 4), ("5.5,2.5,rare\n5.1,3.5,a\n4.9,3.0,b\n", "rare")],
+    [
+        ("1,2,3,4\n2,1,5,3\n3,3,1,4\n", 4),
+        ("0,1\n1,0\n3,1\n", 1),
+        ("5.5,2.5,rare\n5.1,3.5,a\n4.9,3.0,b\n", "rare"),
+    ],
 )
 def test_a_row_that_may_be_either_is_the_header_with_a_warning(save, content, label):
     with pytest.warns(UserWarning, match="row 1 is read as the header.*`header: false`"):

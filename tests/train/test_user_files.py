@@ -29,6 +29,7 @@ class Samples:
 def data():
     import test, wave
     assert (test.WORD, wave.WORD) == ("mine", "mine")
+    assert Samples.__module__.partition(".")[0] != "dpar"
     multiprocessing.set_start_method("spawn")
     return Samples(8)
 """
@@ -46,7 +47,7 @@ def test_files_in_the_working_directory_hide_nothing_from_the_command(tmp_path):
     write_config(
         tmp_path, model="my_package.module:net", data="random.py:data", loader="{workers: 1}"
     )
-    result = run(None, "-m", "dpar.train", "run.yaml", "--check", cwd=tmp_path).succeeded()
+    result = run(None, "-m", "dpar.train", "run.yaml", cwd=tmp_path).succeeded()
     assert "4 parameters" in result.stdout
 
 

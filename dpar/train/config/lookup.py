@@ -44,9 +44,9 @@ def classes_in(module: ModuleType, base: type) -> dict[str, Factory]:
 
 
 def comes_from(factory: Factory, package: str) -> bool:
-    """Whether `package` defines `factory`. A user's file never counts as part of dpar."""
+    """Whether `package` defines `factory`."""
     module = getattr(factory, "__module__", None) or ""
-    return module.split(".")[0] == package and not module.startswith(import_file.__module__)
+    return module.split(".")[0] == package
 
 
 def _builtin(component: Component, builtins: Mapping[str, Factory]) -> Factory:

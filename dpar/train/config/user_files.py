@@ -2,7 +2,7 @@
 
 Pickle stores a class as its module's name. A file is imported under its stem where that name is
 free, which works in a spawned process because it inherits `sys.path`. Otherwise it becomes a
-submodule of this one, named after its whole path.
+submodule of `dpar_user_files`, named after its whole path.
 
 The file's folder joins `sys.path` behind whatever its files must not hide from dpar and torch.
 """
@@ -17,10 +17,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from dpar.train import directory_set_aside
+from dpar.util.working_directory import directory_set_aside
 
-__path__: list[str] = []
-
+_PARENT = "dpar_user_files"
+_PARENTS_FOLDER = str(Path(__file__).with_name("importable"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # What dpar and its dependencies may import after the user's files.
 _IMPORTED_LATE = {
@@ -44,7 +44,9 @@ def import_file(path: Path) -> ModuleType:
     importlib.invalidate_caches()
     if _found_by_stem(path):
         return importlib.import_module(path.stem)
-    return importlib.import_module(f"{__name__}.{os.fsencode(path).hex()}")
+    if _PARENTS_FOLDER not in sys.path:
+        sys.path.append(_PARENTS_FOLDER)
+    return importlib.import_module(f"{_PARENT}.{os.fsencode(path).hex()}")
 
 
 def _restore_working_directory(folder: str) -> None:
@@ -96,7 +98,7 @@ class _EncodedPathFinder:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         parent, _, encoded = name.rpartition(".")
-        if parent != __name__:
+        if parent != _PARENT:
             return None
         try:
             file = os.fsdecode(bytes.fromhex(encoded))
@@ -126,7 +128,7 @@ class _WorkingDirectoryFinder:
 
 def _imports_for_user(module: str, file: str) -> bool:
     if module.partition(".")[0] == "dpar":
-        return module.startswith((f"{__name__}.", "dpar.train.config.lookup"))
+        return module == "dpar.train.config.lookup"
     return not file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in file
 
 
