@@ -10,7 +10,12 @@ from dpar.train.config.messages import suggest
 from dpar.train.config.signatures import parameters_of
 from dpar.util.batches import tensors_in
 from dpar.util.text import warn
-from dpar.util.torch_private import compiler_error, recompile_limit
+from dpar.util.torch_private import compiler_error, compiling_up_to
+
+_MOST_SHAPES = 12  # Whole and last batches and their parts, in training and in evaluation.
+# Synchronised batch norm breaks the graph. A block's forward is then compiled alone, once for each
+# width that the model has and each shape of batch. torch would stop at 8.
+_MOST_VERSIONS = 256
 
 
 class CompiledForward:
@@ -26,23 +31,25 @@ class CompiledForward:
         # torch's default changes a batch's kernels once it has met another shape. A resumed job
         # has not, and so would round differently.
         options = {"dynamic": False} | options
-        self._shapes: set[object] | None = set() if options["dynamic"] is False else None
+        self._is_static, self._shapes = options["dynamic"] is False, set[object]()
         try:
             self._forward = torch.compile(model, **options)
         except (AttributeError, RuntimeError, TypeError) as error:
             raise config.error("compile", f"torch.compile refuses this: {error}") from None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._shapes is not None:
-            self._shapes.add((self._model.training, *(t.shape for t in tensors_in([args, kwargs]))))
-            if len(self._shapes) > recompile_limit():
-                self._shapes = None
+        shape = self._model.training, *(each.shape for each in tensors_in([args, kwargs]))
+        if self._is_static and shape not in self._shapes:
+            if len(self._shapes) == _MOST_SHAPES:
                 warn(
                     "the batches have too many shapes to compile each, so the rest run uncompiled. "
                     "Pad them to a few lengths, or set `compile: {dynamic: true}`."
                 )
+                return self._model(*args, **kwargs)
+            self._shapes.add(shape)
         try:
-            return self._forward(*args, **kwargs)
+            with compiling_up_to(_MOST_VERSIONS):
+                return self._forward(*args, **kwargs)
         except compiler_error() as error:
             cause = str(error).strip().split("\n\n")[0]
             raise self._config.error(

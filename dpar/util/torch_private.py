@@ -115,9 +115,11 @@ def compiler_error() -> type[Exception]:
     return TorchDynamoException
 
 
-def recompile_limit() -> int:
-    """How many versions of a function torch.compile makes, before it runs the rest uncompiled."""
-    return torch._dynamo.config.recompile_limit
+def compiling_up_to(versions: int) -> AbstractContextManager[Any]:
+    """A block in which torch.compile makes that many versions of a function, before it gives up."""
+    return torch._dynamo.config.patch(
+        recompile_limit=versions, accumulated_recompile_limit=versions
+    )
 
 
 class _GraphSplitter(NamedTuple):

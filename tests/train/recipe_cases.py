@@ -343,7 +343,14 @@ def a_compiled_model_trains_alike_and_keeps_its_names(comm):
     with folder(comm) as run, mock.patch("torch.compile", compile_it):
         run.train(*STEPS, f"model={own('Compilable')}", "compile=true")
         assert_run(run, Plain(10), [4, 8, 10])
-    assert graphs
+        assert graphs
+        run.output = run.path / "capped"
+        with (
+            mock.patch("dpar.train.compiling._MOST_SHAPES", 1),
+            pytest.warns(UserWarning, match="too many shapes"),
+        ):
+            run.train(*STEPS, f"model={own('Compilable')}", "compile=true")
+        assert_run(run, Plain(10), [4, 8, 10])
     torch.compiler.reset()
 
 
