@@ -275,6 +275,18 @@ def torchmetrics_equal_scikit_learns_and_pick_the_best(comm):
         assert_weights(run.output, plain.models[ranked[-1]["step"]])
 
 
+@suite.case(**two_ranks, gpu=False)
+def a_run_that_took_a_metric_with_state_for_a_mean_resumes(comm):
+    metric = "{name: 'torchmetrics.classification:MulticlassAUROC', num_classes: 3}"
+    overrides = [DATA, f"metrics={{auroc: {metric}}}", "best.metric=val_auroc"]
+    with folder(comm) as run:
+        with mock.patch("dpar.train.objectives._metric_with_state", return_value=None):
+            run.stop_at_call(2, *overrides)
+        run.train(*overrides)
+        assert_run(run, Plain(8), [4, 8])
+        assert "mode: max" in (run.output / "config.resolved.yaml").read_text()
+
+
 LABELS = user_job.tensors(user_job.SAMPLES, 0)[1].numpy()
 SAMPLERS = {
     f"loader.sampler={own('Backwards', skip=7)}": torch.arange(25, 6, -1).split(8),
