@@ -54,14 +54,14 @@ class Words:
         tokens = [torch.tensor(each) for each, _ in samples]
         padded = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
         noise = torch.stack([each for _, each in samples])
-        return {"tokens": padded, "noise": noise, "label": padded[:, 0] % 3}
+        return {"tokens": padded, "y": noise, "label": padded[:, 0] % 3}
 class Reader(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.bag = torch.nn.EmbeddingBag(9, 4, padding_idx=0).requires_grad_(False)
         self.head = torch.nn.Linear(4, 3)
-    def forward(self, tokens, noise):
-        return self.head(self.bag(tokens)) + noise[:, None]
+    def forward(self, tokens, y):
+        return self.head(self.bag(tokens)) + y[:, None]
 def words():
     return Words(["12", "3", "845", "76"] * 5)
 def lines(path):
@@ -70,6 +70,8 @@ def bare(path):
     return (torch.tensor([int(each)] * 5) for each in path.read_text().split()[1][:1] * 3)
 def pair(path):
     return lines(path), lines(path)
+def batches(path):
+    return torch.utils.data.DataLoader(list(bare(path)), 2)
 def nothing(path):
     return []
 def floats():
@@ -402,6 +404,7 @@ def test_a_finished_run_takes_the_users_data_set_from_the_command_line(predict):
     assert predict("runs/tokens", "words.txt", "--inputs=job.py:bare") == expected
     for name, message in [
         ("pair", "must return one data set"),
+        ("batches", "Return the DataLoader's data set"),
         ("nothing", "found no samples in words.txt"),
         ("lines", "but the model takes"),
         ("line", "Did you mean 'lines'"),

@@ -151,7 +151,7 @@ assert "dpar" not in sys.modules
 def test_the_lora_adapter_is_the_same_on_three_ranks_and_loads_with_peft_alone(tmp_path):
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     write_model_and_text(tmp_path, **no_dropout, initializer_range=0.2)
-    run_each(1, tmp_path, train(*LORA, "output=one"))
+    assert "dpar:" not in run_each(1, tmp_path, train(*LORA, "output=one")).stderr
     run_each(3, tmp_path, train(*LORA, "output=three", stop_at=7), train(*LORA, "output=three"))
     # The example's loss is in float32, whatever the weights are.
     assert_same_runs(tmp_path / "one", tmp_path / "three", tolerance=1e-4)
@@ -164,6 +164,33 @@ def test_the_lora_adapter_is_the_same_on_three_ranks_and_loads_with_peft_alone(t
     tuned, before = map(float, scoring.succeeded().stdout.split())
     assert tuned == pytest.approx(rows(tmp_path / "three")[-1]["val_loss"], rel=1e-5)
     assert tuned < before / 2
+
+
+ODD_ADAPTERS = """
+import peft, transformers
+
+def base():
+    return transformers.AutoModelForCausalLM.from_pretrained("tiny")
+
+def with_norms():
+    model = peft.get_peft_model(base(), peft.LoraConfig(target_modules=["c_attn", "lm_head"]))
+    model.transformer.ln_f.requires_grad_(True)
+    return model
+
+def injected():
+    return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["c_attn"]), base())
+"""
+
+
+@pytest.mark.integration
+def test_what_an_adapter_cannot_hold_is_named(tmp_path):
+    write_model_and_text(tmp_path)
+    (tmp_path / "odd.py").write_text(ODD_ADAPTERS)
+    runs = (train(*LORA, f"model=odd.py:{n}", f"output={n}") for n in ("with_norms", "injected"))
+    warned = run_each(None, tmp_path, *runs).stderr
+    assert "the adapter lacks base_model.model.transformer.ln_f.weight, " in warned
+    assert "dpar: warning: this model cannot save its adapter alone" in warned
+    assert not (tmp_path / "injected/adapter").exists()
 
 
 @pytest.mark.integration

@@ -56,9 +56,7 @@ def judge_row(
     # What is left may be a first sample that is the only one of its class.
     if not all(fits) or not any(value % 1 for value in numbers.values()):
         return "header"
-    if not ordered:
-        return "data"
-    return "header" if series or stands_out else "either"
+    return "header" if ordered and (series or stands_out) else "either"
 
 
 def _resembles(row: list[str], others: list[list[str]]) -> bool:

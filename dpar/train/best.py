@@ -1,6 +1,7 @@
 """Which entry of a row picks the best checkpoint, and in which direction."""
 
 from dpar.train.job import Job
+from dpar.util.text import warn
 
 
 def settle_best(job: Job) -> None:
@@ -12,9 +13,17 @@ def settle_best(job: Job) -> None:
         raise config.error(
             "best.metric", f"this run has no {config.best.metric}. Choose from {', '.join(known)}."
         )
-    if "mode" not in config.best.model_fields_set and (mode := best_mode_of_metric(job)):
+    if "mode" in config.best.model_fields_set:
+        return
+    if mode := best_mode_of_metric(job):
         job.config = config.model_copy(
             update={"best": config.best.model_copy(update={"mode": mode})}
+        )
+    elif config.best.metric.partition("_")[2] in job.objective.stateful:
+        direction = "highest" if config.best.mode == "max" else "lowest"
+        warn(
+            f"{config.best.metric} does not say which direction is better, so its {direction} "
+            "value counts as the best. Set best.mode to max or min."
         )
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpar import Communicator, InputError, JobError, create_communicator
 from dpar.host import detect_launch
@@ -16,6 +16,8 @@ from dpar.util.text import say
 
 if TYPE_CHECKING:
     from dpar.train.config import Config
+
+_usual_format = warnings.formatwarning
 
 
 def config_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -49,6 +51,7 @@ def run_command(
     with create_communicator("mpi", device="cpu", progress_timeout=progress_timeout) as comm:
         if comm.rank != 0:
             warnings.simplefilter("ignore")  # Rank 0 has the same ones.
+        warnings.formatwarning = _format_warning
         try:
             code = main(comm)
         except (InputError, JobError) as error:
@@ -58,6 +61,15 @@ def run_command(
                 say(str(error))
             code = 1 if isinstance(error, JobError) else 2
         sys.exit(code)
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: Any = None
+) -> str:
+    """A line of dpar's own code would tell the user nothing."""
+    if Path(filename).is_relative_to(Path(__file__).parents[1]):
+        return f"dpar: warning: {message}\n"
+    return _usual_format(message, category, filename, lineno, line)
 
 
 def agree_on_config(comm: Communicator, path: Path, overrides: list[str]) -> "Config":

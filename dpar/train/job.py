@@ -228,7 +228,7 @@ class Job:
                 "precision", "mixed16 cannot train float16 weights. Set `dtype: float32`."
             )
         self.objective = Objective(config.loss, config.metrics, self.comm)
-        if self.objective.communicates and config.micro_batches > 1:
+        if self.objective.loss_communicates and config.micro_batches > 1:
             warn("with micro_batches, a loss that takes `comm` sees one part of a batch at a time.")
         samples = self._samples_an_epoch()
         trial.try_one_sample(config, self.model, self.train_data, samples, self._run_first_sample)

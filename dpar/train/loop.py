@@ -189,10 +189,11 @@ class _Loop:
     def _row(self, validation: dict[str, float | None]) -> Row:
         job, progress, stopwatch = self._job, self._progress, self._stopwatch
         sums = progress.sums or [0.0] * (2 * len(job.measure_names))
+        computed = job.train_metrics.compute(may_be_too_few=True)
         row: Row = {
             "epoch": progress.epoch + 1,
             "step": progress.step,
-            **means(job.measure_names, sums, "train_", job.train_metrics.compute()),
+            **means(job.measure_names, sums, "train_", computed),
             **validation,
             "lr": float(job.optimizer.param_groups[0].get("lr", "nan")),
             "skipped_steps": progress.skipped,

@@ -13,7 +13,7 @@ from dpar import InputError, JobError
 from dpar.train.config.messages import flattened
 from dpar.util.text import say
 
-_NOT_IN_A_KEY = re.compile(r"[^\w\- :.]")
+_NOT_IN_A_KEY = re.compile(r"[^\w\- :./]")
 _PARAMS_A_CALL = 100  # MLflow's limit.
 # By default MLflow retries for many minutes, during which the other ranks would give up.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
@@ -115,7 +115,7 @@ class MlflowLogger:
         try:
             action(self._client())
         except Exception as error:
-            say(f"MLflow was not updated ({error}). Running the job again sends what is left.")
+            say(f"MLflow was not updated ({error}). Check the store; the rows are kept to send.")
             return False
         return True
 

@@ -63,11 +63,12 @@ class Objective:
         self._means: dict[str, _Measure] = {}
         self.stateful: dict[str, StatefulMetric] = {}
         for name, item in metrics.items():
-            if (metric := _metric_with_state(item)) is not None:
+            if (metric := _metric_with_state(item, self._loss.ignore_index)) is not None:
                 self.stateful[name] = StatefulMetric(item, metric, self._loss.kind)
             else:
                 self._means[name] = _Measure(_inherit(item, loss), comm)
         means = [self._loss, *self._means.values()]
+        self.loss_communicates = self._loss.takes_comm
         self.communicates = any(each.takes_comm for each in means)
         every: list[_Measure | StatefulMetric] = [*means, *self.stateful.values()]
         self._needs_target = not all(each.takes_batch for each in every)
@@ -194,7 +195,7 @@ def _is_scalar(value: Any) -> bool:
     return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, Real)
 
 
-def _metric_with_state(component: Component) -> Any:
+def _metric_with_state(component: Component, ignore_index: int | None) -> Any:
     """The metric, if the config names such a class, an instance, or a function that makes one."""
     if ":" not in component.name:
         return None
@@ -204,7 +205,9 @@ def _metric_with_state(component: Component) -> Any:
             raise component.error(f"{component.name} is already built, so it takes no options.")
         return found
     if isinstance(found, type):
-        return call(component, found) if has_state(found) else None
+        skips_too = ignore_index is not None and comes_from(found, "torchmetrics")
+        offered = {"ignore_index": ignore_index} if skips_too else {}
+        return call(component, found, offered=offered) if has_state(found) else None
     if not _makes_a_metric(found, component.options):
         return None
     if not has_state(metric := call(component, found)):
@@ -220,8 +223,9 @@ def _makes_a_metric(function: Any, options: Mapping[str, Any]) -> bool:
     if not inspect.isfunction(function):
         return False
     parameters = [p for p in parameters_of(function).values() if p.kind is not p.VAR_KEYWORD]
-    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-    has_room = len(positional) >= 2 and positional[0] not in options
+    positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    has_room = len(positional) >= 2 and positional[0].name not in options
+    has_room = has_room and positional[0].default is None  # As in f(output=None, target=None).
     return not has_room and all(p.name in options or p.default is not p.empty for p in parameters)
 
 
@@ -252,6 +256,9 @@ class _Measure:
         offered = {} if comm is None else {"comm": comm}
         function = call(component, factory, offered=offered) if is_class else factory
         self._module = function if isinstance(function, nn.Module) else None
+        self.ignore_index: int | None = None
+        if isinstance(function, measures.CrossEntropy):
+            self.ignore_index = function.ignore_index
         self._placement: tuple[torch.device, torch.dtype] | None = None
         if not callable(function):
             raise component.error(f"instances of {component.name} cannot be called.")
@@ -298,10 +305,11 @@ class _Measure:
 
     def _require_rows(self, output: Any, samples: int | None) -> None:
         """Refuses at the first step what would fail at the first batch that leaves a rank empty."""
-        if (samples or 0) > 1 and any(each.shape[:1] == (1,) for each in _tensors(output)):
+        if samples and any(each.ndim and len(each) % samples for each in _tensors(output)):
             raise self._component.error(
-                "takes `comm`, so each tensor of the model's output needs a row for each sample, "
-                "or no dimensions. Return a shared value, such as a temperature, with .squeeze()."
+                "takes `comm`, so each tensor of the model's output needs rows for each sample, or "
+                "no dimensions. Return a shared number, such as a temperature, with .squeeze(), "
+                "and use a shared matrix inside the model."
             )
 
     def _follow(self, output: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from dpar import InputError
 from dpar.readers import read_inputs
@@ -72,6 +72,8 @@ class OwnInputs:
         self._component, self._seeder = replace(component, key="inputs"), DataSeeder(seed)
         seed_all("cpu", seed)
         data = call(self._component, find(self._component, {}), path)
+        if isinstance(data, DataLoader):
+            raise self._component.error("dpar makes the batches. Return the DataLoader's data set.")
         is_usable = is_map_style(data) or isinstance(data, Iterable)
         if not is_usable or isinstance(data, str | Mapping | tuple):
             raise self._component.error(
@@ -90,9 +92,9 @@ class OwnInputs:
             self._seeder.seed(index)  # A transform may be random, and the ranks take turns.
             samples.append(self._data[index])
         batch = self._collate(samples)
-        is_bare = self._collate is default_collate and not isinstance(
-            samples[0], tuple | list | Mapping
-        )
+        if isinstance(batch, Mapping):  # It loses its target on the way into the model.
+            return batch
+        is_bare = self._collate is default_collate and not isinstance(samples[0], tuple | list)
         return (batch,) if is_bare else inputs_and_target(batch)[0]
 
     def _names_of(self, data: Any) -> Sequence[Any]:

@@ -6,10 +6,12 @@ metric sees the batches that one process would see.
 
 import copy
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,9 +34,17 @@ class Outputs(NamedTuple):
     batch: Any
 
 
-def has_state(metric: object) -> bool:
-    """Whether `metric` gathers a state over batches, rather than giving a mean for each."""
-    return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
+def has_state(metric: Any) -> bool:
+    """Whether this class or object gathers a state over batches, rather than giving their means."""
+    if not all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset")):
+        return False
+    is_class = isinstance(metric, type)
+    if not issubclass(metric if is_class else type(metric), Callable):  # type: ignore[arg-type]
+        return True
+    # One that can be called may be a mean, with a meter of its own that takes `update(value)`.
+    parameters = list(parameters_of(metric.update).values())[is_class:]
+    required = [each for each in parameters if each.default is each.empty]
+    return len(required) >= 2 or any(each.kind is each.VAR_POSITIONAL for each in required)
 
 
 class StatefulMetric:
@@ -45,7 +55,11 @@ class StatefulMetric:
         self.takes_batch = list(parameters_of(metric.update))[1:2] == ["batch"]
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
         self.is_stock = comes_from(type(metric).update, "torchmetrics")
-        self._classifies = type(metric).update.__module__.startswith("torchmetrics.classification")
+        # Wrappers and sums of metrics hold the ones that tell.
+        kinds = [type(each) for each in _parts(metric).values() if has_state(each)]
+        kinds = [k for k in kinds if k.update.__module__.startswith("torchmetrics.classification")]
+        self._classifies = bool(kinds)
+        self._is_binary = any(kind.__name__.startswith("Binary") for kind in kinds)
 
     def new(self) -> Any:
         metric = copy.deepcopy(self._metric)
@@ -74,7 +88,8 @@ class StatefulMetric:
             if target.is_floating_point():  # Mixed or smoothed.
                 target = target.argmax(1)
             output = output.softmax(1)
-            if type(self._metric).__name__.startswith("Binary") and output.shape[1] == 2:
+            target = target.reshape(output[:, 0].shape)
+            if self._is_binary and output.shape[1] == 2:
                 output = output[:, 1]
         elif self._loss in ("bcewithlogits", "binarycrossentropywithlogits"):
             output = output.sigmoid()
@@ -123,29 +138,38 @@ class MetricStates:
                 for arguments in _joined([self._metrics[name].arguments(*each) for each in batch]):
                     state.update(*arguments)
 
-    def compute(self) -> dict[str, float | None]:
-        """Each metric's value, or None if it has seen nothing. Collective."""
+    def compute(self, *, may_be_too_few: bool = False) -> dict[str, float | None]:
+        """Each metric's value, or None if it has seen nothing. Collective.
+
+        With `may_be_too_few` samples, a metric that fails gives a warning and None.
+        """
         if not self._metrics:
             return {}
 
         def values() -> dict[str, float | None]:
-            return {name: None if self._is_empty else self._value(name) for name in self._states}
+            return {name: self._value(name, may_be_too_few) for name in self._states}
 
         computed = self._comm.on_rank_0("computing the metrics", values)
         return self._comm.broadcast_object(computed or {})
 
-    def _value(self, name: str) -> float:
-        with self._blaming(name), warnings.catch_warnings():
-            # torchmetrics does not count the updates from before a resume.
-            warnings.filterwarnings("ignore", ".* was called before the ``update``")
-            result = self._states[name].compute()
-        try:
+    def _value(self, name: str, may_be_too_few: bool) -> float | None:
+        if self._is_empty:
+            return None
+        with self._blaming(name):
+            try:
+                result = self._states[name].compute()
+            except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
+                if not may_be_too_few:
+                    raise
+                warn(f"the metric {name!r} has no value for the latest training steps: {error}")
+                return None
+        if isinstance(result, Real | Tensor | np.ndarray) and getattr(result, "ndim", 0) <= 1:
             return torch.as_tensor(result, dtype=torch.float64).mean().item()
-        except (RuntimeError, TypeError, ValueError):
-            raise self._metrics[name].component.error(
-                f"compute() must return a number, not {type(result).__name__}. List one metric for "
-                "each number that you want."
-            ) from None
+        shape = f" of shape {list(result.shape)}" if hasattr(result, "shape") else ""
+        raise self._metrics[name].component.error(
+            f"compute() must return a number, not {type(result).__name__}{shape}. List one metric "
+            "for each number that you want."
+        )
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -170,6 +194,8 @@ class MetricStates:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._is_empty = not saved
+        if saved:  # torchmetrics does not count the updates from before a resume.
+            warnings.filterwarnings("ignore", ".* was called before the ``update``")
         for name, parts in saved.items():
             for path, part in _parts(self._states[name]).items():
                 for key, value in parts[path].items():
@@ -190,25 +216,42 @@ def _joined(updates: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     return [tuple(map(torch.cat, columns))]
 
 
-def _parts(metric: Any) -> dict[str, Any]:
-    return dict(metric.named_modules()) if isinstance(metric, nn.Module) else {"": metric}
+def _parts(metric: Any, path: str = "") -> dict[str, Any]:
+    """The metric, and by their paths the modules and other metrics that it holds."""
+    inner = {key: each for key, each in getattr(metric, "__dict__", {}).items() if _is_part(each)}
+    if isinstance(metric, nn.Module):
+        inner |= dict(metric.named_children())
+    parts = {path: metric}
+    for key, each in inner.items():
+        parts |= _parts(each, f"{path}.{key}")
+    return parts
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, nn.Module) or (has_state(value) and not isinstance(value, type))
 
 
 def _attributes(name: str, part: Any) -> dict[str, Any]:
     """Few metrics have a `state_dict()` that holds their state, so this goes by attributes."""
-    if hasattr(part, "metric_state"):  # torchmetrics
-        return dict(part.metric_state)
     found = dict(part.named_buffers(recurse=False)) if isinstance(part, nn.Module) else {}
+    passed_over = _MODULES_OWN
+    if hasattr(part, "metric_state"):
+        from torchmetrics import SumMetric
+
+        found |= part.metric_state
+        is_stock = comes_from(type(part), "torchmetrics")
+        passed_over = frozenset(vars(part if is_stock else SumMetric()))
     for key, value in getattr(part, "__dict__", {}).items():
-        if key in _MODULES_OWN or callable(value) or isinstance(value, torch.device):
+        if key in passed_over or _is_part(value) or callable(value):
             continue
         try:
             Checkpointer.require_savable(metric={key: value})
             found[key] = value
         except TypeError:
-            warn(
-                f"a checkpoint cannot hold the attribute {key!r} of the metric {name!r}. If it "
-                f"changes, the first train_{name} after a resume is wrong. Keep the state in "
-                "tensors, numbers, lists and dicts."
-            )
+            if not isinstance(value, torch.device):
+                warn(
+                    f"a checkpoint cannot hold the attribute {key!r} of the metric {name!r}. If it "
+                    f"changes, the first train_{name} after a resume is wrong. Keep the state in "
+                    "tensors, numbers, lists and dicts."
+                )
     return found

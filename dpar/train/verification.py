@@ -100,7 +100,7 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
     buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)
     loss = total / (count or 1)
-    communicates = job.objective.communicates
+    communicates = job.objective.loss_communicates
     return _Outcome(trace, first_batch, loss, state, buffers, start, drifted, applied, communicates)
 
 

@@ -5,7 +5,6 @@ its sum and its norm, by which a reader can tell whether it has built the same o
 """
 
 import json
-import math
 import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -14,10 +13,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from dpar import InputError, JobError
 from dpar.train.output import ADAPTER, MODEL, Folder, replace_file
+from dpar.util.batches import checksum
 from dpar.util.files import save_tensors
 from dpar.util.text import listing, warn
 
@@ -39,7 +40,8 @@ def export(
         frozen = [name for name, each in parameters if each not in only and name in tensors]
         metadata[_LEFT_OUT] = json.dumps({name: _outline(tensors.pop(name)) for name in frozen})
         if (peft_model := find_peft_model(model)) is not None:
-            _export_adapter(peft_model, folder, sum(each.numel() for each in only))
+            trained = {name: p for name, p in model.named_parameters() if p in only}
+            _export_adapter(peft_model, folder, trained)
     elif find_peft_model(model) is not None and folder.file(ADAPTER).exists():
         warn(f"{folder.file(ADAPTER)} was left as it is. To update it, set `export: trained`.")
     replace_file(folder.file(MODEL), lambda path: save_tensors(tensors, path, **metadata))
@@ -51,14 +53,17 @@ def find_peft_model(model: nn.Module) -> nn.Module | None:
     return next((each for each in has_adapter if hasattr(each, "save_pretrained")), None)
 
 
-def _export_adapter(model: Any, folder: Folder, trained_values: int) -> None:
-    target, values = folder.file(ADAPTER), 0
+def _export_adapter(model: Any, folder: Folder, trained: Mapping[str, Tensor]) -> None:
+    target, saved = folder.file(ADAPTER), set[int]()
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
             model.save_pretrained(scratch)
+            if not any(Path(scratch).rglob("adapter_config.json")):
+                warn("this model cannot save its adapter alone. Make it with peft.get_peft_model.")
+                return
             for file in filter(Path.is_file, sorted(Path(scratch).rglob("*"))):
                 if file.suffix == ".safetensors":
-                    values += _values_in(file)
+                    saved.update(map(checksum, load_file(file).values()))
                 final = target / file.relative_to(scratch)
                 final.parent.mkdir(parents=True, exist_ok=True)
                 replace_file(final, lambda path: path.write_bytes(file.read_bytes()))  # noqa: B023
@@ -67,16 +72,12 @@ def _export_adapter(model: Any, folder: Folder, trained_values: int) -> None:
             f"cannot write {target}: {error}. Free some space or fix the folder, then run the job "
             "again to resume."
         ) from None
-    if values < trained_values:
+    # By value, since PEFT renames them.
+    if missing := [name for name, each in trained.items() if checksum(each) not in saved]:
         warn(
-            f"the adapter holds {values:,} of the {trained_values:,} values that were trained. "
-            f"{MODEL} has them all. For PEFT to keep the rest, list them in `modules_to_save`."
+            f"the adapter lacks {listing(missing)}, which were trained. {MODEL} has them. For PEFT "
+            "to keep them, list their modules in `modules_to_save`."
         )
-
-
-def _values_in(path: Path) -> int:
-    with safe_open(path, "pt") as file:
-        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
 
 
 def is_partial(path: Path) -> bool:
@@ -89,7 +90,7 @@ def is_partial(path: Path) -> bool:
 def load_weights(model: nn.Module, path: Path, *, checks_frozen: bool = False) -> None:
     """Load a safetensors file that matches the model. Of tied weights it needs only one.
 
-    With `checks_frozen`, the model must already have the weights that the file left out.
+    If the model lacks the weights that the file left out, it warns, or with `checks_frozen` raises.
     """
     try:
         with safe_open(path, "pt") as file:
@@ -114,24 +115,26 @@ def load_weights(model: nn.Module, path: Path, *, checks_frozen: bool = False) -
     }
     if found := [f"{kind}: {_some(names)}" for kind, names in problems.items() if names]:
         raise InputError(f"{path} does not fit the model. Weights {'; '.join(found)}.")
-    if checks_frozen:
-        _require_same_frozen(own, left_out, path)
+    if changed := _differing(own, left_out):
+        problem = (
+            f"{path} holds only the trained weights, and the model is built with other values in "
+            f"{listing(changed)} than that run had. Build it from the same, or run that job's "
+            "train command again with `export=all`, which takes them from its checkpoint."
+        )
+        if checks_frozen:
+            raise InputError(problem)
+        warn(problem)
     model.load_state_dict(weights, strict=False)
 
 
-def _require_same_frozen(own: Mapping[str, Tensor], saved: Mapping[str, Any], path: Path) -> None:
+def _differing(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str]:
     def differs(name: str) -> bool:
         if nn.parameter.is_lazy(own[name]):
             return True
         pairs = zip(_outline(own[name]), saved[name], strict=True)
         return any(abs(now - then) > _SAME_WITHIN * saved[name][1] for now, then in pairs)
 
-    if changed := [name for name in saved if differs(name)]:
-        raise InputError(
-            f"{path} holds only the trained weights, and the model is now built with other values "
-            f"in {listing(changed)}. Restore what it was built from, or run the train command "
-            "again with `export=all`, which takes them from the checkpoint."
-        )
+    return [name for name in saved if differs(name)]
 
 
 def _outline(weight: Tensor) -> list[float]:

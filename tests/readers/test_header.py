@@ -24,7 +24,6 @@ def save(tmp_path):
         (FLOWERS.replace("setosa", "label"), "label", 1),
         (FLOWERS.replace(",", ";").replace(".", ","), "other", 3),
         (FLOWERS + "5.5,2.5,rare\n", "rare", 5),
-        ("5.5,2.5,4.1,rare\n5.1,3.5,1.4,a\n4.9,3.0,4.7,b\n", "rare", 1),
         ("1,2,yes\n" + "3,4,no\n2,2,no\n1,1,no\n" * 2000 + "2,5,yes\n", "yes", 1),
         ("1,2,3,yes\n4,1,2,no\n2,2,5,yes\n", "yes", 1),
         ("ann,31,no\nbob,45,yes\ncy,28,yes\n", "yes", 2),
@@ -83,6 +82,7 @@ def test_a_class_may_share_the_name_of_its_column(save, head):
     [
         ("1,2,3,4\n2,1,5,3\n3,3,1,4\n", 4),
         ("0,1\n1,0\n3,1\n", 1),
+        ("0.5,0.1,0.9,label\n0.3,0.2,0.7,a\n0.6,0.4,0.8,b\n", "label"),
         ("5.5,2.5,rare\n5.1,3.5,a\n4.9,3.0,b\n", "rare"),
     ],
 )

@@ -335,6 +335,9 @@ def only_the_trained_weights_are_exported_and_they_load_again(comm):
         start = f"init_weights={run.output}/model.safetensors"
         next_run.train(*overrides, start, "optimizer.lr=0")
         torch.testing.assert_close(weights(next_run.output)["head.bias"], expected["head.bias"])
+        next_run.output = next_run.path / "another base"
+        with pytest.warns(UserWarning, match="other values in conv.weight"):
+            next_run.train(*overrides, start, "seed=1")
         run.train(*overrides)
         assert_weights(run.output, expected)
     with folder(comm) as run:
@@ -396,6 +399,11 @@ def check_shows_what_was_understood(comm):
         ]
         assert "ignore: [Id]" in lines[11]
 
+        unsure = [f"metrics={{m: {own('Undirected')}}}", "best.metric=train_m"]
+        with pytest.warns(UserWarning, match="its lowest value counts as the best"):
+            run.call(check, f"data={own('Relabelled')}", *unsure)
+        assert "classes (2): training 0 20 1 6 run:" in " ".join(run.printed.split())
+
 
 REFUSED = [
     ([f"callbacks=[{own('Misspelt')}]"], "callbacks.0: .* Did you mean 'on_evaluation'"),
@@ -412,6 +420,7 @@ REFUSED = [
         "metrics.f1: does not suit the model's output",
     ),
     ([f"model={own('Pair', shape=[1])}", f"loss={own('contrastive')}"], r"with \.squeeze"),
+    ([f"model={own('Pair', shape=[3, 1])}", f"loss={own('contrastive')}"], "a shared matrix"),
     (["compile={backnd: eager}"], "Did you mean 'backend'"),
     (["compile={backend: nothing}"], "torch.compile refuses this"),
 ]

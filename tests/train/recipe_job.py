@@ -22,6 +22,17 @@ def data():
     return TensorDataset(*tensors(SAMPLES, 0)), TensorDataset(*tensors(HELD_OUT, 1))
 
 
+class Relabelled(TensorDataset):
+    """Its `targets` are not what its samples have."""
+
+    def __init__(self):
+        super().__init__(*tensors(SAMPLES, 0))
+        self.targets = list(range(SAMPLES))
+
+    def __getitem__(self, index):
+        return self.tensors[0][index], int(index > 19)
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         x, y = tensors(SAMPLES, 0)
@@ -157,6 +168,10 @@ class MedianScore:
 class Report(MedianScore):
     def compute(self):
         return {"a": 1}
+
+
+class Undirected(MedianScore):
+    higher_is_better = None
 
 
 def auroc():

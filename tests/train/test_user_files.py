@@ -65,7 +65,7 @@ def test_a_file_elsewhere_hides_no_package(tmp_path):
 import multiprocessing, pathlib
 from dpar.train.config.user_files import import_file
 words = [import_file(pathlib.Path({str(tmp_path)!r}, name)).word for name in {list(files)}]
-from tqdm import tqdm
+import dpar.train.report.console  # It needs the real tqdm.
 with multiprocessing.get_context("spawn").Pool(1) as pool:
     print(*(pool.apply_async(word).get(60) for word in words))
 """
@@ -83,3 +83,16 @@ def test_importing_dpar_leaves_the_path_of_other_programs_alone(tmp_path, comman
     )
     before, after, restarted = json.loads(run(None, *command, cwd=tmp_path).succeeded().stdout)
     assert (after, restarted) == (before, False)
+
+
+def test_a_sibling_comes_before_a_package_whatever_else_is_in_the_folder(tmp_path):
+    (tmp_path / "tqdm.py").touch()
+    (tmp_path / "hypothesis.py").write_text("WORD = 'mine'")
+    (tmp_path / "job.py").write_text("from hypothesis import WORD")
+    script = f"""
+import pathlib
+from dpar.train.config.user_files import import_file
+print(import_file(pathlib.Path({str(tmp_path / "job.py")!r})).WORD)
+import dpar.train.report.console
+"""
+    assert run(None, "-c", script).succeeded().stdout == "mine\n"

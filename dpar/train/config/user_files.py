@@ -4,7 +4,8 @@ Pickle stores a class as its module's name. A file is imported under its stem wh
 free, which works in a spawned process because it inherits `sys.path`. Otherwise it becomes a
 submodule of `dpar_user_files`, named after its whole path.
 
-The file's folder joins `sys.path` behind whatever its files must not hide from dpar and torch.
+The file's folder joins `sys.path` before the installed packages. If one of its files would then
+hide a module from dpar or torch, it goes last, and stays first for the user's own imports alone.
 """
 
 import importlib
@@ -13,6 +14,7 @@ import inspect
 import os
 import re
 import sys
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -37,8 +39,7 @@ def import_file(path: Path) -> ModuleType:
     """Import `path`, once, with its folder on `sys.path` so that it can import its siblings."""
     folder = str(path.parent)
     if _hides_a_package(folder) or _imports_its_namesake(path):
-        real = os.path.realpath(folder)
-        sys.path[:] = [*(entry for entry in sys.path if os.path.realpath(entry) != real), folder]
+        _put_last(folder)
     elif folder not in sys.path:
         sys.path.insert(_after_standard_library(), folder)
     importlib.invalidate_caches()
@@ -49,14 +50,11 @@ def import_file(path: Path) -> ModuleType:
     return importlib.import_module(f"{_PARENT}.{os.fsencode(path).hex()}")
 
 
-def _restore_working_directory(folder: str) -> None:
-    if _hides_a_package(folder):
-        sys.path.append(folder)
-    elif _stems(folder) & sys.stdlib_module_names:
-        sys.path.insert(_after_standard_library(), folder)
-    else:
-        sys.path.insert(0, folder)
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), _WorkingDirectoryFinder(folder))
+def _put_last(folder: str, passed_over: frozenset[str] = sys.stdlib_module_names) -> None:
+    real = os.path.realpath(folder)
+    sys.path[:] = [*(entry for entry in sys.path if os.path.realpath(entry) != real), folder]
+    if (finder := _FirstForUser(real, passed_over)) not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
 
 
 def _after_standard_library() -> int:
@@ -107,14 +105,16 @@ class _EncodedPathFinder:
         return importlib.util.spec_from_file_location(name, file)
 
 
-class _WorkingDirectoryFinder:
-    """Keeps the working directory first for the user's own imports, wherever it is in the path."""
+@dataclass(frozen=True)
+class _FirstForUser:
+    """Answers the user's own imports from `folder`, except those of the `passed_over` names."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    folder: str
+    passed_over: frozenset[str] = field(compare=False)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, [self._folder]) if path is None else None
+        is_ours = path is None and name not in self.passed_over
+        spec = PathFinder.find_spec(name, [self.folder]) if is_ours else None
         if spec is None or spec.origin is None:
             return None
         frame = inspect.currentframe()
@@ -134,4 +134,4 @@ def _imports_for_user(module: str, file: str) -> bool:
 
 sys.meta_path.append(_EncodedPathFinder)
 if _working_directory := directory_set_aside():
-    _restore_working_directory(_working_directory)
+    _put_last(_working_directory, passed_over=frozenset())

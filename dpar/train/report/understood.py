@@ -6,18 +6,16 @@ from typing import Any
 from dpar.readers.dataset import LabelledDataset
 from dpar.train.components import attribute_of
 from dpar.train.job import Job
-from dpar.train.labels import read_labels, stored_labels
-from dpar.util.batches import is_map_style
 
 _MOST_SHOWN = 30
 
 
-def understood(job: Job) -> list[str]:
-    """Lines on the features, the classes, the split and the length of the run."""
+def understood(job: Job, counts: dict[str, Counter[Any]]) -> list[str]:
+    """Lines on the features, the split, the classes in each part of it, and the run's length."""
     data = job.train_data
     is_read = isinstance(data, LabelledDataset)
     lines = _columns(data.description) if is_read else []
-    lines += [f"split: {_split(job)}", *_classes(job), f"run: {_length(job)}"]
+    lines += [f"split: {_split(job)}", *_classes(job, counts), f"run: {_length(job)}"]
     return lines + [f"warning: {each}" for each in (data.doubts if is_read else [])]
 
 
@@ -44,13 +42,8 @@ def _split(job: Job) -> str:
     return f"{len(validation):,} of {total:,} samples are held out for validation{evenly}"
 
 
-def _classes(job: Job) -> list[str]:
-    sets = {"training": job.train_data, "validation": job.validation_data}
-    counts = {}
-    for name, data in sets.items():
-        if is_map_style(data) and (labels := _labels(data)) is not None:
-            counts[name] = Counter(labels.tolist())
-    if "training" not in counts:
+def _classes(job: Job, counts: dict[str, Counter[Any]]) -> list[str]:
+    if not (counts := {name: each for name, each in counts.items() if each}):
         return []
     names = _class_names(job.train_data)
     classes = sorted({*names, *(label for each in counts.values() for label in each)}, key=_order)
@@ -60,14 +53,10 @@ def _classes(job: Job) -> list[str]:
     ]
     width = max(len(row[0]) for row in table)
     lines = [f"  {name:{width}}" + "".join(f"{n:>12}" for n in cells) for name, *cells in table]
-    if rest := [counts["training"][label] for label in classes[_MOST_SHOWN:]]:
-        lines.append(f"  and {len(rest):,} more, with {min(rest):,} to {max(rest):,} in training")
+    part, first = next(iter(counts.items()))
+    if rest := [first[label] for label in classes[_MOST_SHOWN:]]:
+        lines.append(f"  and {len(rest):,} more, with {min(rest):,} to {max(rest):,} each ({part})")
     return [f"classes ({len(classes):,}):", *lines]
-
-
-def _labels(data: Any) -> Any:
-    """Only a collate function knows what its samples mean."""
-    return stored_labels(data) if attribute_of(data, "collate_fn") else read_labels(data)
 
 
 def _class_names(data: Any) -> dict[Any, Any]:

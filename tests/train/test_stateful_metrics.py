@@ -1,0 +1,144 @@
+"""Metrics with state on one rank. recipe_cases.py has them on several, inside a run."""
+
+import pytest
+import torch
+from sklearn import metrics as sklearn
+from torch import nn
+
+import dpar
+from dpar import InputError
+from dpar.train.config import Component
+from dpar.train.objectives import Objective
+from dpar.train.stateful_metrics import MetricStates
+
+torchmetrics = pytest.importorskip("torchmetrics")
+
+_random = torch.Generator().manual_seed(0)
+# The last batch is one logit between 0 and 1, which torchmetrics would take for a probability.
+LOGITS = torch.cat([3 * torch.randn(20, generator=_random), torch.tensor([0.3])]).double()
+LABELS = torch.cat([torch.randint(2, (20,), generator=_random), torch.tensor([1])])
+TWO_SCORES = torch.stack([torch.zeros(21), LOGITS], 1)
+AUROC, F1 = sklearn.roc_auc_score(LABELS, LOGITS), sklearn.f1_score(LABELS, LOGITS > 0)
+
+
+class Wrapped:
+    def __init__(self):
+        self.inner = torchmetrics.AUROC("binary")
+
+    def update(self, output, target):
+        self.inner.update(output.sigmoid(), target)
+
+    def compute(self):
+        return self.inner.compute()
+
+    def reset(self):
+        self.inner.reset()
+
+
+class WithLists(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self._scores, self.labels = [], []
+
+    def update(self, output, target):
+        self._scores += output.tolist()
+        self.labels += target.tolist()
+
+    def compute(self):
+        return sklearn.roc_auc_score(self.labels, self._scores)
+
+
+class Meter(nn.Module):
+    def forward(self, output, target):
+        return output.mean()
+
+    def update(self, value, count=1): ...
+    def compute(self): ...
+    def reset(self): ...
+
+
+def composed():
+    return torchmetrics.F1Score("binary") * 1
+
+
+def with_defaults(task="binary", threshold=0.5):
+    return torchmetrics.F1Score(task, threshold=threshold)
+
+
+def stock(name, **options):
+    return Component(f"torchmetrics.classification:{name}", options)
+
+
+def own(name):
+    return Component(f"{__file__}:{name}")
+
+
+def value(metric, loss, output, target, folder, **options):
+    """Over batches of five, with a save and a restore after the second."""
+    objective, comm = (
+        Objective(Component(loss), {"m": metric}),
+        dpar.create_communicator(device="cpu"),
+    )
+    states = MetricStates(objective.stateful, comm)
+    for index, batch in enumerate(zip(output.split(5), target.split(5), strict=True)):
+        if index == 2:
+            with dpar.Checkpointer(folder / str(id(states)), comm) as checkpointer:
+                checkpointer.save(0, metrics=states)
+                checkpointer.restore(metrics=(states := MetricStates(objective.stateful, comm)))
+        states.update(states.gather([objective(nn.Identity(), batch).outputs]))
+    return states.compute(**options)["m"]
+
+
+@pytest.mark.filterwarnings("error:a checkpoint cannot hold")
+@pytest.mark.parametrize(
+    ("metric", "loss", "output", "target", "expected"),
+    [
+        (stock("BinaryAUROC"), "BCEWithLogitsLoss", LOGITS[:, None], LABELS.double(), AUROC),
+        (stock("BinaryF1Score"), "cross_entropy", TWO_SCORES, LABELS[:, None], F1),
+        (stock("BinaryF1Score"), "cross_entropy", TWO_SCORES, torch.eye(2)[LABELS] * 0.8 + 0.1, F1),
+        (own("composed"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
+        (own("with_defaults"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
+        (own("Wrapped"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
+        (own("WithLists"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
+        (
+            stock("MulticlassF1Score", num_classes=2),
+            "cross_entropy",
+            TWO_SCORES,
+            LABELS.masked_fill(torch.arange(21) < 3, -100),
+            sklearn.f1_score(LABELS[3:], LOGITS[3:] > 0, average="macro"),
+        ),
+        (
+            Component("torchmetrics:R2Score"),
+            "mse",
+            LOGITS[:, None],
+            LOGITS + LABELS,
+            sklearn.r2_score(LOGITS + LABELS, LOGITS),
+        ),
+    ],
+)
+def test_the_value_is_scikit_learns_across_a_checkpoint(
+    metric, loss, output, target, expected, tmp_path
+):
+    assert value(metric, loss, output, target, tmp_path) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [stock("BinaryConfusionMatrix"), stock("BinaryRecallAtFixedPrecision", min_precision=0.5)],
+)
+def test_results_that_are_no_number_are_not_averaged(metric, tmp_path):
+    with pytest.raises(InputError, match="must return a number"):
+        value(metric, "BCEWithLogitsLoss", LOGITS, LABELS, tmp_path)
+
+
+def test_too_few_training_samples_only_warn(tmp_path):
+    arguments = Component("torchmetrics:R2Score"), "mse", LOGITS[:1], LOGITS[:1], tmp_path
+    with pytest.warns(UserWarning, match="at least two samples"):
+        assert value(*arguments, may_be_too_few=True) is None
+    with pytest.raises(InputError, match="at least two samples"):
+        value(*arguments)
+
+
+def test_a_mean_with_a_meter_of_its_own_stays_a_mean():
+    measured = Objective(Component("mse"), {"m": own("Meter")})(nn.Identity(), (LOGITS, LOGITS))
+    assert measured["m"] == (pytest.approx(LOGITS.sum()), 21)
