@@ -51,12 +51,9 @@ class MovingAverage:
         pairs = zip(self.weights, self._averages, strict=True)
         return {self._names[weight]: average for weight, average in pairs if self._has_begun}
 
+    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Load the model first: the best checkpoint may be from before a weight was unfrozen."""
         self._has_begun = bool(state)
-        for name, average in self.state_dict().items():
-            if name in state:  # The best checkpoint may be from before a weight was unfrozen.
-                average.copy_(state[name])
-        with torch.no_grad():
-            for weight, average in zip(self.weights, self._averages, strict=True):
-                if self._names[weight] not in state:
-                    average.copy_(weight)
+        for weight, average in zip(self.weights, self._averages, strict=True):
+            average.copy_(state.get(self._names[weight], weight))

@@ -104,6 +104,11 @@ def _build(component: Component) -> Any:
             Checkpointer.require_savable(state={"dict": callback.state_dict()})
         except TypeError as error:
             raise component.error(str(error)) from None
+        except AttributeError as error:
+            raise component.error(
+                f"state_dict() fails before on_start ({error}), and on a resume load_state_dict() "
+                "comes before it too. Give the state a first value in __init__."
+            ) from None
     return callback
 
 

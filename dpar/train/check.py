@@ -2,22 +2,23 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from dpar import Communicator, Loader
+from dpar import Communicator
 from dpar.train.best import settle_best
 from dpar.train.config import Config
+from dpar.train.evaluation import validation_steps
 from dpar.train.job import Job
 from dpar.train.labels import as_classes, stored_labels
 from dpar.train.objectives import inputs_and_target
 from dpar.train.report.console import summary
 from dpar.train.report.understood import understood
 from dpar.train.stateful_metrics import MetricStates
-from dpar.train.streams import StreamLoader
 from dpar.util.batches import is_map_style
 
 # Of a stream or a sampler that may have no end.
@@ -32,7 +33,7 @@ def check(config: Config, comm: Communicator) -> int:
     limit = None
     if config.max_steps and job.steps_per_epoch is None:
         limit = min(config.max_steps, _MOST_BATCHES)
-    read, counts = _read_through(job, job.train_loader, limit)
+    read, counts = _read_through(job, islice(job.train_loader.steps(config.micro_batches), limit))
     options = config.loader
     if read == limit or job.has_sampler or options.drop_last or options.batches_per_epoch:
         labels = stored_labels(job.train_data) if is_map_style(job.train_data) else None
@@ -40,7 +41,7 @@ def check(config: Config, comm: Communicator) -> int:
     else:
         classes = {"training": counts}
     if job.validation_loader is not None:
-        _, classes["validation"] = _read_through(job, job.validation_loader, None)
+        _, classes["validation"] = _read_through(job, validation_steps(job))
     if comm.rank == 0:
         lines = understood(job, classes)
         if read == limit:
@@ -50,15 +51,13 @@ def check(config: Config, comm: Communicator) -> int:
 
 
 @torch.no_grad()
-def _read_through(
-    job: Job, loader: Loader | StreamLoader, limit: int | None
-) -> tuple[int, Counter[Any]]:
+def _read_through(job: Job, steps: Iterable[list[tuple[Any, int]]]) -> tuple[int, Counter[Any]]:
     """Return the number of batches, and the classes' counts if the targets are classes.
 
     The model runs on the first batch, and on each that holds a label outside those seen.
     """
     seen, batches, counts = np.array([-np.inf, -np.inf]), 0, Counter[Any]()
-    for parts in islice(loader.steps(job.config.micro_batches), limit):
+    for parts in steps:
         # This also keeps the ranks in step, and so within the timeout.
         extremes = job.comm.allreduce(np.max([_extremes(batch) for batch, _ in parts], 0), "max")
         if (extremes > seen).any():

@@ -10,9 +10,10 @@ from dpar.train.config.messages import suggest
 from dpar.train.config.signatures import parameters_of
 from dpar.util.batches import tensors_in
 from dpar.util.text import warn
-from dpar.util.torch_private import compiler_error, compiling_up_to
+from dpar.util.torch_private import compiler_error, compiling_up_to, graphs_compiled
 
 _MOST_SHAPES = 12  # Whole and last batches and their parts, in training and in evaluation.
+_MOST_RECOMPILATIONS = 24  # Unfreezing causes one for each shape.
 # Synchronised batch norm breaks the graph. A block's forward is then compiled alone, once for each
 # width that the model has and each shape of batch. torch would stop at 8.
 _MOST_VERSIONS = 256
@@ -22,7 +23,7 @@ class CompiledForward:
     """Calls `model` compiled. The model itself stays plain, and so do the names of its weights."""
 
     def __init__(self, config: Config, model: nn.Module) -> None:
-        self._config, self._model = config, model
+        self._config, self._model, self._recompilations = config, model, 0
         options = config.compile if isinstance(config.compile, dict) else {}
         known = list(parameters_of(torch.compile))[1:]
         if unknown := [name for name in options if name not in known]:
@@ -39,14 +40,27 @@ class CompiledForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         shape = self._model.training, *(each.shape for each in tensors_in([args, kwargs]))
-        if self._is_static and shape not in self._shapes:
-            if len(self._shapes) == _MOST_SHAPES:
-                warn(
-                    "the batches have too many shapes to compile each, so the rest run uncompiled. "
-                    "Pad them to a few lengths, or set `compile: {dynamic: true}`."
-                )
-                return self._model(*args, **kwargs)
+        if self._is_static and shape not in self._shapes and len(self._shapes) == _MOST_SHAPES:
+            warn(
+                "the batches have too many shapes to compile each, so the rest run uncompiled. "
+                "Pad them to a few lengths, or set `compile: {dynamic: true}`."
+            )
+            return self._model(*args, **kwargs)
+        if self._recompilations == _MOST_RECOMPILATIONS:
+            warn(
+                "the model is compiled again and again, so from now on it runs uncompiled. If a "
+                "Python value in it changes between steps, keep that value in a buffer instead."
+            )
+            return self._model(*args, **kwargs)
+        graphs, is_new = graphs_compiled(), self._is_static and shape not in self._shapes
+        result = self._run(args, kwargs)
+        if is_new:
             self._shapes.add(shape)
+        else:
+            self._recompilations += graphs_compiled() > graphs
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             with compiling_up_to(_MOST_VERSIONS):
                 return self._forward(*args, **kwargs)

@@ -1,7 +1,8 @@
 """The weights that are evaluated and exported, and their metrics on the validation set."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -10,6 +11,9 @@ from dpar.train.job import Job
 from dpar.train.stateful_metrics import MetricStates
 from dpar.train.tally import Tally, means
 from dpar.util.seeding import random_state_kept
+from dpar.util.text import warn
+
+_LONG_STREAM = 1000
 
 
 def use_final_weights(job: Job) -> None:
@@ -18,7 +22,6 @@ def use_final_weights(job: Job) -> None:
     job.set_optimizer_mode(training=False)
     if job.average is not None:
         job.average.copy_to_model()
-    job.model.eval()
 
 
 @contextmanager
@@ -27,6 +30,9 @@ def evaluating(job: Job) -> Iterator[None]:
 
     So neither the number of evaluations nor a stop in the middle of one changes the run.
     """
+    if job.validation_loader is None and not job.callbacks.have("on_evaluation"):
+        yield
+        return
     job.optimizer.wait_for_parameters()
     moved = [] if job.average is None else job.average.weights
     if job.optimizer_has_modes:  # Its train() undoes its eval() only up to rounding.
@@ -35,11 +41,25 @@ def evaluating(job: Job) -> Iterator[None]:
     kept = {each: each.detach().to("cpu", copy=True) for each in dict.fromkeys(moved)}
     with random_state_kept(job.comm.device):
         use_final_weights(job)
+        job.model.eval()
         yield
+    job.model.train()  # First, since a layer may take back what its eval() made of these weights.
     job.set_optimizer_mode(training=True)
     for each, values in kept.items():
         each.detach().copy_(values)
-    job.model.train()
+
+
+def validation_steps(job: Job) -> Iterator[list[tuple[Any, int]]]:
+    """The same batches each time."""
+    assert job.validation_loader is not None
+    job.validation_loader.epoch = 0
+    for count, parts in enumerate(job.validation_loader.steps(job.config.micro_batches)):
+        if count == _LONG_STREAM and not isinstance(job.validation_data, Sized):
+            warn(
+                f"the validation stream has given {count:,} batches, and is read to its end. If it "
+                "has none, stop the job and make it end after the samples to validate on."
+            )
+        yield parts
 
 
 @torch.no_grad()
@@ -50,8 +70,7 @@ def validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] |
     if job.comm.size > 1:  # Unsynchronised statistics differ, and rank 0's are what is saved.
         dpar.copy_from_rank_0(dict(job.model.named_buffers()), job.comm)
     tally, states = Tally(), MetricStates(job.objective.stateful, job.comm)
-    job.validation_loader.epoch = 0
-    for parts in job.validation_loader.steps(job.config.micro_batches):
+    for parts in validation_steps(job):
         for batch, samples in parts:
             if samples or job.objective.communicates:
                 measured = job.measure(batch, is_borrowed=not samples)

@@ -1,5 +1,7 @@
 """Calls the callbacks at each point of a run, and takes in what they have done."""
 
+from contextlib import nullcontext
+
 from dpar.train.callbacks import Run
 from dpar.train.job import Job
 from dpar.train.progress import Row
@@ -8,22 +10,25 @@ from dpar.train.step import Stepper
 
 
 class Hooks:
-    """Making it calls `on_start`. Every method is collective."""
+    """The points at which callbacks run. Every method is collective."""
 
     def __init__(self, job: Job, state: RunState, stepper: Stepper) -> None:
         self._job, self._state, self._stepper = job, state, stepper
-        config, progress = job.config, state.progress
+        config = job.config
         self._run = Run(0, 1, job.model, job.optimizer, job.comm, config.output, config.resolved())
-        if not config.callbacks:
+
+    def start(self) -> None:
+        state, progress = self._state, self._state.progress
+        if not self._job.config.callbacks:
             return
-        job.model.train()
-        self._call("on_start", progress.step, progress.epoch_of_last_step)
-        if state.is_resumed:
-            state.trained.undo_freezing()  # What on_start freezes may have been unfrozen since.
+        self._job.model.train()
+        was_stopped = progress.is_stopped_by_callback
+        with state.trained.kept_as_loaded() if state.is_resumed else nullcontext():
+            self._call("on_start", progress.step, progress.epoch_of_last_step)
         self.take_in_changes()
         state.trained.note_trained()
-        stepper.follow_optimizer()  # It may have step hooks now.
-        if progress.is_stopped_by_callback and not progress.steps:  # No evaluation will save it.
+        self._stepper.follow_optimizer()  # It may have step hooks now.
+        if progress.is_stopped_by_callback and not was_stopped:
             state.save()
 
     def after_step(self, step: int) -> None:

@@ -61,6 +61,7 @@ class _Loop:
     def complete(self) -> int:
         config, progress = self._config, self._progress
         rows_before = len(progress.rows)
+        self._hooks.start()
         try:
             with profiled(self._job, self._state.folder) as self._profiler_step:
                 while self._is_evaluation_due() or not self._is_over():

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from dpar import Checkpointer
 from dpar.train import evaluation, identity, output, weights
 from dpar.train.job import Job
@@ -47,11 +49,14 @@ class RunState:
         step = None if config.early_stopping is None else self._restore_best()
         self.trained.note_trained()
         evaluation.use_final_weights(job)
+        # As it was validated. The mode matters to a layer whose eval() merges its weights.
+        _set_mode(job.model, training=job.validation_loader is None)
         only = self.trained.ever if config.export == "trained" else None
         state = job.model.state_dict()  # On every rank, since the user's may be collective.
         job.comm.on_rank_0(
             "saving the model", lambda: weights.export(job.model, state, self.folder, only)
         )
+        job.model.eval()
         return step
 
     def _restore_best(self) -> int | None:
@@ -59,6 +64,7 @@ class RunState:
         optimizer = job.optimizer if job.optimizer_has_modes else None
 
         def check(states: dict[str, Any]) -> None:
+            self._take_saved_mode(states)
             if optimizer is not None and "trained" in states:
                 self.trained.drop_groups_added_since(states["trained"])
 
@@ -67,7 +73,14 @@ class RunState:
 
     def _check(self, states: dict[str, Any]) -> None:
         identity.require_same_run(self._job, self._identity, states)
+        self._take_saved_mode(states)
         states.setdefault("metrics", {})  # An earlier release took every metric for a mean.
+
+    def _take_saved_mode(self, states: dict[str, Any]) -> None:
+        """The release whose progress has no `epoch` saved in eval mode after validating."""
+        progress, validates = states["progress"], self._job.validation_loader is not None
+        in_training = not validates or "epoch" in progress or progress["steps"] > 0
+        _set_mode(self._job.model, training=in_training)
 
     def _prepare_output(self) -> None:
         job, config = self._job, self._job.config
@@ -76,3 +89,8 @@ class RunState:
             output.require_unused(config.output, *[output.ADAPTER] if has_adapter else [])
         self.folder.write_description(config, self._identity["data"])
         self.folder.write_text(output.METRICS, self.progress.metrics)
+
+
+def _set_mode(model: nn.Module, *, training: bool) -> None:
+    """By the method of that name, since a model may override either."""
+    (model.train if training else model.eval)()

@@ -115,6 +115,11 @@ def compiler_error() -> type[Exception]:
     return TorchDynamoException
 
 
+def graphs_compiled() -> int:
+    """How many torch.compile has made in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def compiling_up_to(versions: int) -> AbstractContextManager[Any]:
     """A block in which torch.compile makes that many versions of a function, before it gives up."""
     return torch._dynamo.config.patch(

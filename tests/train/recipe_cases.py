@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dpar import InputError
+from dpar import InputError, MismatchError
 from dpar.train.check import check
 from dpar.train.job import Job
 from dpar.train.verification import verify
@@ -110,6 +110,11 @@ RECIPES = {
         ],
         {**unfreeze(3, 0.2), "factor": cosine},
     ),
+    "unfrozen in one cycle": (
+        [FROZEN, f"callbacks=[{own('Unfreeze', step=2, lr=0.2)}]", f"schedule={own('one_cycle')}"],
+        {**unfreeze(2, 0.2), "factor": recipe_job.one_cycle_factors(10).__getitem__},
+    ),
+    "unfrozen at the start": ([FROZEN, f"callbacks=[{own('AddsAGroup')}]"], {}),
     "frozen at the start": ([f"callbacks=[{own('Unfreeze', step=2, freezes=True)}]"], unfreeze(2)),
     "unfrozen and schedule-free": (
         [FROZEN, f"callbacks=[{own('Unfreeze', step=2)}]", *AVERAGING],
@@ -178,6 +183,31 @@ def early_stopping_exports_the_best_steps_averaged_weights(comm, name):
         for _ in range(2):
             run.train(*STEPS, *overrides, *best, *late)
             assert_run(run, Plain(10, **options, **unfreeze(6)), [4, 8, 10], exported=4)
+
+
+@suite.case(**one_and_three)
+def evaluating_leaves_no_trace_in_a_layer_that_merges_its_weights(comm):
+    overrides = [*STEPS, f"model={own('Merging')}", "ema.decay=0.7"]
+    with folder(comm) as often, folder(comm) as seldom:
+        often.train(*overrides, "eval_every_steps=1")
+        seldom.train(*overrides)
+        assert_weights(often.output, weights(seldom.output))
+        often.train(*overrides)
+        assert_weights(often.output, weights(seldom.output))
+
+
+@suite.case(**two_ranks, gpu=False)
+def freezing_on_one_rank_and_a_long_validation_stream_are_named(comm):
+    with folder(comm) as run, pytest.raises(MismatchError, match=r"(?s)callbacks.*head\.weight"):
+        run.train(f"callbacks=[{own('FreezesAlone')}]")
+    with (
+        folder(comm) as run,
+        mock.patch("dpar.train.evaluation._LONG_STREAM", 1),
+        mock.patch("dpar.train.components.build_data") as build,
+        pytest.warns(UserWarning, match="validation stream has given 1 batches"),
+    ):
+        build.return_value = recipe_job.data()[0], user_job.SampleStream()
+        run.train()
 
 
 def calls(run, rank=0):
@@ -366,6 +396,12 @@ def a_compiled_model_trains_alike_and_keeps_its_names(comm):
         ):
             run.train(*STEPS, f"model={own('Compilable')}", "compile=true")
         assert_run(run, Plain(10), [4, 8, 10])
+        run.output = run.path / "counting its calls"
+        with (
+            mock.patch("dpar.train.compiling._MOST_RECOMPILATIONS", 1),
+            pytest.warns(UserWarning, match="compiled again and again"),
+        ):
+            run.train(*STEPS, "compile=true", "max_steps=3", "model.norm=none")
     torch.compiler.reset()
 
 
@@ -409,6 +445,7 @@ REFUSED = [
     ([f"callbacks=[{own('Misspelt')}]"], "callbacks.0: .* Did you mean 'on_evaluation'"),
     ([f"callbacks=[{own('WithoutMetrics')}]"], r"on_evaluation\(self, run, metrics\)"),
     ([f"callbacks=[{own('SavesOnly', step=1)}]"], "both state_dict and load_state_dict"),
+    ([f"callbacks=[{own('SavesTooEarly', step=1)}]"], "a first value in __init__"),
     ([f"callbacks=[{own('hook_function')}]"], "A callback is a class"),
     ([f"callbacks=[{own('MedianScore')}]"], "has no hook"),
     ([f"data={own('endless')}", "loader.sampler=balanced"], "a stream has no indices"),

@@ -56,6 +56,48 @@ class Compilable(Net):
         return self.head(self.norm(self.conv(x)).tanh().flatten(1))
 
 
+class Merging(Net):
+    """Like loralib's layers: eval() adds a trained weight to a frozen one, until train()."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.requires_grad_(False)
+        self.delta = nn.Parameter(torch.zeros(3))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.head.bias.data += self.delta.data * (-1 if mode else 1)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + self.delta * self.training
+
+
+def one_cycle(optimizer, total_steps):
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, total_steps, cycle_momentum=False)
+
+
+def one_cycle_factors(steps):
+    schedule, factors = one_cycle(torch.optim.SGD([torch.zeros(1)], 1.0), steps), []
+    for _ in range(steps):
+        factors += schedule.get_last_lr()
+        schedule.optimizer.step()
+        schedule.step()
+    return factors
+
+
+class AddsAGroup:
+    def on_start(self, run):
+        run.model.conv.requires_grad_(True)
+        run.optimizer.add_param_group({"params": run.model.conv.parameters()})
+
+
+class FreezesAlone:
+    def on_step(self, run):
+        run.model.head.requires_grad_(run.comm.rank > 0)
+
+
 class Averaging(torch.optim.Optimizer):
     """Schedule-free SGD: it steps only after train(), and eval() moves to the average."""
 
@@ -144,6 +186,13 @@ class WithoutMetrics:
 class SavesOnly(Unfreeze):
     def state_dict(self):
         return {}
+
+
+class SavesTooEarly(Unfreeze):
+    def state_dict(self):
+        return self.teacher.state_dict()
+
+    def load_state_dict(self, state): ...
 
 
 def hook_function(run): ...
