@@ -141,6 +141,12 @@ def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
     return optimizer
 
 
+def rate_of(group: Mapping[str, Any]) -> Any:
+    """A parameter group's learning rate as it is now. Some optimizers have none."""
+    rate = group.get("lr")
+    return rate.item() if isinstance(rate, torch.Tensor) else rate
+
+
 def build_schedule(
     config: Config, optimizer: Optimizer, total_steps: int | None
 ) -> lr_scheduler.LRScheduler | None:

@@ -32,6 +32,7 @@ def evaluating(job: Job) -> Iterator[None]:
     """
     if job.validation_loader is None and not job.callbacks.have("on_evaluation"):
         yield
+        job.model.train()
         return
     job.optimizer.wait_for_parameters()
     moved = [] if job.average is None else job.average.weights

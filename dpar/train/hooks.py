@@ -21,10 +21,10 @@ class Hooks:
         state, progress = self._state, self._state.progress
         if not self._job.config.callbacks:
             return
-        self._job.model.train()
         was_stopped = progress.is_stopped_by_callback
         with state.trained.kept_as_loaded() if state.is_resumed else nullcontext():
             self._call("on_start", progress.step, progress.epoch_of_last_step)
+        self._job.model.train()
         self.take_in_changes()
         state.trained.note_trained()
         self._stepper.follow_optimizer()  # It may have step hooks now.

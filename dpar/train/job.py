@@ -237,7 +237,7 @@ class Job:
         self.optimizer: Any = components.build_optimizer(config, self.model)
         # The user's code may then read whole gradients, and must not run on a skipped step.
         self.step_runs_users_code = has_step_hooks(self.optimizer) or "step" in vars(self.optimizer)
-        self.first_rates = [float(each.get("lr", "nan")) for each in self.optimizer.param_groups]
+        self.first_rates = [components.rate_of(each) for each in self.optimizer.param_groups]
         self.schedule = components.build_schedule(config, self.optimizer, self.total_steps)
         trial.try_saving(self.model, self.optimizer, self.schedule)
 

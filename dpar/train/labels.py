@@ -42,11 +42,11 @@ def read_labels(data: Any) -> np.ndarray | None:
 
 def as_classes(targets: Any) -> np.ndarray | None:
     """A vector of integers or names, or None if `targets` are anything else."""
-    if isinstance(targets, torch.Tensor):
-        targets = targets.tolist() if targets.shape[:1] == (targets.numel(),) else None
     try:
+        if isinstance(targets, torch.Tensor):
+            targets = targets.tolist() if targets.shape[:1] == (targets.numel(),) else None
         labels = np.asarray(targets)
-    except (RuntimeError, TypeError, ValueError):  # Such as sequences of several lengths.
+    except (RuntimeError, TypeError, ValueError):  # Such as ragged or sparse ones.
         return None
     if not labels.ndim or labels.size != len(labels):
         return None

@@ -61,6 +61,7 @@ class _Loop:
     def complete(self) -> int:
         config, progress = self._config, self._progress
         rows_before = len(progress.rows)
+        self._job.model.train()
         self._hooks.start()
         try:
             with profiled(self._job, self._state.folder) as self._profiler_step:
@@ -104,7 +105,6 @@ class _Loop:
     def _train(self) -> None:
         """Up to the next evaluation, or the end of the epoch."""
         job, progress, config = self._job, self._progress, self._config
-        job.model.train()
         self._stopwatch = stopwatch = Stopwatch(self._comm)
         self._batches = self._batches or self._open_epoch()
         for parts in stopwatch.timed(self._batches):

@@ -225,7 +225,7 @@ def _makes_a_metric(function: Any, options: Mapping[str, Any]) -> bool:
     parameters = [p for p in parameters_of(function).values() if p.kind is not p.VAR_KEYWORD]
     positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     has_room = len(positional) >= 2 and positional[0].name not in options
-    has_room = has_room and positional[0].default is None  # As in f(output=None, target=None).
+    has_room = has_room and all(p.default is None for p in positional[:2])  # f(output=None, ...)
     return not has_room and all(p.name in options or p.default is not p.empty for p in parameters)
 
 

@@ -77,10 +77,12 @@ class RunState:
         states.setdefault("metrics", {})  # An earlier release took every metric for a mean.
 
     def _take_saved_mode(self, states: dict[str, Any]) -> None:
-        """The release whose progress has no `epoch` saved in eval mode after validating."""
-        progress, validates = states["progress"], self._job.validation_loader is not None
-        in_training = not validates or "epoch" in progress or progress["steps"] > 0
-        _set_mode(self._job.model, training=in_training)
+        """The release whose progress has no `epoch` saved in eval mode, once it validated."""
+        progress, has_validated = states["progress"], False
+        if "epoch" not in progress and self._job.validation_loader is not None:
+            is_evaluating = states["loader"]["epoch"] > progress["metrics"].count("\n")
+            has_validated = is_evaluating or not progress["steps"]
+        _set_mode(self._job.model, training=not has_validated)
 
     def _prepare_output(self) -> None:
         job, config = self._job, self._job.config
@@ -93,4 +95,5 @@ class RunState:
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:
     """By the method of that name, since a model may override either."""
-    (model.train if training else model.eval)()
+    if model.training != training:
+        (model.train if training else model.eval)()

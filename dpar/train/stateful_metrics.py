@@ -6,7 +6,7 @@ metric sees the batches that one process would see.
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from dpar.train.measures import widen
 from dpar.util.batches import map_batch
 from dpar.util.text import warn
 
+_A_METERS_COUNT = ("n", "num", "count", "batch_size", "weight")
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
@@ -38,13 +39,15 @@ def has_state(metric: Any) -> bool:
     """Whether this class or object gathers a state over batches, rather than giving their means."""
     if not all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset")):
         return False
-    is_class = isinstance(metric, type)
-    if not issubclass(metric if is_class else type(metric), Callable):  # type: ignore[arg-type]
+    kind = metric if isinstance(metric, type) else type(metric)
+    lacks_forward = getattr(kind, "forward", None) is nn.Module.forward
+    if lacks_forward or not any("__call__" in vars(each) for each in kind.__mro__):
         return True
-    # One that can be called may be a mean, with a meter of its own that takes `update(value)`.
-    parameters = list(parameters_of(metric.update).values())[is_class:]
-    required = [each for each in parameters if each.default is each.empty]
-    return len(required) >= 2 or any(each.kind is each.VAR_POSITIONAL for each in required)
+    # One that can be called may be a mean, with a meter of its own: `update(value, n)`.
+    parameters = list(parameters_of(metric.update).values())[metric is kind :]
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return True
+    return len(parameters) >= 2 and parameters[1].name not in _A_METERS_COUNT
 
 
 class StatefulMetric:
@@ -163,6 +166,8 @@ class MetricStates:
                     raise
                 warn(f"the metric {name!r} has no value for the latest training steps: {error}")
                 return None
+        if isinstance(result, list) and all(isinstance(each, Real | Tensor) for each in result):
+            result = np.array(result)
         if isinstance(result, Real | Tensor | np.ndarray) and getattr(result, "ndim", 0) <= 1:
             return torch.as_tensor(result, dtype=torch.float64).mean().item()
         shape = f" of shape {list(result.shape)}" if hasattr(result, "shape") else ""

@@ -122,7 +122,7 @@ class TrainedParameters:
     def _extend_schedule(self, step: int) -> None:
         """A scheduler takes no new groups. So build it again, and run it up to `step`."""
         job, groups = self._job, self._job.optimizer.param_groups
-        self._rates += [float(group.get("lr", "nan")) for group in groups[len(self._rates) :]]
+        self._rates += map(components.rate_of, groups[len(self._rates) :])
         if job.schedule is None:
             return
         for group, rate in zip(groups, self._rates, strict=True):

@@ -210,6 +210,14 @@ def freezing_on_one_rank_and_a_long_validation_stream_are_named(comm):
         run.train()
 
 
+@suite.case(ranks=[1], only=["shm"], gpu=False)
+def train_is_called_once_an_epoch_and_a_schedule_may_supply_the_rate(comm):
+    late_rate = [f"optimizer={own('without_a_rate')}", f"schedule={own('supplying_the_rate')}"]
+    with folder(comm) as run:
+        run.train(f"model={own('CountsEpochs')}", "epochs=3", *late_rate)
+        assert [row["lr"] for row in rows(run.output)] == [0.05] * 3
+
+
 def calls(run, rank=0):
     return json.loads((run.output / f"calls-{rank}.json").read_text())
 

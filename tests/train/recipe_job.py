@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -71,6 +72,33 @@ class Merging(Net):
 
     def forward(self, x):
         return super().forward(x) + self.delta * self.training
+
+
+class CountsEpochs(Net):
+    def __init__(self):
+        super().__init__(norm="none")
+        self.register_buffer("epoch", torch.tensor(0))
+        self.steps = 0
+
+    def train(self, mode=True):
+        self.epoch += mode
+        return super().train(mode)
+
+    def forward(self, x):
+        self.steps += self.training
+        assert int(self.epoch) == math.ceil(self.steps / 4)
+        return super().forward(x)
+
+
+def without_a_rate(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.param_groups[0]["lr"] = None
+    return optimizer
+
+
+def supplying_the_rate(optimizer):
+    optimizer.param_groups[0]["lr"] = 0.05
+    return torch.optim.lr_scheduler.StepLR(optimizer, 100)
 
 
 def one_cycle(optimizer, total_steps):

@@ -52,17 +52,28 @@ class Meter(nn.Module):
     def forward(self, output, target):
         return output.mean()
 
-    def update(self, value, count=1): ...
+    def update(self, value, n): ...
     def compute(self): ...
     def reset(self): ...
+
+
+class WithoutForward(nn.Module):
+    def update(self, output, weight=None):
+        self.count += len(output)
+
+    def compute(self):
+        return [self.count, 1]
+
+    def reset(self):
+        self.count = 0
 
 
 def composed():
     return torchmetrics.F1Score("binary") * 1
 
 
-def with_defaults(task="binary", threshold=0.5):
-    return torchmetrics.F1Score(task, threshold=threshold)
+def with_defaults(num_classes=None, task="binary"):
+    return torchmetrics.F1Score(task, num_classes=num_classes)
 
 
 def stock(name, **options):
@@ -98,6 +109,7 @@ def value(metric, loss, output, target, folder, **options):
         (stock("BinaryF1Score"), "cross_entropy", TWO_SCORES, torch.eye(2)[LABELS] * 0.8 + 0.1, F1),
         (own("composed"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
         (own("with_defaults"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
+        (own("WithoutForward"), "mse", LOGITS, LOGITS, 11),
         (own("Wrapped"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
         (own("WithLists"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
         (

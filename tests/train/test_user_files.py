@@ -96,3 +96,17 @@ print(import_file(pathlib.Path({str(tmp_path / "job.py")!r})).WORD)
 import dpar.train.report.console
 """
     assert run(None, "-c", script).succeeded().stdout == "mine\n"
+
+
+def test_the_working_directory_stays_first_for_pickle_and_before_a_files_folder(tmp_path):
+    (tmp_path / "job").mkdir()
+    for name, word in {"hypothesis": "mine", "helper": "here", "job/helper": "there"}.items():
+        (tmp_path / f"{name}.py").write_text(f"WORD = {word!r}")
+    (tmp_path / "job/tqdm.py").touch()
+    (tmp_path / "job/model.py").write_text(
+        "import helper, pydoc, torch.nn as nn\n"
+        "assert (helper.WORD, pydoc.locate('hypothesis.WORD')) == ('here', 'mine')\n"
+        "def net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    )
+    write_config(tmp_path, model="job/model.py:net")
+    run(None, "-m", "dpar.train", "run.yaml", "--check", cwd=tmp_path).succeeded()

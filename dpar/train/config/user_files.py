@@ -24,6 +24,7 @@ from dpar.util.working_directory import directory_set_aside
 _PARENT = "dpar_user_files"
 _PARENTS_FOLDER = str(Path(__file__).with_name("importable"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
 # What dpar and its dependencies may import after the user's files.
 _IMPORTED_LATE = {
     *("PIL", "charset_normalizer", "contourpy", "cupy", "cycler", "dateutil", "filelock"),
@@ -39,7 +40,7 @@ def import_file(path: Path) -> ModuleType:
     """Import `path`, once, with its folder on `sys.path` so that it can import its siblings."""
     folder = str(path.parent)
     if _hides_a_package(folder) or _imports_its_namesake(path):
-        _put_last(folder)
+        _put_last(folder, is_working_directory=False)
     elif folder not in sys.path:
         sys.path.insert(_after_standard_library(), folder)
     importlib.invalidate_caches()
@@ -50,16 +51,31 @@ def import_file(path: Path) -> ModuleType:
     return importlib.import_module(f"{_PARENT}.{os.fsencode(path).hex()}")
 
 
-def _put_last(folder: str, passed_over: frozenset[str] = sys.stdlib_module_names) -> None:
+def _restore_working_directory(folder: str) -> None:
+    """As early as is safe, since spawned workers and unpickling go by `sys.path` alone."""
+    if _hides_a_package(folder):
+        _put_last(folder, is_working_directory=True)
+    elif _stems(folder) & sys.stdlib_module_names:
+        sys.path.insert(_after_standard_library(), folder)
+        _add_finder(_FirstForUser(folder, is_working_directory=True))
+    else:
+        sys.path.insert(0, folder)
+
+
+def _put_last(folder: str, *, is_working_directory: bool) -> None:
     real = os.path.realpath(folder)
     sys.path[:] = [*(entry for entry in sys.path if os.path.realpath(entry) != real), folder]
-    if (finder := _FirstForUser(real, passed_over)) not in sys.meta_path:
+    _add_finder(_FirstForUser(real, is_working_directory))
+
+
+def _add_finder(finder: "_FirstForUser") -> None:
+    if finder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
 
 
 def _after_standard_library() -> int:
     start = sys.path.index(_STANDARD_LIBRARY) if _STANDARD_LIBRARY in sys.path else 0
-    packages = (i for i in range(start, len(sys.path)) if str(sys.path[i]).endswith("-packages"))
+    packages = (i for i in range(start, len(sys.path)) if _INSTALLED.search(str(sys.path[i])))
     return next(packages, len(sys.path))
 
 
@@ -71,7 +87,7 @@ def _hides_a_package(folder: str) -> bool:
     """Whether a file is named like an installed package that this job needs, as torch.py is."""
     for stem in _stems(folder) - sys.stdlib_module_names:
         origin = getattr(sys.modules.get(stem), "__file__", None) or ""
-        if stem in _IMPORTED_LATE or stem == "dpar" or "-packages/" in origin:
+        if stem in _IMPORTED_LATE or stem == "dpar" or _INSTALLED.search(origin):
             return True
     return False
 
@@ -107,15 +123,17 @@ class _EncodedPathFinder:
 
 @dataclass(frozen=True)
 class _FirstForUser:
-    """Answers the user's own imports from `folder`, except those of the `passed_over` names."""
+    """Answers the user's own imports from `folder`, as if it had its usual place in the path."""
 
     folder: str
-    passed_over: frozenset[str] = field(compare=False)
+    is_working_directory: bool = field(compare=False)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        is_ours = path is None and name not in self.passed_over
-        spec = PathFinder.find_spec(name, [self.folder]) if is_ours else None
+        spec = PathFinder.find_spec(name, [self.folder]) if path is None else None
         if spec is None or spec.origin is None:
+            return None
+        earlier = [] if self.is_working_directory else sys.path[: _after_standard_library()]
+        if PathFinder.find_spec(name, earlier):
             return None
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -129,9 +147,9 @@ class _FirstForUser:
 def _imports_for_user(module: str, file: str) -> bool:
     if module.partition(".")[0] == "dpar":
         return module == "dpar.train.config.lookup"
-    return not file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in file
+    return not file.startswith((_STANDARD_LIBRARY, "<frozen")) and not _INSTALLED.search(file)
 
 
 sys.meta_path.append(_EncodedPathFinder)
 if _working_directory := directory_set_aside():
-    _put_last(_working_directory, passed_over=frozenset())
+    _restore_working_directory(_working_directory)
