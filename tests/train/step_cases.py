@@ -110,8 +110,8 @@ def a_step_is_reported_once_the_device_is_done_with_it(comm):
     """The host need not wait for that, so slow steps keep status.json and the progress fresh."""
     seen, measure = [], Job.measure
 
-    def slow_measure(job, batch):
-        measured = measure(job, batch)
+    def slow_measure(job, batch, **options):
+        measured = measure(job, batch, **options)
         torch.cuda.synchronize()
         return measured
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from sklearn import metrics as sklearn
 from torch import nn
 
 import dpar
@@ -11,6 +10,8 @@ from dpar.train.config import Component
 from dpar.train.objectives import Objective
 from dpar.train.stateful_metrics import MetricStates
 
+# A GPU node collects this file too, and may have neither.
+sklearn = pytest.importorskip("sklearn.metrics")
 torchmetrics = pytest.importorskip("torchmetrics")
 
 _random = torch.Generator().manual_seed(0)
