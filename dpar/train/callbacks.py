@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,7 @@ class Run:
     comm: Communicator
     output: Path
     config: dict[str, Any]
-    is_stopping: bool = field(default=False, init=False)
-
-    def stop(self) -> None:
-        """End the run after this step, as if it were the last. One rank's call is enough."""
-        self.is_stopping = True
+    stop: Callable[[], None]  # Ends the run after this step. One rank's call is enough.
 
 
 class Callbacks:
@@ -52,6 +48,10 @@ class Callbacks:
     def __init__(self, config: Config) -> None:
         self._seed = config.seed
         self._callbacks = [_build(component) for component in config.callbacks]
+        self._is_stopping = False
+
+    def ask_to_stop(self) -> None:
+        self._is_stopping = True
 
     def have(self, hook: str) -> bool:
         return any(hasattr(each, hook) for each in self._callbacks)
@@ -69,7 +69,7 @@ class Callbacks:
         with random_state_kept(comm.device):
             seed_all(comm.device, self._seed, hook, run.step)
             comm.together(f"the callbacks' {hook}", call_each)
-        return bool(comm.allreduce(np.array(run.is_stopping), "max"))
+        return bool(comm.allreduce(np.array(self._is_stopping), "max"))
 
     def state_dict(self) -> dict[int, Any]:
         return {index: each.state_dict() for index, each in self._with_state()}

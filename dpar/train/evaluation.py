@@ -37,7 +37,7 @@ def evaluating(job: Job) -> Iterator[None]:
     job.optimizer.wait_for_parameters()
     moved = [] if job.average is None else job.average.weights
     if job.optimizer_has_modes:  # Its train() undoes its eval() only up to rounding.
-        members = (each for group in job.optimizer.param_groups for each in group["params"])
+        members = job.optimized_parameters
         moved = [*moved, *(p for p in members if p.requires_grad or job.optimizer.state.get(p))]
     kept = {each: each.detach().to("cpu", copy=True) for each in dict.fromkeys(moved)}
     with random_state_kept(job.comm.device):

@@ -14,8 +14,16 @@ class Hooks:
 
     def __init__(self, job: Job, state: RunState, stepper: Stepper) -> None:
         self._job, self._state, self._stepper = job, state, stepper
-        config = job.config
-        self._run = Run(0, 1, job.model, job.optimizer, job.comm, config.output, config.resolved())
+        self._run = Run(
+            step=0,
+            epoch=1,
+            model=job.model,
+            optimizer=job.optimizer,
+            comm=job.comm,
+            output=job.config.output,
+            config=job.config.resolved(),
+            stop=job.callbacks.ask_to_stop,
+        )
 
     def start(self) -> None:
         state, progress = self._state, self._state.progress

@@ -49,8 +49,7 @@ class Job:
         if self.validation_data is not None:
             self.validation_loader = self._loader(self.validation_data, training=False)
         self.steps_per_epoch = _steps_in(self.train_loader)
-        in_epochs = self.steps_per_epoch and config.epochs and self.steps_per_epoch * config.epochs
-        self.total_steps = min(filter(None, (in_epochs, config.max_steps)), default=None)
+        self.total_steps = config.total_steps(self.steps_per_epoch)
 
         self._forward: CompiledForward | None = None
         together("building the model", self._build_model)
@@ -86,6 +85,10 @@ class Job:
     @property
     def has_sampler(self) -> bool:
         return bool(self._samplers)
+
+    @property
+    def optimized_parameters(self) -> list[Tensor]:
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
 
     @property
     def optimizer_has_modes(self) -> bool:

@@ -1,6 +1,6 @@
 """The built-in losses and metrics. Each returns (total, count) without waiting for a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import torch
@@ -100,6 +100,12 @@ def mae(output: Tensor, target: Tensor) -> Sums:
     """The sum of the absolute errors, and their number."""
     output, target = aligned(output, target)
     return (output - target).abs().sum(), target.numel()
+
+
+def logits_if_any(output: Any) -> Any:
+    """The `logits` of a model's output, or else the output itself."""
+    is_dict = isinstance(output, Mapping)
+    return output.get("logits", output) if is_dict else getattr(output, "logits", output)
 
 
 def widen(tensor: Tensor) -> Tensor:

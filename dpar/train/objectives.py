@@ -167,8 +167,7 @@ def _run(model: nn.Module, inputs: Any, forward: Callable[..., Any] | None = Non
 
 
 def _logits(output: Any) -> Tensor:
-    is_dict = isinstance(output, Mapping)
-    logits = output.get("logits") if is_dict else getattr(output, "logits", output)
+    logits = measures.logits_if_any(output)
     if not isinstance(logits, Tensor):
         raise InputError(
             f"the model returned {type(output).__name__}. Predictions and the built-in losses and "
@@ -342,6 +341,6 @@ class _Measure:
         # The mean of nothing is NaN. Backward must still pass through the model, because the
         # other ranks wait for this one in batch norm.
         empty = [t.sum() for t in _tensors(output) if t.numel() == 0 and t.requires_grad]
-        if empty and not self.takes_comm:  # Then it must pass through the loss too.
+        if empty and not self.takes_comm:  # With `comm`, they wait for it in the loss too.
             return torch.stack([total.to(mean.dtype) for total in empty]).sum(), 0
         return torch.where(torch.zeros_like(mean, dtype=torch.bool), mean, 0), 0

@@ -1,7 +1,6 @@
 """The samples that dpar.predict runs a model on: each kind has `names` and `batch(indices)`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +68,7 @@ class OwnInputs:
     def __init__(self, component: Component, path: Path, seed: int) -> None:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the path of the inputs.")
-        self._component, self._seeder = replace(component, key="inputs"), DataSeeder(seed)
+        self._component, self._seeder = component, DataSeeder(seed)
         seed_all("cpu", seed)
         data = call(self._component, find(self._component, {}), path)
         if isinstance(data, DataLoader):

@@ -19,7 +19,7 @@ from dpar import Checkpointer, Communicator, InputError
 from dpar.train.config import Component
 from dpar.train.config.lookup import comes_from
 from dpar.train.config.signatures import parameters_of
-from dpar.train.measures import widen
+from dpar.train.measures import logits_if_any, widen
 from dpar.util.batches import map_batch
 from dpar.util.text import warn
 
@@ -76,7 +76,7 @@ class StatefulMetric:
         """Those of its `update`. torchmetrics' own get them in the forms that they expect."""
         if self.takes_batch:
             return output, batch
-        if not (self.is_stock and isinstance(output := _logits_if_any(output), Tensor)):
+        if not (self.is_stock and isinstance(output := logits_if_any(output), Tensor)):
             return output, target
         output = widen(output)
         if not isinstance(target, Tensor):
@@ -104,14 +104,9 @@ def outputs_for(
 ) -> Outputs:
     """A copy of as little as `metrics` need."""
     if all(each.is_stock for each in metrics):
-        output = _logits_if_any(output)
+        output = logits_if_any(output)
     needed = Outputs(output, target, batch if any(each.takes_batch for each in metrics) else None)
     return map_batch(lambda tensor: tensor.detach().to("cpu", copy=True), needed)
-
-
-def _logits_if_any(output: Any) -> Any:
-    is_dict = isinstance(output, Mapping)
-    return output.get("logits", output) if is_dict else getattr(output, "logits", output)
 
 
 class MetricStates:

@@ -50,7 +50,7 @@ class Stepper:
     def follow_optimizer(self) -> None:
         """Call it again whenever the optimizer has new parameter groups. Collective."""
         job = self._job
-        self._parameters = [p for group in job.optimizer.param_groups for p in group["params"]]
+        self._parameters = job.optimized_parameters
         runs_users_code = job.step_runs_users_code or has_step_hooks(job.optimizer)
         fuses = can_fuse(job.optimizer) and not runs_users_code
         self._fused = FusedOptimizer(job.optimizer, job.comm) if fuses else None

@@ -42,7 +42,7 @@ class TrainedParameters:
             [f"{name} has requires_grad={p.requires_grad}" for name, p in self._by_name.items()],
             "Freeze and unfreeze on every rank.",
         )
-        self._flags, members = flags, self._members()
+        self._flags, members = flags, set(self._job.optimized_parameters)
         thawed = (p for p in self._names if p.requires_grad and p in self._frozen_at_first)
         if new := [each for each in thawed if each not in members]:
             job.optimizer.add_param_group({"params": self._as_the_optimizer_wants(new)})
@@ -55,13 +55,13 @@ class TrainedParameters:
 
     def note_trained(self) -> None:
         """The next step will train those that are not frozen now."""
-        members = self._members()
+        members = set(self._job.optimized_parameters)
         self._add([each for each in self._names if each.requires_grad and each in members])
 
     @contextmanager
     def kept_as_loaded(self) -> Iterator[None]:
         """For `on_start` on a resume. The checkpoint has what it froze or added, and all since."""
-        optimizer, members = self._job.optimizer, self._members()
+        optimizer, members = self._job.optimizer, set(self._job.optimized_parameters)
         own = {key: each for key, each in vars(optimizer).items() if key == "add_param_group"}
         add = optimizer.add_param_group
 
@@ -139,6 +139,3 @@ class TrainedParameters:
 
     def _current_flags(self) -> list[bool]:
         return [each.requires_grad for each in self._names]
-
-    def _members(self) -> set[Tensor]:
-        return {each for group in self._job.optimizer.param_groups for each in group["params"]}

@@ -113,7 +113,7 @@ def load_weights(model: nn.Module, path: Path, *, checks_frozen: bool = False) -
             if tensor.shape != own[name].shape
         ],
     }
-    if found := [f"{kind}: {_some(names)}" for kind, names in problems.items() if names]:
+    if found := [f"{kind}: {listing(names, 5)}" for kind, names in problems.items() if names]:
         raise InputError(f"{path} does not fit the model. Weights {'; '.join(found)}.")
     if changed := _differing(own, left_out):
         problem = (
@@ -141,10 +141,6 @@ def _outline(weight: Tensor) -> list[float]:
     values = weight.detach().to_dense()
     values = (torch.view_as_real(values) if values.is_complex() else values).double()
     return [values.sum().item(), values.square().sum().item() ** 0.5]
-
-
-def _some(names: list[str], shown: int = 5) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" * (len(names) > shown))
 
 
 def load_initial_weights(model: nn.Module, path: Path) -> None:

@@ -22,7 +22,7 @@ def warn(text: str) -> None:
     warnings.warn(text, stacklevel=level)
 
 
-def listing(names: Sequence[str]) -> str:
+def listing(names: Sequence[str], most: int = _NAMES_SHOWN) -> str:
     """The first few names, and how many more there are."""
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -12,7 +12,7 @@ _OPTIONS = sys._xoptions  # noqa: SLF001  # Documented in the standard library.
 def set_working_directory_aside() -> None:
     """Take the working directory off `sys.path` if a file in it hides a module, as random.py does.
 
-    This acts only while `python -m` starts one of dpar's commands. `train.config.user_files`
+    This acts only while `python -m` starts one of dpar's commands. `train.config.search_path`
     puts the directory back, in a safe place.
     """
     start = len(sys.orig_argv) - len(sys.argv)

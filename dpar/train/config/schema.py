@@ -266,6 +266,11 @@ class Config(Section):
         """Whether its rows of metrics may fall inside an epoch."""
         return bool(self.max_steps or self.eval_every_steps)
 
+    def total_steps(self, steps_per_epoch: int | None) -> int | None:
+        """By `epochs` or `max_steps`, whichever comes first. None if neither tells."""
+        in_epochs = steps_per_epoch and self.epochs and steps_per_epoch * self.epochs
+        return min(filter(None, (in_epochs, self.max_steps)), default=None)
+
     def error(self, key: str, message: str) -> InputError:
         """An error about a dotted key, with the file and line (or override) that set it."""
         places, known = self._origin.places, tuple(key.split("."))

@@ -75,8 +75,7 @@ class Reporter:
         )
         # A stream's length is known once it has been through an epoch.
         per_epoch = progress.epoch and (progress.step - progress.epoch_steps) // progress.epoch
-        limits = job.total_steps, not job.steps_per_epoch and per_epoch * (job.config.epochs or 0)
-        total_steps = min(filter(None, limits), default=None)
+        total_steps = job.config.total_steps(job.steps_per_epoch or per_epoch)
         return Snapshot(
             epoch=progress.epoch + 1,
             step=progress.step,

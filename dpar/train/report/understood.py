@@ -6,6 +6,7 @@ from typing import Any
 from dpar.readers.dataset import LabelledDataset
 from dpar.train.components import attribute_of
 from dpar.train.job import Job
+from dpar.util.text import listing
 
 _MOST_SHOWN = 30
 
@@ -24,8 +25,8 @@ def _columns(description: dict[str, Any]) -> list[str]:
         return [f"features: values of shape {description['input_shape']}"]
     features, labels = description["features"], description["labels"]
     return [
-        f"features ({len(features):,}): {_abridged(features)}",
-        f"label: {_abridged(labels)}, for {description['task']}",
+        f"features ({len(features):,}): {listing(features, _MOST_SHOWN)}",
+        f"label: {listing(labels, _MOST_SHOWN)}, for {description['task']}",
     ]
 
 
@@ -78,8 +79,3 @@ def _length(job: Job) -> str:
         direction = "highest" if config.best.mode == "max" else "lowest"
         text += f"; the best checkpoint has the {direction} {config.best.metric}"
     return text
-
-
-def _abridged(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
-    return ", ".join(names[:_MOST_SHOWN]) + more
