@@ -15,8 +15,8 @@ import dpar
 from benchmarks.workloads import Workload
 from dpar import Communicator
 from dpar.communicator import group_of
-from dpar.exchange.exchange import Exchange
-from dpar.nn.gradients.reducer import Reducer
+from dpar.sync.exchange import Exchange
+from dpar.sync.reducer import Reducer
 
 FLOOR = "no communication"
 ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.running import Row
 from benchmarks.shapes import Shape, gpt2_shapes, resnet50_shapes
-from dpar.exchange import sizes
+from dpar.sync import sizes
 
 
 class Link(NamedTuple):

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from dpar.nn.convert import convert_batchnorm
     from dpar.nn.logical.parts import Parts
     from dpar.nn.mean import global_mean
-    from dpar.nn.optimizer import create_multi_node_optimizer
-    from dpar.nn.replicas import copy_from_rank_0
+    from dpar.optim.optimizer import create_multi_node_optimizer
+    from dpar.optim.replicas import copy_from_rank_0
 
 __version__ = "0.1.0"
 
@@ -56,10 +56,10 @@ _MODULES = {
     "MultiNodeBatchNormalization": "dpar.nn.batch_norm",
     "Parts": "dpar.nn.logical.parts",
     "convert_batchnorm": "dpar.nn.convert",
-    "copy_from_rank_0": "dpar.nn.replicas",
+    "copy_from_rank_0": "dpar.optim.replicas",
     "create_communicator": "dpar.communicator",
     "create_loader": "dpar.data.loader",
-    "create_multi_node_optimizer": "dpar.nn.optimizer",
+    "create_multi_node_optimizer": "dpar.optim.optimizer",
     "excluded_from_batchnorm": "dpar.nn.batch_norm",
     "global_cat": "dpar.nn.cat",
     "global_mean": "dpar.nn.mean",

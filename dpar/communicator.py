@@ -28,8 +28,8 @@ from dpar.comm.backends.base import OPERATIONS
 from dpar.comm.group import NO_SCOPE, Group
 from dpar.comm.messages import FIRST_USER_TAG, Transfer
 from dpar.errors import JobError
-from dpar.exchange.bucket import Bucket, wire_dtype_for
-from dpar.exchange.exchange import Exchange
+from dpar.sync.bucket import Bucket, wire_dtype_for
+from dpar.sync.exchange import Exchange
 from dpar.util.text import warn
 from dpar.util.uncompiled import uncompiled
 

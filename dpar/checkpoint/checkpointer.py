@@ -18,7 +18,7 @@ from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
 from dpar.faults import stop_signals
-from dpar.nn.arriving import wait_for_all
+from dpar.sync.arriving import wait_for_all
 from dpar.util import supervision
 
 _LOCK_POLL_S = 0.2

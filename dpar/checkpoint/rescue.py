@@ -26,8 +26,8 @@ from dpar.checkpoint.saving import Pending, file_name
 from dpar.checkpoint.snapshot import Snapshot
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
-from dpar.nn.sharding import Sharding
-from dpar.nn.wrapper import has_gradients_in_flight
+from dpar.optim.sharding import Sharding
+from dpar.optim.wrapper import has_gradients_in_flight
 from dpar.util import files
 from dpar.util.outcome import Outcome
 from dpar.util.supervision import NoRescueError, Supervision

@@ -16,7 +16,7 @@ from dpar.checkpoint.encoding import TensorTag, dtype_of, empty_for, entries, me
 from dpar.checkpoint.pieces import Piece
 from dpar.checkpoint.shards import sharding_of
 from dpar.comm.group import Group
-from dpar.nn.parameter_gather import is_dense
+from dpar.optim.parameter_gather import is_dense
 from dpar.util.torch_private import loads_as_torch_does, tensors_loaded_by_copying
 
 

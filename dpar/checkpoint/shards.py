@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from dpar.checkpoint.encoding import Encoded, Encoder, Rows
 from dpar.comm.group import Group
-from dpar.nn.sharding import Sharding, has_rows
+from dpar.optim.sharding import Sharding, has_rows
 
 
 def sharding_of(target: Any, group: Group) -> Sharding | None:

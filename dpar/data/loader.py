@@ -25,7 +25,7 @@ from dpar.data.samplers import SamplerOrder
 from dpar.data.streams import StreamOrder
 from dpar.errors import InputError
 from dpar.nn.borrowing import Borrowing
-from dpar.nn.gradients.label import StepLabel
+from dpar.sync.label import StepLabel
 
 
 def create_loader(

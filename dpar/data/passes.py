@@ -13,8 +13,8 @@ from dpar.data.position import PassState, Tracker
 from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
 from dpar.nn.borrowing import Loan
-from dpar.nn.gradients.label import StepLabel
 from dpar.nn.logical.parts import Cut, Parts
+from dpar.sync.label import StepLabel
 from dpar.util.text import warn
 
 _EMPTY = (

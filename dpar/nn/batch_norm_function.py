@@ -8,13 +8,13 @@ from torch import Tensor
 from dpar.comm.arrays import gpu_of
 from dpar.comm.group import Group
 from dpar.errors import InputError
-from dpar.nn.arriving import used_here
 from dpar.nn.batch_norm_cpu import CpuPasses
 from dpar.nn.batch_norm_cuda import CudaPasses
 from dpar.nn.batch_norm_passes import Passes, Tracking
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks, sum_over_ranks
 from dpar.nn.fingerprints import fingerprints
+from dpar.sync.arriving import used_here
 from dpar.util.text import warn
 
 _EXAMINED = "_dpar_input_was_examined"

@@ -17,8 +17,9 @@ from dpar.communicator import Communicator, group_of
 from dpar.errors import MismatchError
 from dpar.nn.batch_norm_function import Layers
 from dpar.nn.borrowing import Borrowing
-from dpar.nn.collectives import Communicating, gather_rows
-from dpar.nn.gradients.reducer import Reducer
+from dpar.nn.collectives import gather_rows
+from dpar.sync.communicating import Communicating
+from dpar.sync.reducer import Reducer
 from dpar.util.text import warn
 
 

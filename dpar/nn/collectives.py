@@ -1,6 +1,5 @@
 """Collectives on tensors for the layers and losses in this package."""
 
-import time
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,7 @@ import torch
 from dpar.comm.arrays import buffer_of, empty_like
 from dpar.comm.group import Group, Notes
 from dpar.nn.vectors import Vector, as_vector
-from dpar.util.torch_private import is_profiling
-
-
-class Communicating:
-    """A block that holds the group's guard, counts as communication, and has `name` in a trace."""
-
-    def __init__(self, group: Group, name: str) -> None:
-        self._guard, self._waiter = group.guard, group.waiter
-        self._record = torch.profiler.record_function(f"dpar: {name}") if is_profiling() else None
-
-    def __enter__(self) -> None:
-        self._guard.__enter__()
-        if self._record is not None:
-            self._record.__enter__()
-        self._counted_s, self._start = self._waiter.communication_s, time.monotonic()
-
-    def __exit__(self, *exception: Any) -> None:
-        # The whole block replaces the waits inside it, which have counted themselves.
-        self._waiter.communication_s = self._counted_s + time.monotonic() - self._start
-        if self._record is not None:
-            self._record.__exit__(*exception)
-        self._guard.__exit__()
+from dpar.sync.communicating import Communicating
 
 
 def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:

@@ -8,12 +8,12 @@ import torch
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.nn.arriving import note_loss
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks, sum_of_copies, sum_over_ranks
-from dpar.nn.gradients.reducer import Reducer
 from dpar.nn.logical.ranks import LOOP_OVER_PARTS, LogicalRanks
 from dpar.nn.vectors import Vector, as_vector
+from dpar.sync.arriving import note_loss
+from dpar.sync.reducer import Reducer
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Whether a total needs a gradient, and its dtype. The result is of the last kind that any rank has.

@@ -39,7 +39,7 @@ def small_files():
         mock.patch("dpar.checkpoint.pieces.PART_BYTES", PART_BYTES),
         mock.patch("dpar.checkpoint.plan.SMALLEST_SHARE_BYTES", 100),
         mock.patch("dpar.checkpoint.contents._WORTH_A_FILE", 100),
-        mock.patch("dpar.nn.sharding._SMALLEST_PIECE", 4),
+        mock.patch("dpar.optim.sharding._SMALLEST_PIECE", 4),
     ):
         yield
 

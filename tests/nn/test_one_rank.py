@@ -13,7 +13,7 @@ from tests.support import launch
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_full_path_equals_plain_pytorch(device, layout, monkeypatch):
-    monkeypatch.setattr("dpar.exchange.sizes.GPU_BUCKET_BYTES", 256)
+    monkeypatch.setattr("dpar.sync.sizes.GPU_BUCKET_BYTES", 256)
     monkeypatch.setattr("dpar.comm.group.ONE_RANK_IS_PLAIN", False)
     comm = dpar.create_communicator(device=device)
     torch.manual_seed(0)

@@ -19,7 +19,7 @@ from torch import nn
 
 import dpar
 from dpar.nn.batch_norm_function import Layers
-from dpar.nn.gradients.reducer import Reducer
+from dpar.sync.reducer import Reducer
 from tests.support.suite import Suite
 
 TOLERANCE = 1e-9
@@ -230,7 +230,7 @@ def warnings_of(*patterns):
 def a_bucket_for_each_tensor(streamed_from=0):
     """Treats a small model as a large one: on a GPU, its buckets also share one window."""
     sizes = {"HOST_BUCKET_BYTES": 8, "GPU_BUCKET_BYTES": 8, "STREAMED_FROM_BYTES": streamed_from}
-    return mock.patch.multiple("dpar.exchange.sizes", **sizes)
+    return mock.patch.multiple("dpar.sync.sizes", **sizes)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def run(arguments, variables, code):
     with (
         mock.patch.object(sys, "argv", ["dpar.train", *arguments]),
         mock.patch.dict(os.environ, variables),
-        mock.patch("dpar.exchange.sizes.GPU_BUCKET_BYTES", _BUCKET_BYTES),
+        mock.patch("dpar.sync.sizes.GPU_BUCKET_BYTES", _BUCKET_BYTES),
         pytest.raises(SystemExit) as stop,
     ):
         main()

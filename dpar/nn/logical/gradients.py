@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dpar.errors import JobError
-from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
 from dpar.nn.logical.sums import Key, Terms
+from dpar.sync.tracked import Tracked, TrackedOptimizer
 from dpar.util.complex import as_real
 
 _GRADIENT = "gradient"

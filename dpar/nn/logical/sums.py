@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dpar.comm.group import Group
-from dpar.nn.collectives import Communicating
 from dpar.nn.logical.exchange import RootExchange
 from dpar.nn.logical.tree import Tree, roots_by_rank
+from dpar.sync.communicating import Communicating
 from dpar.util.torch_private import add_all, scale_all
 
 

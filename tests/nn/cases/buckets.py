@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from dpar import JobError
-from dpar.nn.gradients.reducer import Reducer
+from dpar.sync.reducer import Reducer
 from tests import simulated_gpu
 from tests.nn.cases import overlap
 from tests.simulated_gpu import counts
@@ -66,7 +66,7 @@ def all_but_the_last_leave_early_with_decay_groups(comm):
             assert counts.steps[-1].buckets - 1 == counts.steps[-1].early_buckets == early
         return model
 
-    with mock.patch.multiple("dpar.exchange.sizes", **sizes):
+    with mock.patch.multiple("dpar.sync.sizes", **sizes):
         oracle.assert_exact(comm, program)
 
 
@@ -91,7 +91,7 @@ def buckets_leave_during_a_compiled_backward(comm):
         return model
 
     sizes = dict.fromkeys(["HOST_BUCKET_BYTES", "GPU_BUCKET_BYTES"], 1 << 20)
-    with mock.patch.multiple("dpar.exchange.sizes", **sizes):
+    with mock.patch.multiple("dpar.sync.sizes", **sizes):
         oracle.assert_exact(comm, program)
     second_pass = started[len(started) // 2 :]
     assert len(second_pass) >= 4 and second_pass[-1] >= len(buckets_of(comm)) - 2, started
@@ -182,7 +182,7 @@ def a_hook_that_always_changes_another_gradient_stays_exact(comm):
 
 def one_streamed_bucket_for_a_few_tensors():
     sizes = {"GPU_BUCKET_BYTES": 300, "_END_BUCKET_BYTES": 300, "STREAMED_FROM_BYTES": 0}
-    return mock.patch.multiple("dpar.exchange.sizes", **sizes)
+    return mock.patch.multiple("dpar.sync.sizes", **sizes)
 
 
 @topic.case(only=["nccl"], ranks=[3], each=[0, 1, 2])

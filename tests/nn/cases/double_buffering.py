@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from dpar import JobError
-from dpar.exchange import bucket
-from dpar.exchange.exchange import Exchange
+from dpar.sync import bucket
+from dpar.sync.exchange import Exchange
 from tests.nn.cases import batches, loops, parameters
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Plain, Topic, normed_mlp, sgd

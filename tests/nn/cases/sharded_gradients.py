@@ -13,9 +13,9 @@ from torch import nn, optim
 
 import dpar
 from dpar import JobError
-from dpar.exchange.exchange import Exchange
-from dpar.exchange.shards import GatherBucket, ScatterBucket
-from dpar.nn import arriving
+from dpar.sync import arriving
+from dpar.sync.exchange import Exchange
+from dpar.sync.shards import GatherBucket, ScatterBucket
 from tests.nn.cases import batches, loops, models, overlap, parameters
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, OVERLAPPING, Parallel, Topic, mlp, sgd
@@ -28,7 +28,7 @@ OPTIONS = {"shard": True, "shard_gradients": True}
 def as_a_large_model():
     with (
         oracle.a_bucket_for_each_tensor(),
-        mock.patch("dpar.nn.sharding._SMALLEST_PIECE", 1),
+        mock.patch("dpar.optim.sharding._SMALLEST_PIECE", 1),
         mock.patch.object(arriving, "has_compiled", lambda: False),  # Earlier cases have.
     ):
         yield

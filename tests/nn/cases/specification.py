@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dpar
-from dpar.nn.gradients.naive import NaiveReducer
+from dpar.sync.naive import NaiveReducer
 from tests.support import oracle
 from tests.support.oracle import Topic
 

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.exchange.bucket import Bucket
-from dpar.exchange.exchange import Exchange, Handle
-from dpar.exchange.shards import ScatterBucket
-from dpar.nn.gradients.layout import KEPT, LOST, RESEND
-from dpar.nn.gradients.tracked import Seal, Tracked
+from dpar.sync.bucket import Bucket
+from dpar.sync.exchange import Exchange, Handle
+from dpar.sync.layout import KEPT, LOST, RESEND
+from dpar.sync.shards import ScatterBucket
+from dpar.sync.tracked import Seal, Tracked
 
 
 @dataclass

@@ -11,18 +11,18 @@ from torch.optim import Optimizer
 
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.nn.arriving import wait_for_all
 from dpar.nn.batch_norm import name_layers
-from dpar.nn.drift import DriftCheck
-from dpar.nn.gradients.label import StepLabel
-from dpar.nn.gradients.reducer import Reducer
-from dpar.nn.gradients.stale import StaleReducer
-from dpar.nn.gradients.swapping import allow_swapping
-from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
 from dpar.nn.logical.gradients import NoReducer
 from dpar.nn.mean import global_mean
-from dpar.nn.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
-from dpar.nn.sharding import Sharding
+from dpar.optim.drift import DriftCheck
+from dpar.optim.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
+from dpar.optim.sharding import Sharding
+from dpar.sync.arriving import wait_for_all
+from dpar.sync.label import StepLabel
+from dpar.sync.reducer import Reducer
+from dpar.sync.stale import StaleReducer
+from dpar.sync.swapping import allow_swapping
+from dpar.sync.tracked import Tracked, TrackedOptimizer
 from dpar.util.torch_private import has_step_hooks, step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"

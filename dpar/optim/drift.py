@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dpar.communicator import Communicator, group_of
 from dpar.nn.fingerprints import differing
-from dpar.nn.gradients.reducer import Reducer
-from dpar.nn.gradients.tracked import TrackedOptimizer
+from dpar.sync.reducer import Reducer
+from dpar.sync.tracked import TrackedOptimizer
 from dpar.util.text import listing, warn
 from dpar.util.torch_private import BatchNorm, has_several_gradient_hooks, versions
 

@@ -10,8 +10,8 @@ from torch import Tensor, optim
 
 from dpar.comm.group import Group
 from dpar.nn.fingerprints import fingerprints
-from dpar.nn.gradients.tracked import Piece
-from dpar.nn.parameter_gather import ParameterGather, is_dense, rows_are_dense
+from dpar.optim.parameter_gather import ParameterGather, is_dense, rows_are_dense
+from dpar.sync.tracked import Piece
 from dpar.util.torch_private import map_tensors, version
 
 _CALLS_EXAMINED = 8

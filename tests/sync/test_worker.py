@@ -3,8 +3,8 @@ from functools import partial
 
 import pytest
 
-from dpar.exchange.worker import Worker
 from dpar.faults.waiter import Waiter
+from dpar.sync.worker import Worker
 
 
 def new_worker():

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpar.exchange import sizes
+from dpar.sync import sizes
 
 MIB = 1 << 20
 

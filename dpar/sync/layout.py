@@ -9,12 +9,12 @@ import numpy as np
 
 from dpar.comm.arrays import Buffer, buffer_of
 from dpar.comm.group import Group
-from dpar.exchange import sizes
-from dpar.exchange.bucket import Bucket, Flat, wire_dtype_for
-from dpar.exchange.shards import ScatterBucket
-from dpar.nn.gradients.label import StepLabel
-from dpar.nn.gradients.spans import padding_factor, parts_of
-from dpar.nn.gradients.tracked import Form, Tracked, TrackedOptimizer
+from dpar.sync import sizes
+from dpar.sync.bucket import Bucket, Flat, wire_dtype_for
+from dpar.sync.label import StepLabel
+from dpar.sync.shards import ScatterBucket
+from dpar.sync.spans import padding_factor, parts_of
+from dpar.sync.tracked import Form, Tracked, TrackedOptimizer
 
 # The flags that a rank can give a gradient. The ranks' flags are combined with OR.
 DENSE = 1

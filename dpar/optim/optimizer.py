@@ -15,11 +15,11 @@ from torch.optim import LBFGS, Optimizer
 from dpar.comm.arrays import numpy_dtype
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.nn.gradients.label import StepLabel
 from dpar.nn.logical.ranks import LogicalRanks
-from dpar.nn.replicas import require_supported_layers
-from dpar.nn.sharding import ELEMENT_WISE, TENSOR_WISE
-from dpar.nn.wrapper import Wrapper
+from dpar.optim.replicas import require_supported_layers
+from dpar.optim.sharding import ELEMENT_WISE, TENSOR_WISE
+from dpar.optim.wrapper import Wrapper
+from dpar.sync.label import StepLabel
 from dpar.util.text import warn
 from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
 

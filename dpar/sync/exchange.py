@@ -17,8 +17,8 @@ from typing import Any, cast
 
 from dpar.comm.gpu import Gpu
 from dpar.comm.group import Group
-from dpar.exchange.bucket import Bucket
-from dpar.exchange.worker import Worker, start_workers
+from dpar.sync.bucket import Bucket
+from dpar.sync.worker import Worker, start_workers
 
 
 class Handle:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from dpar.comm.arrays import buffer_of
 from dpar.comm.group import Group
-from dpar.nn.collectives import gather_rows
 
 
 def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
@@ -25,7 +25,9 @@ def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
         values[: counts[group.rank]] = mine.values().to(wide) / group.size
 
     def joined(padded: Tensor) -> Tensor:
-        rows = gather_rows(group, padded)
+        buffer, rows = buffer_of(padded), padded.new_empty(group.size, *padded.shape)
+        with group.scope(buffer.gpu, torch_stream=True):
+            group.backend_for(buffer.gpu).allgather(buffer, buffer_of(rows))
         return torch.cat([row[:count] for row, count in zip(rows, counts, strict=True)])
 
     total = torch.sparse_coo_tensor(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from dpar.comm.group import Group
-from dpar.exchange.bucket import Flat
+from dpar.sync.bucket import Flat
 
 HOST_BUCKET_BYTES = 2 << 20
 GPU_BUCKET_BYTES = 25 << 20

@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor
 
-from dpar.nn.gradients.tracked import Tracked, gradients_of
+from dpar.sync.tracked import Tracked, gradients_of
 from dpar.util.torch_private import same_forms
 
 

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.exchange import sizes
-from dpar.exchange.bucket import Bucket
-from dpar.exchange.exchange import Exchange, Handle
-from dpar.exchange.shards import ScatterBucket
-from dpar.nn.collectives import Communicating
-from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, SPARSE, Layout
-from dpar.nn.gradients.ledger import Ledger
-from dpar.nn.gradients.overlap import Overlap
-from dpar.nn.gradients.replay import Replay
-from dpar.nn.gradients.sparse import mean_sparse
-from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer, gradients_of
+from dpar.sync import sizes
+from dpar.sync.bucket import Bucket
+from dpar.sync.communicating import Communicating
+from dpar.sync.exchange import Exchange, Handle
+from dpar.sync.layout import DENSE, MISFIT, RESEND, SPARSE, Layout
+from dpar.sync.ledger import Ledger
+from dpar.sync.overlap import Overlap
+from dpar.sync.replay import Replay
+from dpar.sync.shards import ScatterBucket
+from dpar.sync.sparse import mean_sparse
+from dpar.sync.tracked import Tracked, TrackedOptimizer, gradients_of
 from dpar.util.torch_private import (
     after_outermost_backward,
     compiled_graphs_split,

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dpar.comm.group import Group
-from dpar.exchange.bucket import Bucket
-from dpar.exchange.exchange import Exchange, Handle
-from dpar.nn.gradients.in_place import InPlace
-from dpar.nn.gradients.layout import DENSE, MISFIT, RESEND, WRITTEN, Layout
-from dpar.nn.gradients.ledger import Ledger
-from dpar.nn.gradients.tracked import Seal, Tracked
+from dpar.sync.bucket import Bucket
+from dpar.sync.exchange import Exchange, Handle
+from dpar.sync.in_place import InPlace
+from dpar.sync.layout import DENSE, MISFIT, RESEND, WRITTEN, Layout
+from dpar.sync.ledger import Ledger
+from dpar.sync.tracked import Seal, Tracked
 from dpar.util.torch_private import (
     current_stream_id,
     has_aliases,

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.exchange.exchange import Exchange, Handle
-from dpar.nn.collectives import Communicating
-from dpar.nn.gradients.layout import DENSE, MISFIT, Layout
-from dpar.nn.gradients.tracked import Tracked, TrackedOptimizer
+from dpar.sync.communicating import Communicating
+from dpar.sync.exchange import Exchange, Handle
+from dpar.sync.layout import DENSE, MISFIT, Layout
+from dpar.sync.tracked import Tracked, TrackedOptimizer
 
 
 class StaleReducer:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from dpar.errors import JobError
-from dpar.nn.gradients.tracked import Seal, Tracked, gradients_of
+from dpar.sync.tracked import Seal, Tracked, gradients_of
 
 
 class Ledger:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpar.exchange.exchange import Handle
+from dpar.sync.exchange import Handle
 from dpar.util.torch_private import (
     first_readers,
     has_aliases,

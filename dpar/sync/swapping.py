@@ -10,8 +10,8 @@ from functools import cache, wraps
 import torch
 from torch import Tensor
 
-from dpar.nn.arriving import wait_for_all
-from dpar.nn.gradients.tracked import ParameterReference, Tracked
+from dpar.sync.arriving import wait_for_all
+from dpar.sync.tracked import ParameterReference, Tracked
 from dpar.util.torch_private import attach_gradient_hooks_again
 
 

@@ -4,17 +4,16 @@ dpar never runs this. The tests hold the fast reducer to it, on random backward 
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpar.communicator import Communicator
-
 
 class NaiveReducer:
-    """Averages the gradients of `parameters` one at a time. Every rank gives the same list."""
+    """Averages the gradients of `parameters`, one at a time, with a Communicator's own methods."""
 
-    def __init__(self, parameters: Iterable[Tensor], comm: Communicator) -> None:
+    def __init__(self, parameters: Iterable[Tensor], comm: Any) -> None:
         self._parameters, self._comm = list(parameters), comm
         self._previous: list[Tensor | None] = [None] * len(self._parameters)
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from dpar.comm.arrays import Buffer, buffer_of
 from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.exchange import sizes
-from dpar.exchange.exchange import Exchange
-from dpar.exchange.shards import GatherBucket
-from dpar.nn.arriving import Arrivals, Transfer, wait_for_all
-from dpar.nn.collectives import Communicating
-from dpar.nn.gradients.spans import padding_factor, parts_of
-from dpar.nn.gradients.tracked import Piece
+from dpar.sync import sizes
+from dpar.sync.arriving import Arrivals, Transfer, wait_for_all
+from dpar.sync.communicating import Communicating
+from dpar.sync.exchange import Exchange
+from dpar.sync.shards import GatherBucket
+from dpar.sync.spans import padding_factor, parts_of
+from dpar.sync.tracked import Piece
 
 # A bucket whose parts are less even than this is joined with the next.
 _MOST_PADDING = 1.25

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from dpar.kernels.table import Span
-from dpar.nn.gradients.tracked import Piece
+from dpar.sync.tracked import Piece
 
 
 def parts_of(tensors: Iterable[tuple[int, Sequence[Piece]]], size: int) -> list[list[Span]]:

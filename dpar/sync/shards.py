@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from dpar.comm.arrays import Buffer
 from dpar.comm.backends.base import Backend
-from dpar.exchange.bucket import Bucket
 from dpar.kernels.choose import Kernels
 from dpar.kernels.cpu import CpuKernels
+from dpar.sync.bucket import Bucket
 
 if TYPE_CHECKING:
     from dpar.comm.backends.shm import ShmBackend

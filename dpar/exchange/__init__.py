@@ -1,1 +1,0 @@
-"""Averages tensors over the ranks in buckets: `Exchange.start(bucket)` gives a handle."""

@@ -1,1 +1,0 @@
-"""Makes the gradients of wrapped optimizers global."""

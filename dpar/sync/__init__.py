@@ -1,0 +1,1 @@
+"""Gradients: the reducer, its buckets and their transports."""
