@@ -23,6 +23,13 @@ struct alignas(VECTOR_BYTES) Chunk {
   int unused;
 };
 
+// The tensors' addresses are an argument, so that no launch has to upload them. This many keep all
+// the arguments within 4,096 bytes. `Chunk::tensor` is an index here. Mirrored in cuda.py.
+constexpr int TENSORS_A_LAUNCH = 480;
+struct Tensors {
+  void* addresses[TENSORS_A_LAUNCH];
+};
+
 // CuPy compiles with -ftz=true, under which C++ float arithmetic and casts flush subnormals to
 // zero. Inline PTX is exempt, and the headers' 16-bit conversions are inline PTX already.
 #ifdef __CUDA_ARCH__
@@ -148,11 +155,13 @@ __device__ __forceinline__ void with_elements(const Chunk& chunk, void* tensor, 
 }
 
 // A null tensor is a missing one: gather writes zeros for it, and scatter skips it.
+// Without __grid_constant__, each thread might copy all of `tensors` to local memory to index it.
 template <typename Flat>
 __global__ void __launch_bounds__(THREADS)
-memcpy_gather(const Chunk* chunks, void* const* tensors, Flat* flat, double scale) {
+memcpy_gather(const Chunk* chunks, const __grid_constant__ Tensors tensors, Flat* flat,
+              double scale) {
   const Chunk chunk = chunks[blockIdx.x];
-  void* const tensor = tensors[chunk.tensor];
+  void* const tensor = tensors.addresses[chunk.tensor];
   Flat* const to = flat + chunk.flat_offset;
   if (!tensor) return fill_zeros(to, chunk.count);
   with_elements(chunk, tensor, [&](const auto* from) { move(from, to, chunk.count, scale); });
@@ -160,9 +169,10 @@ memcpy_gather(const Chunk* chunks, void* const* tensors, Flat* flat, double scal
 
 template <typename Flat>
 __global__ void __launch_bounds__(THREADS)
-memcpy_scatter(const Chunk* chunks, void* const* tensors, const Flat* flat, double scale) {
+memcpy_scatter(const Chunk* chunks, const __grid_constant__ Tensors tensors, const Flat* flat,
+               double scale) {
   const Chunk chunk = chunks[blockIdx.x];
-  void* const tensor = tensors[chunk.tensor];
+  void* const tensor = tensors.addresses[chunk.tensor];
   const Flat* const from = flat + chunk.flat_offset;
   if (!tensor) return;
   with_elements(chunk, tensor, [&](auto* to) { move(from, to, chunk.count, scale); });

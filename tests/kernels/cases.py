@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from dpar.kernels.cpu import CpuKernels
-from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS
+from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, TENSORS_A_LAUNCH
 from dpar.kernels.table import DTYPES, SegmentTable
 
 KERNELS = ("memcpy_gather", "memcpy_scatter")
@@ -108,7 +108,30 @@ def conversion_cases(flat_dtype):
         yield Case(table, scale, buffers, [shift] * 4 + [0])
 
 
-def run(case, kernel, kernels_class=CpuKernels, cupy=None):
+def crowded_cases():
+    """About as many tensors as one launch holds, and more, some of them dealt out to ranks."""
+    rng, most = np.random.default_rng(0), TENSORS_A_LAUNCH
+    for tensors in (most, most + 1, 3 * most + 7):
+        counts = rng.integers(1, 40, tensors).tolist()
+        if tensors > 2 * most:
+            counts[most : 2 * most] = [0] * most  # These need no launch.
+        dtypes = [DTYPES[code] for code in rng.integers(len(DTYPES), size=tensors)]
+        halves = [(i, 0, n // 2) for i, n in enumerate(counts)]
+        halves += [(i, n // 2, n - n // 2) for i, n in enumerate(counts)]
+        dealt = [rng.permutation(halves[rank::3]).tolist() for rank in range(3)]
+        for parts in (None, dealt):
+            table = SegmentTable(
+                counts, dtypes, chunk_elements=64, alignment=8, parts=parts, chunks_a_window=20
+            )
+            buffers = [
+                None if index % 7 == 5 else random_values(rng, count, dtype)
+                for index, (count, dtype) in enumerate(zip(counts, dtypes, strict=True))
+            ]
+            buffers.append(random_values(rng, table.flat_elements, DTYPES[2]))
+            yield Case(table, 0.5, buffers, [0] * len(buffers))
+
+
+def run(case, kernel, kernels_class=CpuKernels, cupy=None, window=None):
     """Return the buffers after one call, having checked that nothing between them was written."""
     starts, end = [], _GUARD_BYTES
     for buffer, shift in zip(case.buffers, case.shifts, strict=True):
@@ -131,7 +154,8 @@ def run(case, kernel, kernels_class=CpuKernels, cupy=None):
         0 if buffer is None else base + start
         for buffer, start in zip(case.buffers, starts, strict=True)
     )
-    getattr(kernels_class(case.table, case.flat_dtype), kernel)(addresses, flat, case.scale)
+    kernels = kernels_class(case.table, case.flat_dtype)
+    getattr(kernels, kernel)(addresses, flat, case.scale, window)
     if cupy:
         arena = on_device.get()
 

@@ -1,5 +1,5 @@
 // Runs one kernel of memcpy.cu on the host, thread by thread. test_memcpy_on_host.py writes the
-// launch to stdin, and reads every buffer back from stdout.
+// launches to stdin, and reads every buffer back from stdout.
 
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
@@ -16,9 +16,13 @@ static uint3 blockIdx, threadIdx;
 
 #include "memcpy.cu"
 
-struct Launch {
-  long long scatter, flat_dtype, threads, blocks, tensors;
+struct Call {
+  long long scatter, flat_dtype, threads, chunks, launches, tensors;
   double scale;
+};
+
+struct Launch {
+  long long blocks, first_chunk, first_tensor, tensors;
 };
 
 // The buffer starts `shift` bytes past a page. Only the `bytes` after its first `skipped` exist.
@@ -60,33 +64,39 @@ static char* read_buffer(const Layout& layout) {
 }
 
 template <typename Flat>
-static void run(const Launch& launch, const Chunk* chunks, void* const* tensors, void* flat) {
+static void run(const Call& call, const Launch& launch, const Chunk* chunks, void* const* buffers) {
+  Tensors tensors = {};
+  memcpy(tensors.addresses, buffers + launch.first_tensor, launch.tensors * sizeof(void*));
+  Flat* const flat = static_cast<Flat*>(buffers[call.tensors]);
   for (blockIdx.x = 0; blockIdx.x < launch.blocks; ++blockIdx.x) {
-    for (threadIdx.x = 0; threadIdx.x < launch.threads; ++threadIdx.x) {
-      if (launch.scatter) {
-        memcpy_scatter(chunks, tensors, static_cast<Flat*>(flat), launch.scale);
+    for (threadIdx.x = 0; threadIdx.x < call.threads; ++threadIdx.x) {
+      if (call.scatter) {
+        memcpy_scatter(chunks + launch.first_chunk, tensors, flat, call.scale);
       } else {
-        memcpy_gather(chunks, tensors, static_cast<Flat*>(flat), launch.scale);
+        memcpy_gather(chunks + launch.first_chunk, tensors, flat, call.scale);
       }
     }
   }
 }
 
 int main() {
-  Launch launch;
-  read_into(&launch, sizeof launch);
-  const Chunk* chunks = read_array<Chunk>(launch.blocks);
-  const Layout* layouts = read_array<Layout>(launch.tensors + 1);
-  void** buffers = new void*[launch.tensors + 1];
-  for (int i = 0; i <= launch.tensors; ++i) {
+  Call call;
+  read_into(&call, sizeof call);
+  const Chunk* chunks = read_array<Chunk>(call.chunks);
+  const Launch* launches = read_array<Launch>(call.launches);
+  const Layout* layouts = read_array<Layout>(call.tensors + 1);
+  void** buffers = new void*[call.tensors + 1];
+  for (int i = 0; i <= call.tensors; ++i) {
     buffers[i] = layouts[i].present ? read_buffer(layouts[i]) : nullptr;
   }
 
   constexpr decltype(&run<float>) BY_DTYPE[] = {
       run<__half>, run<__nv_bfloat16>, run<float>, run<double>};
-  BY_DTYPE[launch.flat_dtype](launch, chunks, buffers, buffers[launch.tensors]);
+  for (int i = 0; i < call.launches; ++i) {
+    BY_DTYPE[call.flat_dtype](call, launches[i], chunks, buffers);
+  }
 
-  for (int i = 0; i <= launch.tensors; ++i) {
+  for (int i = 0; i <= call.tensors; ++i) {
     if (!buffers[i]) continue;
     fwrite(static_cast<char*>(buffers[i]) + layouts[i].skipped, 1, layouts[i].bytes, stdout);
   }

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, THREADS, CudaKernels
+from dpar.kernels import cuda
+from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, TENSORS_A_LAUNCH, THREADS, CudaKernels
 from dpar.kernels.table import SegmentTable
-from tests.kernels.cases import assert_same_bits, cases, every_kernel, run
+from tests.kernels.cases import assert_same_bits, cases, crowded_cases, every_kernel, run
 from tests.simulated_gpu import counts as counted
 from tests.simulated_gpu import device, memory
 from tests.simulated_gpu.cupy import modules
@@ -61,6 +62,23 @@ def test_generated_tables_match_the_twin(cupy, kernel, case):
 
 
 @every_kernel
+def test_more_tensors_than_a_launch_holds_match_the_twin(cupy, kernel):
+    for case in crowded_cases():
+        for window in (None, 0, 1, case.table.windows - 1):
+            actual = run(case, kernel, CudaKernels, cupy, window)
+            assert_same_bits(actual, run(case, kernel, window=window))
+
+
+@pytest.mark.parametrize(("extra", "grids"), [(0, [1]), (1, [1, 1])])
+def test_a_second_launch_comes_only_when_the_first_is_full(cupy, flat, extra, grids):
+    counts = [0] * (TENSORS_A_LAUNCH - 1) + [5] * (1 + extra)
+
+    make_kernels(counts).memcpy_gather([0] * len(counts), flat)
+
+    assert [launch.details.grid for launch in calls("memcpy")] == [(each,) for each in grids]
+
+
+@every_kernel
 def test_one_launch_with_the_c_types_of_the_signature(cupy, flat, kernel):
     kernels, tensor = make_kernels([CHUNK_ELEMENTS + 1, 0, 3]), cupy.zeros(3, FLOAT32)
     waits = counted.current.host_synchronisations
@@ -72,9 +90,8 @@ def test_one_launch_with_the_c_types_of_the_signature(cupy, flat, kernel):
     grid, block, (chunks, addresses, flat_argument, scale) = launch.details
     assert (launch.name, grid, block) == (f"{kernel}<float>", (3,), (THREADS,))
     assert uploaded(chunks).tobytes() == kernels.table.chunks.tobytes()
-    addresses = uploaded(addresses)
-    assert (addresses.dtype, addresses.tolist()) == (np.uint64, [0, 0, tensor.data.ptr])
-    assert (type(flat_argument), flat_argument) == (np.uint64, flat)
+    assert np.frombuffer(addresses, np.uint64)[:3].tolist() == [0, 0, tensor.data.ptr]
+    assert (flat_argument.itemsize, flat_argument) == (8, flat)
     assert (type(scale), scale) == (np.float64, 2.0)
 
 
@@ -93,34 +110,55 @@ def test_a_list_of_the_wrong_length_is_refused(flat):
         make_kernels([5, 5]).memcpy_gather([0], flat)
 
 
-@pytest.mark.parametrize(("scattered", "uploads"), [(0, 2), (1, 3)])
-def test_steady_lists_are_uploaded_once(flat, lists, scattered, uploads):
-    kernels = make_kernels([5])
+def test_only_the_first_launch_uploads_or_enters_a_block(cupy, flat, lists):
+    kernels, stream = make_kernels([5]), cupy.cuda.Stream()
+    counted.end_step()
 
-    for _ in range(5):
-        kernels.memcpy_gather(list(lists[0]), flat)
-        kernels.memcpy_scatter(tuple(lists[scattered]), flat)
+    for addresses in lists:
+        kernels.memcpy_gather(addresses, flat, stream=stream)
+        kernels.memcpy_scatter(tuple(addresses), flat, window=0, stream=stream)
 
-    assert len(calls("upload")) == uploads
-
-
-def test_a_list_that_keeps_changing_does_not_evict_a_steady_one(flat, lists):
-    kernels = make_kernels([5])
-
-    for addresses in lists[1:]:
-        kernels.memcpy_gather(addresses, flat)
-        kernels.memcpy_scatter(lists[0], flat)
-
-    assert len(calls("upload")) == 1 + len(lists)
+    assert (counted.current.uploads, counted.current.cupy_blocks) == (1, 1)
+    assert {launch.stream.handle for launch in calls("upload") + calls("memcpy")} == {stream.ptr}
 
 
-def test_old_lists_are_not_kept_for_ever(flat, lists):
-    kernels = make_kernels([5])
+def test_a_steady_launch_makes_five_calls(cupy, flat, lists):
+    kernels, stream, made = make_kernels([5]), cupy.cuda.Stream(), []
+    kernels.memcpy_gather(lists[0], flat, stream=stream)
 
-    for addresses in [*lists, lists[0]]:
-        kernels.memcpy_gather(addresses, flat)
+    def note(frame, event, function):
+        # The frame is the callee's for a Python function, and the caller's for a built-in.
+        if event in ("call", "c_call") and frame.f_code.co_filename == cuda.__file__:
+            made.append(function or frame.f_code.co_name)
 
-    assert len(calls("upload")) == 1 + len(lists) + 1
+    sys.setprofile(note)
+    try:
+        kernels.memcpy_gather(lists[1], flat, stream=stream)
+    finally:
+        sys.setprofile(None)
+
+    assert 0 < len(made) <= 5, made
+
+
+def test_a_graph_can_hold_a_launch_once_its_stream_has_the_table(cupy):
+    kernels, stream = make_kernels([2]), cupy.cuda.Stream()
+    tensor, flat = cupy.asarray(np.array([1, 2], FLOAT32)), cupy.zeros(2, FLOAT32)
+
+    def captured():
+        graph = device.Capture(stream._queue(), device.GLOBAL_CAPTURE)
+        try:
+            kernels.memcpy_gather([tensor.data.ptr], flat.data.ptr, stream=stream)
+        finally:
+            graph.end()
+        return graph
+
+    with pytest.raises(RuntimeError, match="on the capturing stream first"):
+        captured()
+    kernels.memcpy_gather([0], flat.data.ptr, stream=stream)
+    graph = captured()
+    assert flat.get().tolist() == [0, 0]
+    graph.replay(stream._queue())
+    assert flat.get().tolist() == [1, 2]
 
 
 def test_a_list_changed_in_place_does_not_disturb_an_earlier_launch(flat, lists):
@@ -130,7 +168,8 @@ def test_a_list_changed_in_place_does_not_disturb_an_earlier_launch(flat, lists)
     addresses[:] = lists[1]
     kernels.memcpy_gather(addresses, flat)
 
-    assert [uploaded(launch.details.args[1]).tolist() for launch in calls("memcpy")] == lists[:2]
+    passed = [np.frombuffer(launch.details.args[1], np.uint64) for launch in calls("memcpy")]
+    assert [each[:1].tolist() for each in passed] == lists[:2]
 
 
 def test_a_launch_reads_only_what_its_own_stream_uploaded(cupy):
@@ -144,7 +183,7 @@ def test_a_launch_reads_only_what_its_own_stream_uploaded(cupy):
             kernels.memcpy_gather([tensor.data.ptr], flat.data.ptr)
 
     first, second = (stream.ptr for stream in streams)
-    assert [upload.stream.handle for upload in calls("upload")] == [first, first, second, second]
+    assert [upload.stream.handle for upload in calls("upload")] == [first, second]
     assert [launch.stream.handle for launch in calls("memcpy")] == [first, second] * 3
 
 
@@ -156,7 +195,7 @@ def test_the_default_streams_of_two_devices_share_nothing(cupy):
             flat = cupy.zeros(64, FLOAT32)
             kernels.memcpy_gather([0], flat.data.ptr)
 
-    assert [upload.stream.device for upload in calls("upload")] == [0, 0, 1, 1]
+    assert [upload.stream.device for upload in calls("upload")] == [0, 1]
 
 
 def test_importing_loads_neither_cupy_nor_torch():

@@ -11,6 +11,7 @@ from tests.kernels.cases import (
     assert_same_bits,
     cases,
     conversion_cases,
+    crowded_cases,
     every_flat_dtype,
     every_kernel,
     run,
@@ -56,6 +57,14 @@ def test_every_conversion_matches_the_twin(cupy, kernel, flat_dtype):
         assert_same_bits(run(case, kernel, CudaKernels, cupy), run(case, kernel))
 
 
+@every_kernel
+def test_more_tensors_than_a_launch_holds_match_the_twin(cupy, kernel):
+    for case in crowded_cases():
+        for window in (None, 0, 1, case.table.windows - 1):
+            actual = run(case, kernel, CudaKernels, cupy, window)
+            assert_same_bits(actual, run(case, kernel, window=window))
+
+
 def test_a_tensor_of_more_than_2_to_the_31_elements(cupy):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 10 * 2**30:
@@ -72,9 +81,9 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(cupy):
     def repeats(tensor, row):
         return all(bool((part == row.to(part.dtype)).all()) for part in tensor.split(2**20))
 
-    with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
-        kernels.memcpy_gather(addresses, flat.data_ptr(), 2.0)
-        kernels.memcpy_scatter(addresses, flat.data_ptr(), 2.0)
+    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+    kernels.memcpy_gather(addresses, flat.data_ptr(), 2.0, stream=stream)
+    kernels.memcpy_scatter(addresses, flat.data_ptr(), 2.0, stream=stream)
 
     assert repeats(flat[: large.numel()].view_as(large), 2 * period)
     assert repeats(flat[int(kernels.table.offsets[1]) :][: len(small)], -2 * period)
@@ -84,26 +93,26 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(cupy):
 
 def test_calls_with_new_addresses_queue_behind_a_busy_stream_without_waiting(cupy):
     stream = torch.cuda.Stream()
+    cupy_stream = cupy.cuda.Stream.from_external(stream)
     sources = torch.randn(20, 1024, device="cuda")
     flats, targets = torch.empty_like(sources), torch.empty_like(sources)
 
     # Loading a kernel or growing a pool may wait for the device, so neither is left to the second
     # round.
-    spare = [cupy.cuda.alloc_pinned_memory(8) for _ in range(100)]
+    spare = [cupy.cuda.alloc_pinned_memory(8) for _ in range(4)]
     del spare
     for _ in range(2):
         kernels = make_kernels([1024], FLOAT32, FLOAT32)
         targets.zero_()
         torch.cuda.synchronize()
         stalled = stall(stream)
-        with cupy.cuda.Stream.from_external(stream):
-            for source, flat, target in zip(sources, flats, targets, strict=True):
-                kernels.memcpy_gather([source.data_ptr()], flat.data_ptr(), 2.0)
-                kernels.memcpy_scatter([target.data_ptr()], flat.data_ptr())
+        for source, flat, target in zip(sources, flats, targets, strict=True):
+            kernels.memcpy_gather([source.data_ptr()], flat.data_ptr(), 2.0, stream=cupy_stream)
+            kernels.memcpy_scatter([target.data_ptr()], flat.data_ptr(), stream=cupy_stream)
         ran_early = bool(targets.any())
         waited = stalled.query()
         stream.synchronize()
-        # Every list was staged, and most were dropped, before the first kernel ran.
+        # Every launch was queued, and its arguments dropped, before the first kernel ran.
         assert torch.equal(targets, 2 * sources)
 
     assert not waited

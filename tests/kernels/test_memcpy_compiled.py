@@ -46,5 +46,5 @@ def test_registers_leave_room_for_six_blocks_on_an_sm(kernels):
 
 def test_signature_and_block_size_are_those_that_are_launched(kernels):
     for name, kernel in kernels.items():
-        assert kernel.parameters == ["u64", "u64", "u64", "f64"], name
+        assert kernel.parameters == ["u64", f"b8[{8 * cuda.TENSORS_A_LAUNCH}]", "u64", "f64"], name
         assert re.search(r"\.maxntid (\d+)", kernel.ptx)[1] == str(cuda.THREADS), name

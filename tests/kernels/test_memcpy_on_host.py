@@ -16,6 +16,7 @@ from tests.kernels.cases import (
     assert_same_bits,
     cases,
     conversion_cases,
+    crowded_cases,
     every_flat_dtype,
     every_kernel,
     random_values,
@@ -33,7 +34,11 @@ def driver(tmp_path_factory):
 
 
 def run_on_host(driver, case, kernel, skipped_bytes=None):
-    chunks, present = case.table.chunks, [b for b in case.buffers if b is not None]
+    plan, present = cuda.LaunchPlan(case.table), [b for b in case.buffers if b is not None]
+    launches = [
+        (*grid, first_chunk, tensors.start, tensors.stop - tensors.start)
+        for grid, first_chunk, tensors, _ in plan.launches(None)
+    ]
     layouts = [
         (0, 0, 0, 0) if buffer is None else (1, shift, skipped, buffer.nbytes)
         for buffer, shift, skipped in zip(
@@ -41,9 +46,10 @@ def run_on_host(driver, case, kernel, skipped_bytes=None):
         )
     ]
     codes = KERNELS.index(kernel), DTYPES.index(case.flat_dtype)
-    launch = struct.pack("5qd", *codes, cuda.THREADS, len(chunks), len(layouts) - 1, case.scale)
-    arrays = chunks, np.array(layouts, np.int64), *present
-    output = io.BytesIO(run_driver([driver], launch + b"".join(a.tobytes() for a in arrays)))
+    sizes = cuda.THREADS, len(plan.chunks), len(launches), len(layouts) - 1
+    call = struct.pack("6qd", *codes, *sizes, case.scale)
+    arrays = plan.chunks, np.array(launches, np.int64), np.array(layouts, np.int64), *present
+    output = io.BytesIO(run_driver([driver], call + b"".join(a.tobytes() for a in arrays)))
     return [
         None if buffer is None else np.frombuffer(output.read(buffer.nbytes), buffer.dtype)
         for buffer in case.buffers
@@ -76,6 +82,12 @@ def test_every_length_of_tail_matches_the_twin(driver, kernel, flat_dtype, flat_
     case = Case(table, 1 / 3, [*tensors, flat], [0] * len(tensors) + [flat_shift])
 
     assert_same_bits(run_on_host(driver, case, kernel), run(case, kernel))
+
+
+@every_kernel
+def test_more_tensors_than_a_launch_holds_match_the_twin(driver, kernel):
+    for case in crowded_cases():
+        assert_same_bits(run_on_host(driver, case, kernel), run(case, kernel))
 
 
 @every_kernel

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 ARCHITECTURES = ("sm_80", "sm_90")
+# A parameter's type in PTX. A struct is an array of bytes, so it has a length too.
+_PARAMETER = r"\.param (?:\.align \d+ )?\.(\w+)[^,\[\n]*(\[\d+\])?"
 
 
 def wheel_file(distribution, name):
@@ -83,7 +85,7 @@ def _kernel(symbol, ptx, log):
     body = ptx.split(f".entry {symbol}(")[1].split(".entry ")[0]
     return SimpleNamespace(
         ptx=body,
-        parameters=re.findall(r"\.param \.(\w+)", body),
+        parameters=["".join(each) for each in re.findall(_PARAMETER, body)],
         report=log.split(f"entry function '{symbol}'")[1].split("entry function")[0],
     )
 

@@ -15,6 +15,10 @@ class Counts:
     peak_memory: int = 0  # Allocated bytes, torch's and CuPy's together.
     buckets: int = 0  # Reductions that backward starts from hooks, rather than from a layer.
     early_buckets: int = 0  # Those after which backward still launched a layer's kernel.
+    events_created: int = 0  # Through CuPy's and torch.cuda's classes.
+    streams_created: int = 0  # Likewise. Wrapping a handle creates none.
+    uploads: int = 0  # Copies from the host to the device.
+    cupy_blocks: int = 0  # Entries into the `with` block of a CuPy Stream or Device.
 
 
 steps = []

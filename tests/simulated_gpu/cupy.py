@@ -10,10 +10,12 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from tests.simulated_gpu import device, driver, kernels, memory, nccl, streams, violations
+from tests.simulated_gpu import counts, device, driver, kernels, memory, nccl, streams, violations
 from tests.simulated_gpu.streams import locked
 
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
+_ARGUMENT_BYTES = 4096
+_PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 def modules():
@@ -75,6 +77,7 @@ class Device:
         return self
 
     def __enter__(self):
+        counts.current.cupy_blocks += 1
         self._outer.append(device.current())
         return self.use()
 
@@ -94,6 +97,7 @@ class Event:
     def __init__(self, block=False, disable_timing=False):
         self.ptr, self._device, self._point = next(_event_handles), device.current(), None
         _events[self.ptr] = self
+        counts.current.events_created += 1
 
     @locked
     def record(self, stream=None):
@@ -118,12 +122,20 @@ def eventQuery(event):
 
 class Stream:
     def __init__(self, null=False, non_blocking=False, *, priority=None):
-        self.ptr = 0 if null else streams.create(device.current(), not non_blocking).handle
+        self.ptr, self.device_id = 0, -1
+        if not null:
+            self.device_id = device.current()
+            self.ptr = streams.create(self.device_id, not non_blocking).handle
+            counts.current.streams_created += 1
 
     @classmethod
     def from_external(cls, obj):
+        """The protocol names no device, so CuPy takes the current one."""
         stream = cls(null=True)
-        _, stream.ptr = obj.__cuda_stream__()
+        version, stream.ptr = obj.__cuda_stream__()
+        if version != 0 or not isinstance(stream.ptr, int):
+            raise TypeError("__cuda_stream__() must return 0 and an int")
+        stream.device_id = device.current()
         return stream
 
     def _queue(self):
@@ -156,6 +168,9 @@ class Stream:
         return self.ptr
 
     def __enter__(self):
+        if self.device_id not in (-1, device.current()):
+            raise RuntimeError(f"the stream is of GPU {self.device_id}, which is not current")
+        counts.current.cupy_blocks += 1
         _entered.streams[device.current()].append(self)
         return self
 
@@ -261,6 +276,7 @@ def asarray(a, dtype=None):
         raise ValueError(f"Unsupported dtype {staged.dtype}")
     array = empty(staged.shape, staged.dtype)
     array._assign("upload", staged)
+    counts.current.uploads += 1
     array._allocation.block.uploaded = staged
     return array
 
@@ -305,6 +321,7 @@ def memcpyAsync(dst, src, size, kind, stream):
     owners = [each for ptr, each in _pinned.items() if ptr <= start and end <= ptr + len(each)]
     if not owners:
         violations.report("memcpyAsync was given host memory that is not pinned")
+    counts.current.uploads += kind == _HOST_TO_DEVICE
     device.launch_pinned_copy("memcpyAsync", queue, source, target, work, owners)
 
 
@@ -320,11 +337,25 @@ class RawModule:
             raise KeyError(name)
 
         @locked
-        def launch(grid, block, args):
-            # CuPy checks no signature: the kernel gets each argument's bytes.
-            raw = [np.uint64(each.data.ptr) if isinstance(each, ndarray) else each for each in args]
+        def launch(grid, block, args, *, stream=None):
+            raw = list(map(_by_value, args))
+            if (size := sum(each.nbytes for each in raw)) > _ARGUMENT_BYTES:
+                violations.report(f"{name} has {size} bytes of arguments, over {_ARGUMENT_BYTES}")
+            queue = streams.find(device.current(), (stream or get_current_stream()).ptr)
             reads, writes, work = kernels.prepare(name, max(grid[0], 1), raw)
-            details = KernelCall(grid, block, raw)
-            device.launch(name, get_current_stream()._queue(), reads, writes, work, details=details)
+            device.launch(name, queue, reads, writes, work, details=KernelCall(grid, block, raw))
 
         return launch
+
+
+def _by_value(argument):
+    """A copy of what the kernel gets. CuPy goes by the argument's type, never by the signature."""
+    if isinstance(argument, ndarray):
+        return np.uint64(argument.data.ptr)
+    if isinstance(argument, np.ndarray) and argument.size == 1:
+        return argument.copy().reshape(())[()]
+    if isinstance(argument, np.generic):
+        return argument.copy()
+    if type(argument) not in _PYTHON_SCALARS:
+        raise TypeError(f"CuPy cannot pass this {type(argument).__name__} to a kernel")
+    return _PYTHON_SCALARS[type(argument)](argument)

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from dpar.kernels import nans
 from tests.simulated_gpu import counts, memory, streams, violations
 from tests.simulated_gpu.violations import Violation
 
@@ -180,6 +182,39 @@ def test_a_kernel_may_not_leave_its_allocation():
         runtime.memcpyAsync(target.data.ptr, source.data.ptr, 64, runtime.memcpyDeviceToDevice, 0)
 
 
+def restore_nans():
+    """A kernel that takes two addresses and an int64."""
+    names = nans.kernel_names(4)
+    return cupy.RawModule(code=nans.SOURCE, name_expressions=names).get_function(names[1])
+
+
+def test_a_kernel_runs_on_the_stream_that_it_is_given():
+    values, marks = cupy.zeros(4, "f4"), cupy.asarray(np.array([0, 1, 0, 1], "u1"))
+    torch.cuda.synchronize()
+    handle = torch.cuda.Stream().cuda_stream
+    side = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    count = np.array([2])
+    restore_nans()((1,), (32,), (values.data.ptr, marks, count), stream=side)
+    count[0] = 4  # The launch has its own copy.
+    with reported("a race"):
+        values.get()
+    side.synchronize()
+    assert np.isnan(values.get()).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("count", "pattern"),
+    [
+        (np.int32(4), "takes int64 where it was given int32"),
+        (4.0, "takes int64 where it was given float64"),
+        (np.zeros(1, "V4081"), "4097 bytes of arguments"),
+    ],
+)
+def test_arguments_must_fit_the_kernel(count, pattern):
+    with reported(pattern):
+        restore_nans()((1,), (32,), (cupy.zeros(4, "f4"), cupy.zeros(4, "u1"), count))
+
+
 @pytest.mark.parametrize("relaxed", [False, True])
 def test_a_query_on_another_thread_spoils_a_capture(relaxed):
     event = cupy.cuda.get_current_stream().record()
@@ -212,3 +247,18 @@ def test_a_step_is_counted():
     end_step()
     # The product's 1024 bytes, and a block of 512 for its sum.
     assert counts.steps[-1] == counts.Counts(9, 3, peak_memory=before + 1024 + 512)
+
+
+def test_the_hosts_work_is_counted():
+    counts.end_step()
+    side, other = torch.cuda.Stream(), cupy.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())  # torch makes an event for this.
+    other.record()
+    with cupy.cuda.Device(0), cupy.cuda.Stream.from_external(side):
+        array, pinned = cupy.asarray(np.ones(2)), cupy.cuda.alloc_pinned_memory(16)
+    runtime = cupy.cuda.runtime
+    runtime.memcpyAsync(array.data.ptr, pinned.ptr, 16, runtime.memcpyHostToDevice, side.stream_id)
+    torch.ones(2).cuda().clone().cpu()
+    side.synchronize()
+    now = counts.current
+    assert (now.events_created, now.streams_created, now.uploads, now.cupy_blocks) == (2, 2, 3, 2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpar.kernels import batch_norm, moments
+from dpar.kernels.cuda import TENSORS_A_LAUNCH
 from dpar.kernels.table import CHUNK, DTYPES
 from tests.simulated_gpu import memory, violations
 
@@ -20,9 +21,17 @@ def prepare(name, blocks, arguments):
     """What a launch reads, what it writes, and a function that does its work."""
     function, c_type = re.fullmatch(r"(\w+)<(.+)>", name).groups()
     kernel, signature = _KERNELS[function]
-    pairs = zip(arguments, signature, strict=True)
-    values = [np.asarray(argument).view(dtype).item() for argument, dtype in pairs]
+    pairs = zip(arguments, map(np.dtype, signature), strict=True)
+    values = [_received(name, argument, parameter) for argument, parameter in pairs]
     return kernel(np.dtype(_C_TYPES[c_type]), blocks, *values)
+
+
+def _received(name, argument, parameter):
+    """A real kernel would take the bytes as they come, and compute nonsense."""
+    given = argument.dtype
+    if given.itemsize != parameter.itemsize or (given.kind == "f") != (parameter.kind == "f"):
+        violations.report(f"{name} takes {parameter} where it was given {given}")
+    return np.frombuffer(argument.tobytes(), parameter)[0].tolist()
 
 
 def _span(address, count, dtype):
@@ -37,9 +46,8 @@ def _uploaded(address, count, dtype):
     return np.frombuffer(block.uploaded, dtype, count, address - block.start)
 
 
-def _memcpy(gathers, flat_dtype, blocks, chunks_at, addresses_at, flat, scale):
+def _memcpy(gathers, flat_dtype, blocks, chunks_at, addresses, flat, scale):
     chunks = _uploaded(chunks_at, blocks, CHUNK)
-    addresses = _uploaded(addresses_at, chunks["tensor"].max() + 1, np.uint64).tolist()
     moves = []  # Each is a source, or None for zeros, and a target.
     for flat_offset, tensor_offset, tensor, count, code, _ in chunks.tolist():
         packed = (flat + flat_offset * flat_dtype.itemsize, count, flat_dtype)
@@ -58,9 +66,9 @@ def _memcpy(gathers, flat_dtype, blocks, chunks_at, addresses_at, flat, scale):
                 scaled = values if source is None else values.astype(wide) * wide(scale)
                 result[:] = scaled.astype(np.float32) if result.itemsize == 2 else scaled
 
-    tables = [_span(chunks_at, blocks, CHUNK), _span(addresses_at, len(addresses), np.uint64)]
     reads = _joined(_span(*source) for source, _ in moves if source)
-    return tables + reads, _joined(_span(*target) for _, target in moves), work
+    writes = _joined(_span(*target) for _, target in moves)
+    return [_span(chunks_at, blocks, CHUNK), *reads], writes, work
 
 
 def _joined(spans):
@@ -198,9 +206,10 @@ def _pack_gradient_sums(
 
 
 _TYPED, _STRIDED = ["u8", "i4"], ["u8", "i8", "i8", "i8"]
+_MEMCPY = ["u8", ("u8", TENSORS_A_LAUNCH), "u8", "f8"]
 _KERNELS = {
-    "memcpy_gather": (partial(_memcpy, True), ["u8", "u8", "u8", "f8"]),
-    "memcpy_scatter": (partial(_memcpy, False), ["u8", "u8", "u8", "f8"]),
+    "memcpy_gather": (partial(_memcpy, True), _MEMCPY),
+    "memcpy_scatter": (partial(_memcpy, False), _MEMCPY),
     "mark_nans": (_mark_nans, ["u8", "u8", "i8", "u8"]),
     "restore_nans": (_restore_nans, ["u8", "u8", "i8"]),
     "pack_moments": (_pack_moments, ["i8", "f8", "u8", "u8", "u8", *_TYPED]),

@@ -2,7 +2,9 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from dpar.comm.backends.nccl import DATATYPES, OPERATIONS
@@ -76,6 +78,16 @@ def test_nccl_methods_take_the_same_arguments_in_the_same_order(name):
     declared = re.search(r"\((.*?)\)", getattr(real_nccl.NcclCommunicator, name).__doc__)[1]
     real = [parameter.split()[-1] for parameter in declared.split(",")]
     assert real == list(inspect.signature(getattr(nccl.NcclCommunicator, name)).parameters)
+
+
+def test_a_launch_takes_a_stream_and_any_array_of_one_element():
+    """CuPy converts the arguments before it finds that there is no kernel, or no driver."""
+    function = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
+    stream = SimpleNamespace(ptr=0)
+    with pytest.raises(RuntimeError, match=r"(?i)cuda_?error"):
+        function((1,), (1,), (np.frombuffer(bytes(3840), "V3840"), 1, 1.0), stream=stream)
+    with pytest.raises(TypeError, match="size one"):
+        function((1,), (1,), (np.zeros(2),), stream=stream)
 
 
 def test_errors_are_cupys():

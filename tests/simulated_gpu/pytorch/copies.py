@@ -5,7 +5,7 @@ import math
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
-from tests.simulated_gpu import device, memory, streams
+from tests.simulated_gpu import counts, device, memory, streams
 from tests.simulated_gpu.pytorch import cuda_module, shim
 from tests.simulated_gpu.pytorch.operations import backing, plain_torch
 
@@ -31,6 +31,7 @@ def copy_(self, src, non_blocking=False):
             with plain_torch():
                 target.copy_(source)
 
+        counts.current.uploads += on_host is src
         if on_host is None:
             device.launch("copy_", stream, [read], [written], work, is_copy=True)
         elif on_host.is_pinned():

@@ -61,6 +61,7 @@ class Stream(torch.Stream):
         index = index_of(device)
         if handle is None:
             handle = _pooled_stream(index, next(_streams_made) % _POOL_SIZE)
+            counts.current.streams_created += 1
         return super().__new__(cls, stream_id=handle, device_index=index, device_type=1)
 
     @property
@@ -85,16 +86,25 @@ class Stream(torch.Stream):
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
 
+    @locked
     def query(self):
-        return self.record_event().query()
+        return _has_finished(self._queue.point())
 
+    @locked
     def synchronize(self):
-        self.record_event().synchronize()
+        device.synchronize(self._queue.point())
+
+
+def _has_finished(point):
+    if (status := device.query(point)) not in (device.SUCCESS, device.NOT_READY):
+        raise RuntimeError(f"CUDA error {status}")
+    return status == device.SUCCESS
 
 
 class Event:
     def __init__(self, enable_timing=False, blocking=False):
         self._point = None
+        counts.current.events_created += 1
 
     @locked
     def record(self, stream=None):
@@ -107,9 +117,7 @@ class Event:
 
     @locked
     def query(self):
-        if (status := device.query(self._point)) not in (device.SUCCESS, device.NOT_READY):
-            raise RuntimeError(f"CUDA error {status}")
-        return status == device.SUCCESS
+        return _has_finished(self._point)
 
     @locked
     def synchronize(self):
