@@ -95,7 +95,7 @@ _event_handles = itertools.count(1)
 
 class Event:
     def __init__(self, block=False, disable_timing=False):
-        self.ptr, self._device, self._point = next(_event_handles), device.current(), None
+        self.ptr, self._device, self._point = next(_event_handles), device.use_current(), None
         _events[self.ptr] = self
         counts.current.events_created += 1
 
@@ -112,11 +112,13 @@ class Event:
 
     @locked
     def synchronize(self):
+        device.use_current()
         device.synchronize(*filter(None, [self._point]))
 
 
 @locked
 def eventQuery(event):
+    device.use_current()
     return device.query(_events[event]._point)
 
 
@@ -124,7 +126,7 @@ class Stream:
     def __init__(self, null=False, non_blocking=False, *, priority=None):
         self.ptr, self.device_id = 0, -1
         if not null:
-            self.device_id = device.current()
+            self.device_id = device.use_current()
             self.ptr = streams.create(self.device_id, not non_blocking).handle
             counts.current.streams_created += 1
 
@@ -299,6 +301,7 @@ class _PinnedMemory(bytearray):
 
 
 def alloc_pinned_memory(size):
+    device.use_current()
     pinned = _PinnedMemory(size)
     _pinned[pinned.ptr] = pinned
     return pinned
@@ -335,6 +338,7 @@ class RawModule:
     def get_function(self, name):
         if name not in self.name_expressions or name.partition("<")[0] not in self.code:
             raise KeyError(name)
+        device.use_current()  # CuPy loads the module now.
 
         @locked
         def launch(grid, block, args, *, stream=None):

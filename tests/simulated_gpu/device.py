@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.simulated_gpu import counts, memory, streams, violations
+from tests.simulated_gpu import counts, driver, memory, streams, violations
 
 GLOBAL_CAPTURE, THREAD_LOCAL_CAPTURE, RELAXED_CAPTURE = range(3)
 SUCCESS, NOT_READY, LAUNCH_FAILURE, NOT_WHILE_CAPTURING, CAPTURED_EVENT = 0, 600, 719, 900, 907
@@ -25,12 +25,20 @@ latest_launches = deque(maxlen=1000)
 
 
 def current():
-    """The thread's GPU. Once torch is loaded, its shim keeps this, so that C++ sees it too."""
+    """cudaGetDevice. Once torch is loaded, its shim keeps this, so that C++ sees it too."""
     return this_thread.device
 
 
 def make_current(index):
+    """cudaSetDevice, which opens a context."""
+    driver.has_context[index] = True
     this_thread.device = index
+
+
+def use_current():
+    """The thread's GPU, for a call to CUDA's runtime that opens a context there if it has none."""
+    driver.has_context[current()] = True
+    return current()
 
 
 class Launch(NamedTuple):

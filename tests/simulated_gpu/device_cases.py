@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from dpar.kernels import nans
-from tests.simulated_gpu import counts, memory, streams, violations
+from tests.simulated_gpu import counts, driver, memory, streams, violations
 from tests.simulated_gpu.violations import Violation
 
 
@@ -235,6 +236,26 @@ def test_a_query_on_another_thread_spoils_a_capture(relaxed):
     else:
         with pytest.raises(RuntimeError, match="invalidated by an event query"):
             capture()
+
+
+@pytest.mark.parametrize(
+    ("block", "opens", "cupys_device"),
+    [
+        (lambda: cupy.cuda.Device(1), True, 0),
+        (lambda: torch.cuda.stream(torch.cuda.Stream(1)), True, 0),
+        (lambda: torch.cuda.device(1), False, 1),
+    ],
+    ids=["cupy.cuda.Device", "torch.cuda.stream", "torch.cuda.device"],
+)
+def test_going_back_to_a_device_opens_its_context(block, opens, cupys_device):
+    def enter_and_leave():
+        driver.has_context[0] = False
+        with block():
+            assert cupy.cuda.runtime.getDevice() == torch.cuda.current_device() == 1
+        return driver.has_context[0], cupy.cuda.runtime.getDevice(), torch.cuda.current_device()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(enter_and_leave).result() == (opens, cupys_device, 0)
 
 
 def test_a_step_is_counted():

@@ -1,11 +1,15 @@
 """The functions of libcuda.so.1 that dpar calls through ctypes."""
 
+import ctypes
 import os
 
 from tests.simulated_gpu import GPU_COUNT
 
 NAME = "simulated GPU"
 _NO_DEVICE = 100
+
+# For each visible GPU, whether this process has opened a context there. torch's shim shares it.
+has_context = (ctypes.c_bool * GPU_COUNT)()
 
 
 def visible():
@@ -42,6 +46,11 @@ def cuDeviceGetUuid_v2(identity, device):
 
 def cuDeviceGetName(name, length, device):
     name.value = NAME.encode()
+    return 0
+
+
+def cuDevicePrimaryCtxGetState(device, flags, active):
+    flags._obj.value, active._obj.value = 0, has_context[device.value]
     return 0
 
 

@@ -86,7 +86,7 @@ def _connect(unique_id, size, rank):
 
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank, config=None):
-        self._size, self._rank, self._gpu = ndev, rank, device.current()
+        self._size, self._rank, self._gpu = ndev, rank, device.use_current()
         with _one_thread_at_a_time():
             self._links = _connect(commId, ndev, rank)
         place = os.environ.get("NCCL_HOSTID"), driver.visible()[self._gpu]

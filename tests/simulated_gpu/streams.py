@@ -13,7 +13,7 @@ from collections import deque
 from functools import cache, wraps
 from typing import NamedTuple
 
-from tests.simulated_gpu import counts
+from tests.simulated_gpu import counts, driver
 
 
 class _Shared:
@@ -132,7 +132,8 @@ def create(device, blocking=False):
 
 
 def find(device, handle):
-    """Handle 0 is the device's default stream."""
+    """Handle 0 is the device's default stream. Whatever uses a stream needs a context there."""
+    driver.has_context[device] = True
     stream = _streams.get((device, handle))
     if stream is None and handle:
         raise RuntimeError(f"CUDA error: invalid resource handle: {handle:#x} on GPU {device}")

@@ -50,7 +50,7 @@ def copy_(self, src, non_blocking=False):
 def resize_(self, size, *, memory_format=None):
     storage = self.untyped_storage()
     needed = (self.storage_offset() + math.prod(size)) * self.element_size()
-    with cuda_module.selected(self.device), plain_torch():
+    with torch.cuda.device(self.device), plain_torch():
         if 0 < storage.nbytes() < needed:  # The CPU's kernel would copy the old bytes itself.
             larger = torch.empty(needed, dtype=torch.uint8, device=self.device)
             larger[: storage.nbytes()] = _bytes_of(storage)

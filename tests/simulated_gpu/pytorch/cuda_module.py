@@ -24,17 +24,7 @@ _streams_made = itertools.count()
 
 def index_of(place=None):
     index = place if place is None or isinstance(place, int) else torch.device(place).index
-    return device.current() if index is None else index
-
-
-@contextmanager
-def selected(place):
-    outer = device.current()
-    device.make_current(index_of(place))
-    try:
-        yield
-    finally:
-        device.make_current(outer)
+    return shim.library.get_torch_device() if index is None else index
 
 
 def host_waits_for(stream):
@@ -62,6 +52,7 @@ class Stream(torch.Stream):
         if handle is None:
             handle = _pooled_stream(index, next(_streams_made) % _POOL_SIZE)
             counts.current.streams_created += 1
+            driver.has_context[index] = True
         return super().__new__(cls, stream_id=handle, device_index=index, device_type=1)
 
     @property
@@ -117,10 +108,14 @@ class Event:
 
     @locked
     def query(self):
+        if self._point is not None:
+            device.use_current()  # torch selects no device for this, nor for `synchronize`.
         return _has_finished(self._point)
 
     @locked
     def synchronize(self):
+        if self._point is not None:
+            device.use_current()
         device.synchronize(*filter(None, [self._point]))
 
 
@@ -150,6 +145,7 @@ def current_stream(device=None):
 
 @locked
 def synchronize(place=None):
+    driver.has_context[index_of(place)] = True
     device.synchronize_all(index_of(place))
 
 
@@ -160,11 +156,40 @@ def _lazy_init():
 
 
 def _exchange_device(index):
-    outer = device.current()
-    if index >= 0:
-        _lazy_init()
-        device.make_current(index)
-    return outer if index >= 0 else -1
+    """On entering `torch.cuda.device`."""
+    if index < 0:
+        return -1
+    _lazy_init()
+    outer = index_of()
+    shim.library.set_torch_device(index)
+    return outer
+
+
+def _maybe_exchange_device(index):
+    """On leaving it. This opens no context."""
+    if index < 0:
+        return -1
+    inner = device.current()
+    shim.library.restore_torch_device(index)
+    return inner
+
+
+def set_device(place):
+    if (index := index_of(place)) >= 0:
+        _exchange_device(index)
+        device.use_current()
+
+
+def set_stream(stream):
+    """It selects the stream's device too. `torch.cuda.stream` calls it on leaving as well."""
+    if stream.device_index != index_of():
+        shim.library.set_torch_device(stream.device_index)
+        device.use_current()
+    shim.library.set_stream(stream.device_index, stream.stream_id)
+
+
+def is_current_stream_capturing():
+    return driver.has_context[index_of()] and current_stream()._queue.capture is not None
 
 
 def _seed(indices, seed):
@@ -182,17 +207,15 @@ def _properties(device=None):
 _REPLACEMENTS = {
     **{each.__name__: each for each in (Stream, Event, CUDAGraph, graph, current_stream)},
     **{each.__name__: each for each in (synchronize, _lazy_init, _exchange_device)},
+    **{each.__name__: each for each in (_maybe_exchange_device, set_device, set_stream)},
+    "is_current_stream_capturing": is_current_stream_capturing,
     "is_available": lambda: bool(driver.visible()),
     "is_initialized": lambda: _state.is_initialized,
     "device_count": lambda: len(driver.visible()),
-    "current_device": lambda: device.current(),
-    "set_device": lambda place: _exchange_device(index_of(place)),
-    "_maybe_exchange_device": lambda index: _exchange_device(index),
+    "current_device": lambda: index_of(),
     "default_stream": lambda device=None: Stream(device, handle=0),
-    "set_stream": lambda stream: shim.library.set_stream(stream.device_index, stream.stream_id),
-    "is_current_stream_capturing": lambda: current_stream()._queue.capture is not None,
     "set_sync_debug_mode": lambda mode: setattr(_state, "sync_debug_mode", mode),
-    "manual_seed": lambda seed: _seed([device.current()], seed),
+    "manual_seed": lambda seed: _seed([index_of()], seed),
     "manual_seed_all": lambda seed: _seed(range(len(driver.visible())), seed),
     "get_rng_state": lambda device="cuda": torch.tensor(_generators[index_of(device)]).view(
         torch.uint8

@@ -13,6 +13,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -37,7 +38,11 @@ int gpu_count = 0;
 int64_t to_backing = 0;
 void* (*allocate_on_device)(size_t) = nullptr;
 int64_t callback_streams[64] = {};
-thread_local c10::DeviceIndex current_device = 0;
+bool* has_context = nullptr;
+// CUDA's own current device, which CuPy sees.
+thread_local c10::DeviceIndex cuda_device = 0;
+// Where a guard would have gone back to, had that device had a context. torch calls it current.
+thread_local c10::DeviceIndex deferred_device = -1;
 thread_local int64_t current_streams[64] = {};
 
 void note(Kind kind, const void* subject, int64_t device = 0, int64_t stream = 0) {
@@ -45,20 +50,38 @@ void note(Kind kind, const void* subject, int64_t device = 0, int64_t stream = 0
   journal.push_back({kind, reinterpret_cast<int64_t>(subject), device, stream});
 }
 
+c10::DeviceIndex torch_device() { return deferred_device < 0 ? cuda_device : deferred_device; }
+
 c10::DeviceIndex index_of(c10::Device device) {
-  return device.has_index() ? device.index() : current_device;
+  return device.has_index() ? device.index() : torch_device();
+}
+
+void cuda_set_device(int index) {
+  cuda_device = index;
+  has_context[index] = true;
+}
+
+// These two behave as SetDevice and MaybeSetDevice in c10/cuda/CUDAFunctions.cpp.
+void select_device(int index) {
+  deferred_device = -1;
+  if (index != cuda_device) cuda_set_device(index);
+}
+
+void go_back_to(int index) {
+  if (has_context[index]) return select_device(index);
+  deferred_device = index;
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return CUDA; }
   c10::DeviceIndex deviceCount() const noexcept override { return gpu_count; }
-  c10::Device getDevice() const override { return {CUDA, current_device}; }
+  c10::Device getDevice() const override { return {CUDA, torch_device()}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    current_device = index_of(device);
+    go_back_to(index_of(device));
   }
   void setDevice(c10::Device device) const override {
     TORCH_CHECK(device.index() < gpu_count, "CUDA error: invalid device ordinal");
-    uncheckedSetDevice(device);
+    select_device(index_of(device));
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     const auto old = getDevice();
@@ -102,13 +125,15 @@ struct DeviceAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     void* address = size ? allocate_on_device(size) : nullptr;
     TORCH_CHECK_WITH(OutOfMemoryError, address || !size, "the simulated GPU is out of memory");
-    return {address, address, [](void* freed) { note(FREE, freed); }, {CUDA, current_device}};
+    return {address, address, [](void* freed) { note(FREE, freed); }, {CUDA, torch_device()}};
   }
   void copy_data(void*, const void*, size_t) const override { TORCH_CHECK(false, "not simulated"); }
 } device_allocator;
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
+    // torch borrows any context that exists.
+    if (std::count(has_context, has_context + gpu_count, true) == 0) cuda_set_device(cuda_device);
     void* address = aligned_alloc(64, (size / 64 + 1) * 64);
     std::lock_guard<std::mutex> guard(mutex);
     pinned_sizes[static_cast<char*>(address)] = size;
@@ -127,14 +152,14 @@ struct Hooks final : at::CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return gpu_count > 0; }
   bool hasCUDA() const override { return gpu_count > 0; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return has_context[index]; }
   // A CUDA build asks before attention. Only some releases have the second function.
   long versionCuDNN() const override { return 0; }
   long versionRuntimeCuDNN() const { return 0; }
   int getNumGPUs() const override { return gpu_count; }
   c10::DeviceIndex deviceCount() const override { return gpu_count; }
-  c10::DeviceIndex current_device() const override { return ::current_device; }
-  c10::DeviceIndex getCurrentDevice() const override { return ::current_device; }
+  c10::DeviceIndex current_device() const override { return torch_device(); }
+  c10::DeviceIndex getCurrentDevice() const override { return torch_device(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   bool isPinnedPtr(const void* data) const override {
     const auto* address = static_cast<const char*>(data);
@@ -203,8 +228,10 @@ TORCH_LIBRARY(simulated_gpu, library) {
 
 extern "C" {
 
-void install(int gpus, int64_t distance, void* (*allocate)(size_t)) {
+void install(int gpus, int64_t distance, void* (*allocate)(size_t), bool* contexts, int current) {
   gpu_count = gpus;
+  has_context = contexts;
+  cuda_device = current;
   to_backing = distance;
   allocate_on_device = allocate;
   c10::impl::device_guard_impl_registry[static_cast<size_t>(CUDA)].store(new Guard);
@@ -232,8 +259,11 @@ bool next_entry(Entry* entry) {
 }
 
 void set_callback_stream(int index, int64_t handle) { callback_streams[index] = handle; }
-int get_device() { return current_device; }
-void set_device(int index) { current_device = index; }
+int get_cuda_device() { return cuda_device; }
+void set_cuda_device(int index) { cuda_set_device(index); }
+int get_torch_device() { return torch_device(); }
+void set_torch_device(int index) { select_device(index); }
+void restore_torch_device(int index) { go_back_to(index); }
 int64_t get_stream(int index) { return current_streams[index]; }
 void set_stream(int index, int64_t handle) { current_streams[index] = handle; }
 }

@@ -69,15 +69,15 @@ def _read_journal():
 @streams.locked
 def _allocate(nbytes):
     try:
-        return memory.allocate(nbytes, current_stream(library.get_device()), "torch").start
+        return memory.allocate(nbytes, current_stream(library.get_torch_device()), "torch").start
     except MemoryError:
         return None
 
 
 def install():
-    library.install(len(driver.visible()), ctypes.c_int64(memory.TO_BACKING), _allocate)
-    library.set_device(device.current())
+    distance, contexts = ctypes.c_int64(memory.TO_BACKING), driver.has_context
+    library.install(len(driver.visible()), distance, _allocate, contexts, device.current())
     for index in range(len(driver.visible())):
         library.set_callback_stream(index, ctypes.c_int64(streams.create(index).handle))
-    device.current, device.make_current = library.get_device, library.set_device
+    device.current, device.make_current = library.get_cuda_device, library.set_cuda_device
     streams.before_each_call.append(_read_journal)
