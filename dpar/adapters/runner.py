@@ -19,6 +19,7 @@ from torch import Tensor
 from dpar import Communicator, JobError, MismatchError
 from dpar.adapters.collectives import announce, writing_to
 from dpar.adapters.work import GpuWork, HostWork
+from dpar.util.current_gpu import on_stream
 from dpar.util.outcome import Outcome
 
 _HANG_UP_S = 2
@@ -62,7 +63,7 @@ class Runner:
             return self._enqueue(HostWork(partial(run, self.host), outputs))
         comm, stream = self._comm_on(tensors[0].device), _side_stream(tensors[0].device)
         stream.wait_stream(torch.cuda.current_stream(stream.device))
-        with torch.cuda.stream(stream):
+        with on_stream(stream):
             run(comm)
         work = GpuWork(stream, outputs)
         if is_async and not any(tensor.is_sparse for tensor in tensors):

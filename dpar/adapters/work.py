@@ -11,6 +11,7 @@ from torch.futures import Future
 
 from dpar import JobError
 from dpar.adapters.torch_private import WorkBase
+from dpar.util.current_gpu import has_finished, on_stream
 from dpar.util.outcome import Outcome
 from dpar.util.uncompiled import uncompiled_methods
 
@@ -83,7 +84,7 @@ class GpuWork(WorkBase):
         self._ended = stream.record_event()
 
     def is_completed(self) -> bool:
-        return self._ended.query()
+        return has_finished(self._ended, self._stream.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
@@ -97,7 +98,7 @@ class GpuWork(WorkBase):
 
     def get_future(self) -> Future[list[Tensor]]:
         future: Future[list[Tensor]] = Future(devices=[self._stream.device])
-        with torch.cuda.stream(self._stream):  # The future's users then wait for this stream.
+        with on_stream(self._stream):  # The future's users then wait for this stream.
             future.set_result(self._outputs)
         return future
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dpar.communicator import Communicator, group_of
-from dpar.util.seeding import derive_seed
+from dpar.util.seeding import derive_seed, seed_gpu
 
 
 class _Generator(NamedTuple):
@@ -52,7 +52,7 @@ def _generators(device: str) -> dict[str, _Generator]:
         generators["cuda"] = _Generator(
             lambda: torch.cuda.get_rng_state(device).numpy(),
             lambda state: torch.cuda.set_rng_state(torch.tensor(state), device),
-            torch.cuda.manual_seed,
+            lambda seed: seed_gpu(device, seed),
         )
     return generators
 

@@ -29,6 +29,7 @@ from dpar.communicator import Communicator, group_of
 from dpar.optim.sharding import Sharding
 from dpar.optim.wrapper import has_gradients_in_flight
 from dpar.util import files
+from dpar.util.current_gpu import has_finished
 from dpar.util.outcome import Outcome
 from dpar.util.supervision import NoRescueError, Supervision
 
@@ -100,8 +101,7 @@ class Rescue:
         random = [each | {name: mine[name] for name in self._in_step} for each in self._random]
         finished = None
         if comm.device != "cpu":
-            finished = torch.cuda.Event()
-            finished.record()
+            finished = torch.cuda.current_stream(comm.device).record_event()
         if has_drawn:
             self._give_up(self._lost_stream())
         else:  # Before the checks, which a rank that has just died will never join.
@@ -136,7 +136,7 @@ class Rescue:
             raise NoRescueError(self.obstacle)
         if self._marked_step == self._pending.saved_step and (mark is None or mark.metric is None):
             return None
-        if mark is None or (mark.finished is not None and not _wait_for(mark.finished.query)):
+        if mark is None or not _wait_for(partial(self._has_finished, mark)):
             raise NoRescueError("the survivors were in the middle of an update or a callback")
         if not self._can_write:
             raise NoRescueError(f"no survivor can write to {self._workspace.parent}")
@@ -189,6 +189,9 @@ class Rescue:
         found = {name: each.result() for name, each in checksums.items()}
         format.write_outline(folder, format.Outline(mark.step, mark.metric, state, found))
         store.add(folder, mark.step)
+
+    def _has_finished(self, mark: _Mark) -> bool:
+        return mark.finished is None or has_finished(mark.finished, self._comm.device)
 
     def _replace_mark(self, mark: _Mark | None) -> None:
         with self._changing:

@@ -3,19 +3,25 @@
 import ctypes
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from dpar.comm.arrays import Buffer
+from dpar.util.current_gpu import on_gpu
 
 _CUDA_ERROR_NOT_READY = 600
 _CAPTURE_MODE_RELAXED = 2
+_ALREADY_SELECTED = nullcontext()
 
 
 class Gpu:
-    """The CUDA device of this `index`: its streams, events, memory and copies."""
+    """The CUDA device of this `index`: its streams, events, memory and copies.
+
+    Create and use those inside `selected` or `scope`, because CuPy works on the current device.
+    """
 
     def __init__(self, index: int) -> None:
         import cupy
@@ -25,10 +31,10 @@ class Gpu:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._pinned: Any = None
         self._pinned_bytes = 0
-        self._torch_streams: dict[int, Any] = {}
+        self._streams: dict[int, Any] = {}
 
     def use_on_this_thread(self) -> None:
-        """Unlike `scope`, this never goes back to GPU 0, which would open a context there."""
+        """Select this GPU for good."""
         self._cupy.cuda.Device(self.index).use()
 
     def make_current(self) -> None:
@@ -36,14 +42,25 @@ class Gpu:
         if torch := sys.modules.get("torch"):
             torch.cuda.set_device(self.index)
 
+    def selected(self) -> AbstractContextManager[None]:
+        """Make this GPU current. The earlier one comes back afterwards only if it has a context."""
+        if self._cupy.cuda.runtime.getDevice() == self.index:
+            return _ALREADY_SELECTED
+        return on_gpu(self.index)
+
     @contextmanager
     def scope(self, *, torch_stream: bool) -> Iterator[None]:
         """Make CuPy use this GPU and, with `torch_stream`, the stream that torch is working on."""
-        with (
-            self._cupy.cuda.Device(self.index),
-            self._torch_stream() if torch_stream else nullcontext(),
-        ):
+        with self.selected(), self._torch_stream() if torch_stream else nullcontext():
             yield
+
+    def stream(self, handle: int) -> Any:
+        """The CuPy stream for a CUDA stream of this GPU, which someone else keeps alive."""
+        if handle not in self._streams:
+            external = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+            with self.selected():  # CuPy takes the stream to be of the current device.
+                self._streams[handle] = self._cupy.cuda.Stream.from_external(external)
+        return self._streams[handle]
 
     def current_stream(self) -> Any:
         return self._cupy.cuda.get_current_stream()
@@ -113,7 +130,4 @@ class Gpu:
             stream.synchronize()
 
     def _torch_stream(self) -> Any:
-        stream = sys.modules["torch"].cuda.current_stream(self.index)
-        if stream.cuda_stream not in self._torch_streams:
-            self._torch_streams[stream.cuda_stream] = self._cupy.cuda.Stream.from_external(stream)
-        return self._torch_streams[stream.cuda_stream]
+        return self.stream(sys.modules["torch"].cuda.current_stream(self.index).cuda_stream)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -70,7 +70,9 @@ class Reader:
         """The micro-batches of each batch after `place`, up to `limit` batches."""
         self.readings += 1
         self._requests.coming = self._requests_for(_ahead_of(place, limit), sharing, self.readings)
-        with stop_signals_held():
+        # The DataLoader's thread pins memory on the GPU that is current here.
+        selected = nullcontext() if self.device == "cpu" else torch.cuda.device(self.device)
+        with stop_signals_held(), selected:
             fetched = iter(self._batches)
         self._requests.coming = iter(())
         return on_device(

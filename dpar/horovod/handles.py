@@ -14,6 +14,7 @@ from dpar.adapters.collectives import writing_to
 from dpar.horovod import operations
 from dpar.horovod.choices import Average, Op, global_process_set, operation, require_all_ranks
 from dpar.horovod.session import session, size
+from dpar.util.current_gpu import has_finished
 
 Tensors = Tensor | list[Tensor]
 
@@ -226,7 +227,7 @@ def _start(
             torch.cuda.current_stream(comm.device).wait_event(ended)
             return result
 
-        handle = _Handle(ended.query, wait)
+        handle = _Handle(partial(has_finished, ended, comm.device), wait)
     number = next(_numbers)
     _handles[number] = handle
     return number

@@ -9,6 +9,7 @@ import numpy as np
 from dpar.errors import JobError
 from dpar.kernels.choose import make_kernels
 from dpar.kernels.table import DTYPES
+from dpar.util.current_gpu import on_gpu
 
 # The last is longer than a chunk and a window, and a multiple of neither.
 _COUNTS = (1, 1000, 300_001)
@@ -36,7 +37,7 @@ def check_kernels(device: str) -> None:
     random = np.random.RandomState(0)
     arrays = [random.randint(1, 100, n).astype(dtype) for dtype in DTYPES for n in _COUNTS]
     counts, dtypes = [len(array) for array in arrays], [array.dtype for array in arrays]
-    with cupy.cuda.Device(int(device.removeprefix("cuda:"))) if cupy else nullcontext():
+    with on_gpu(int(device.removeprefix("cuda:"))) if cupy else nullcontext():
         sources = [upload(array) for array in arrays]
         for flat_dtype in DTYPES:
             kernels = make_kernels(counts, dtypes, flat_dtype, on_gpu=cupy is not None)

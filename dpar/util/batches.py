@@ -10,6 +10,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset
 
+from dpar.util.current_gpu import on_stream
+
 
 def is_map_style(dataset: Any) -> bool:
     """Whether `dataset` has a length and samples by index, unlike a stream."""
@@ -146,6 +148,6 @@ class _Upload:
         # `empty_like` may lose a subclass or a quantisation, so those are copied while we wait.
         if not is_ours and type(tensor) is torch.Tensor and not tensor.is_quantized:
             tensor, is_ours = torch.empty_like(tensor, pin_memory=True).copy_(tensor), True
-        with torch.cuda.stream(self._side):
+        with on_stream(self._side):
             self._copies.append(tensor.to(device, non_blocking=is_ours))
         return self._copies[-1]

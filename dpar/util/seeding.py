@@ -49,7 +49,13 @@ def seed_all(device: str, *keys: object) -> None:
     random.seed(derive_seed("python", *keys))
     torch.default_generator.manual_seed(derive_seed("torch", *keys))
     if device != "cpu":
-        torch.cuda.manual_seed(derive_seed("cuda", *keys))
+        seed_gpu(device, derive_seed("cuda", *keys))
+
+
+def seed_gpu(device: str, seed: int) -> None:
+    """Seed the generator of `device`, which need not be this thread's current one."""
+    with torch.cuda.device(device):
+        torch.cuda.manual_seed(seed)
 
 
 def derive_seed(*keys: object) -> int:
