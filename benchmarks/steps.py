@@ -13,7 +13,6 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks.contenders import (
     ADAMW,
     FLOOR,
-    Ddp,
     Dpar,
     Meetings,
     Plain,
@@ -22,8 +21,9 @@ from benchmarks.contenders import (
     ddp_settings,
 )
 from benchmarks.gpu_memory import MemoryMeter
+from benchmarks.models import in_float32
 from benchmarks.timing import Row, interleave, summarise
-from benchmarks.workloads import LARGE, WORKLOADS, Workload
+from benchmarks.workloads import CPU_WORKLOADS, FULL_SIZE, LARGE, WORKLOADS, Workload
 from dpar import Communicator
 
 Makers = Mapping[str, Callable[..., Plain]]
@@ -32,7 +32,7 @@ Makers = Mapping[str, Callable[..., Plain]]
 _TOLERANCE = 0.1
 _SYNCHRONISED = "synchronised batch norm"
 _MEETINGS = "hooks and barriers only"
-_SYNC_DDP = f"DDP, {_SYNCHRONISED}"
+_WITH_SYNCHRONISED = ("small resnet", "small resnet, NCHW", "resnet-50")
 _SHARDED: Makers = {
     "dpar shard": partial(Dpar, shard=True),
     "dpar shard_gradients": partial(Dpar, shard=True, shard_gradients=True),
@@ -40,25 +40,34 @@ _SHARDED: Makers = {
 # The timed calls in a turn. A longer step is timed alone, without a warm-up, in more rounds.
 _CALLS_OF_SHORT_STEPS = {"mlp": 2, "tiny tensors": 6}
 _CALLS_ON_GPU = 5  # The host runs ahead of a GPU, but must wait for it at each end of a turn.
+_CALLS_AT_FULL_SIZE = 2
 
 
 def on_one_host(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
     on_gpu = comm.device != "cpu"
-    for name in only or [each for each in WORKLOADS if on_gpu or each != LARGE]:
+    for name in only or CPU_WORKLOADS:
         makers = {FLOOR: Plain, **ddp_settings(), "dpar": Dpar}
         if comm.size > 1 and (on_gpu or name in ("mlp", "transformer")):
             makers |= _SHARDED
-        if name.startswith("small resnet"):
+        if name in _WITH_SYNCHRONISED:
             makers[f"dpar, {_SYNCHRONISED}"] = partial(Dpar, sync_batchnorm=True)
             if on_gpu:  # torch has none for the CPU.
-                makers[_SYNC_DDP] = partial(Ddp, sync_batchnorm=True, gradient_as_bucket_view=True)
+                for label, make in ddp_settings().items():
+                    makers[f"{label}, {_SYNCHRONISED}"] = partial(make, sync_batchnorm=True)
         elif not on_gpu:
             makers["plain MPI"] = PlainMpi
         if not on_gpu and name.startswith(("tiny", "small resnet")):
             makers[_MEETINGS] = Meetings
         calls = _CALLS_ON_GPU if on_gpu else _CALLS_OF_SHORT_STEPS.get(name, 1)
+        calls = _CALLS_AT_FULL_SIZE if name in FULL_SIZE else calls
         turns = rounds if calls > 1 else 2 * rounds - 1
         yield from compare(comm, name, makers, turns, calls, decay_groups=on_gpu)
+
+
+def dpar_step(comm: Communicator, name: str) -> Plain:
+    """dpar's step as it is timed on a GPU, with synchronised batch norm where that is compared."""
+    workload = WORKLOADS[name]._replace(decay_groups=True)
+    return Dpar(workload, comm, sync_batchnorm=name in _WITH_SYNCHRONISED)
 
 
 def under_compile(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
@@ -93,7 +102,8 @@ def compare(
 ) -> Iterator[Row]:
     workload, memory = WORKLOADS[name]._replace(decay_groups=decay_groups), MemoryMeter(comm.device)
     contenders = {}
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    # Fewer bits would round the contenders too far apart for the check.
+    with in_float32(), torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
         if memory.is_on:
             Plain(workload, comm)()  # Or the floor would be charged for cuBLAS's workspace.
         for label, make in makers.items():
@@ -106,27 +116,32 @@ def compare(
     rests = {label: each.drain for label, each in contenders.items() if each.works_between_steps}
     times = interleave(comm, contenders, rounds, calls, rests, warm_up=calls > 1 or bool(rests))
 
-    # Peers with the same arithmetic as the default step.
-    peers = [label for label in times if label in ddp_settings()]
-    best = min(peers, key=lambda label: np.median(times[label]))
-    parameters = sum(each.numel() for each in contenders[FLOOR].model.parameters())
+    def fastest(suffix: str) -> str | None:
+        peers = [label + suffix for label in ddp_settings() if label + suffix in times]
+        return min(peers, key=lambda label: np.median(times[label]), default=None)
+
+    # Peers with the same arithmetic as the default step, and as the synchronised one.
+    best, best_synchronised = fastest(""), fastest(f", {_SYNCHRONISED}")
+    assert best is not None
+    sizes = [each.numel() for each in contenders[FLOOR].model.parameters()]
     peaks = memory.peaks(contenders)
     for label, contender in contenders.items():
-        peer = _SYNC_DDP if _SYNCHRONISED in label and _SYNC_DDP in times else best
+        peer = best_synchronised if best_synchronised and _SYNCHRONISED in label else best
         row = {
             "workload": name,
-            "parameters": parameters,
+            "parameters": sum(sizes),
+            "tensors": len(sizes),
             "contender": label,
-            "best_ddp": label == best,
+            "best_ddp": label == peer,
             **summarise(times[label]),
             "overhead_ms": float(np.median(times[label] - times[FLOOR])),
             "speed_up": float(np.median(times[peer] / times[label])),
             "state_mib": _state_bytes(contender) / 2**20,
         }
-        if memory.is_on:
-            row["speed_up_over"] = "SyncBatchNorm" if peer == _SYNC_DDP else "best DDP"
+        if comm.device != "cpu":
+            row["overhead_quartiles_ms"] = summarise(times[label] - times[FLOOR])["quartiles_ms"]
             row["peak_mib"] = peaks[label] / 2**20
-            row["extra_of_gradients"] = (peaks[label] - peaks[FLOOR]) / (4 * parameters)
+            row["extra_mib"] = (peaks[label] - peaks[FLOOR]) / 2**20
         yield row
 
 

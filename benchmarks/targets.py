@@ -8,6 +8,10 @@ Results = dict[str, list[Row]]
 # What is measured, its value, and the most that it should be.
 Figure = tuple[str, float, float]
 
+_MANY_TENSORS = 100
+_LARGE_PARAMETERS = 20_000_000
+_SYNCHRONISED = ", synchronised batch norm"
+
 
 def summary(results: Results) -> list[Row]:
     """Sections that did not run are left out. Lower is better throughout."""
@@ -15,6 +19,38 @@ def summary(results: Results) -> list[Row]:
         {"figure": name, "measured": value, "at_most": most, "met": "no" if value > most else "yes"}
         for name, value, most in (*_steps(results), *_others(results))
     ]
+
+
+def on_gpu(steps: list[Row]) -> list[Row]:
+    """The verdicts on one workload's steps, each against the fastest setting of DDP among them."""
+    ours = {row["contender"]: row for row in steps}
+    peers = {row["contender"].endswith(_SYNCHRONISED): row for row in steps if row["best_ddp"]}
+    dpar, ddp = ours["dpar"], peers[False]
+
+    verdicts = [_verdict("at most DDP's", "overhead_ms", dpar, ddp, ddp["overhead_ms"])]
+    if dpar["tensors"] >= _MANY_TENSORS:
+        target, most = "at most half of DDP's", ddp["overhead_ms"] / 2
+        verdicts.append(_verdict(target, "overhead_ms", dpar, ddp, most))
+    if peer := peers.get(True):
+        target, most = "at most half of SyncBatchNorm's", peer["overhead_ms"] / 2
+        verdicts.append(_verdict(target, "overhead_ms", ours[f"dpar{_SYNCHRONISED}"], peer, most))
+    if dpar["parameters"] >= _LARGE_PARAMETERS:
+        most = max(0.15 * 4 * dpar["parameters"] / 2**20, 100.0)
+        target = "at most 15% of the gradients, or 100 MiB"
+        verdicts.append(_verdict(target, "extra_mib", dpar, ddp, most))
+    return verdicts
+
+
+def _verdict(target: str, figure: str, dpar: Row, ddp: Row, most: float) -> Row:
+    return {
+        "workload": dpar["workload"],
+        "figure": figure,
+        "target": target,
+        "dpar": dpar[figure],
+        "best_ddp": ddp[figure],
+        "at_most": most,
+        "result": "met" if dpar[figure] <= most else "MISSED",
+    }
 
 
 def _steps(results: Results) -> Iterator[Figure]:

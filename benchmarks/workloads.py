@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from benchmarks.models import Gpt2, MixedPrecision, ResNet50
 from dpar.train.convolutional import residual_network
 
 
@@ -13,15 +14,24 @@ class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
     decay_groups: bool = False
+    classes: int = 10
+    predicts_tokens: bool = False  # The input is ids of the classes, each labelled with the next.
 
     def batch(self, rank: int, device: str) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(rank)
-        x = torch.randn(self.input_shape, generator=generator)
-        return x.to(device), torch.randint(10, (len(x),), generator=generator).to(device)
+        if self.predicts_tokens:
+            sequences, length = self.input_shape
+            ids = torch.randint(self.classes, (sequences, length + 1), generator=generator)
+            x, y = ids[:, :-1].contiguous(), ids[:, 1:].flatten()
+        else:
+            x = torch.randn(self.input_shape, generator=generator)
+            y = torch.randint(self.classes, (len(x),), generator=generator)
+        return x.to(device), y.to(device)
 
     def fresh_model(self, device: str) -> nn.Module:
         torch.manual_seed(0)
-        return self.model().to(device)
+        with torch.device(device):  # A CPU would take seconds to initialise each copy of GPT-2.
+            return self.model()
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """With `decay_groups`, the usual two: biases and norms' scales have no weight decay."""
@@ -71,14 +81,24 @@ def small_resnet() -> nn.Sequential:
     return residual_network(3, 10, blocks=3, width=16)
 
 
-# Enough gradients to pass through one window on a GPU, and to fill several of its buckets.
-LARGE = "large mlp"
-WORKLOADS = {
+CPU_WORKLOADS = {
     "mlp": Workload(lambda: mlp(1024, 10), (16, 1024)),
     "transformer": Workload(Transformer, (2, 64, 384)),
     "resnet": Workload(lambda: residual_network(3, 10, blocks=3, width=64), (8, 3, 32, 32)),
     "tiny tensors": Workload(TinyTensors, (16, 32)),
     "small resnet": Workload(small_resnet, (32, 3, 32, 32)),
     "small resnet, NCHW": Workload(lambda: nn.Sequential(*small_resnet()), (32, 3, 32, 32)),
-    LARGE: Workload(lambda: mlp(2048, 6), (64, 2048)),
 }
+# At the batch size and precision that they are usually trained with on one GPU.
+FULL_SIZE = {
+    "resnet-50": Workload(lambda: MixedPrecision(ResNet50()), (128, 3, 224, 224), classes=1000),
+    "gpt-2": Workload(
+        lambda: MixedPrecision(Gpt2()),
+        (12, Gpt2.CONTEXT),
+        classes=Gpt2.VOCABULARY,
+        predicts_tokens=True,
+    ),
+}
+# Enough gradients to fill several of a GPU's buckets.
+LARGE = "large mlp"
+WORKLOADS = {**CPU_WORKLOADS, LARGE: Workload(lambda: mlp(2048, 6), (64, 2048)), **FULL_SIZE}
