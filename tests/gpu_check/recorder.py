@@ -23,7 +23,7 @@ def _record(event, test, text=""):
 def _record_report(report):
     text = report.longreprtext
     if report.skipped and isinstance(report.longrepr, tuple):
-        text = report.longrepr[2].removeprefix("Skipped: ")
+        text = report.longrepr[2].split(": ", 1)[-1]  # After the exception's name.
     _record(report.outcome, report.nodeid, text)
 
 

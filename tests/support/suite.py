@@ -14,6 +14,7 @@ For a GPU, real or simulated, start 3 ranks and say gpu.
 import functools
 import gc
 import json
+import os
 import runpy
 import sys
 import tempfile
@@ -34,7 +35,8 @@ from tests import simulated_gpu
 from tests.gpu_check import recorder
 from tests.support import launch
 
-_TIMEOUT_S = 480
+# For one case in one set-up. Both leave time for dpar's own timeout to name a stuck rank.
+_CASE_LIMIT_S, _GPU_CASE_LIMIT_S = 480, 150
 _UNFINISHED = "The launch ended during this case."
 
 
@@ -110,6 +112,8 @@ class _Launch(NamedTuple):
     def check(self, name):
         """Fail unless the case passed everywhere. Return the number of its set-ups."""
         outcomes = self.outcomes.get(name, {})
+        if self.is_out_of_time:
+            outcomes = {setup: text for setup, text in outcomes.items() if text != _UNFINISHED}
         failures = [f"{setup}:\n{text}" for setup, text in outcomes.items() if text]
         if _UNFINISHED in outcomes.values():
             failures = [*self.result[1:], *failures]
@@ -132,16 +136,17 @@ def _launch(path, place):
         "simulated": (3, "gpu", {"env": simulated_gpu.environment()}),
         "gpu": (3, "gpu", {"share_gpu": True}),
     }[place]
-    # A simulated launch may have only half of the cores.
-    limit = 2 * _TIMEOUT_S if place == "simulated" else _TIMEOUT_S
-    seconds = min(limit, recorder.seconds_left())
+    limit = _GPU_CASE_LIMIT_S if place == "gpu" else _CASE_LIMIT_S
     outcomes, is_out_of_time = {}, False
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = ["-m", __name__, path, kind, log.name]
         try:
-            result = launch.run(ranks, *arguments, timeout=seconds, **options)
+            with launch.Job(ranks, *arguments, **options) as job:
+                result = job.finish(limit, progress=lambda: os.path.getsize(log.name))
+        except launch.OutOfTime:
+            result, is_out_of_time = launch.Result(-1, "", ""), True
         except pytest.fail.Exception as hang:
-            result, is_out_of_time = launch.Result(-1, "", str(hang)), seconds < limit
+            result = launch.Result(-1, "", str(hang))
         for name, setup, failure in map(json.loads, log):
             outcomes.setdefault(name, {})[setup] = failure
     return _Launch(result, outcomes, is_out_of_time)
