@@ -1,69 +1,48 @@
-"""python -m benchmarks.gpu: the kernels, and whole steps beside DDP and SyncBatchNorm."""
+"""Runs one GPU benchmark on this rank. `make gpu-check` starts it for each of them."""
 
 import argparse
+import gc
 import json
-import shutil
-import traceback
-from collections.abc import Callable
-from functools import partial
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
-from benchmarks import gpu_kernels, sharing
-from benchmarks.running import Row, mpiexec, run_section, table
-
-Measured = tuple[str, list[Row]]  # The setting, and the rows.
+from benchmarks import gpu_kernels, host_profile, steps, worker
+from benchmarks.running import Row, table
+from benchmarks.workloads import WORKLOADS
+from dpar import Communicator
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    output = parser.parse_args().output
-    if not torch.cuda.is_available():
-        raise SystemExit("torch sees no CUDA GPU")
+    parser.add_argument("benchmark", choices=["kernels", "compiled", *WORKLOADS])
+    parser.add_argument("--profile", action="store_true", help="also profile a model's step")
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
+    parser.add_argument("--device", default="cuda", help="cpu, to try the benchmark itself")
+    parser.add_argument("--output", type=Path, help="add each table to this file, as a JSON line")
+    arguments = parser.parse_args(words)
+    if arguments.profile and arguments.benchmark not in WORKLOADS:
+        parser.error("--profile needs a model")
 
-    sections: dict[str, Callable[[], Measured]] = {"kernels": _kernels, "steps": _steps}
-    if torch.cuda.device_count() == 1 and sharing.gpu_backend(2) == "nccl" and mpiexec(2):
-        sections["steps_sharing"] = _steps_sharing_a_gpu
-    if find_spec("triton") and shutil.which("gcc"):  # Last, since compiling takes the longest.
-        sections["steps_compiled"] = partial(_steps, "compiled")
-    failed = []
-    for name, measure in sections.items():
-        try:
-            _report(output, name, *measure())
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-    if failed:
-        raise SystemExit(f"These benchmarks failed: {', '.join(failed)}")
+    with worker.joined(arguments.device) as comm:
+        for title, rows in _tables(comm, arguments):
+            if comm.rank == 0 and arguments.output:
+                with arguments.output.open("a") as file:
+                    print(json.dumps([title, rows]), file=file)
+            elif comm.rank == 0:
+                print(table(title, rows), flush=True)
 
 
-def _kernels() -> Measured:
-    return f"on {torch.cuda.get_device_name()}", gpu_kernels.measure()
-
-
-def _steps(section: str = "steps") -> Measured:
-    # With one GPU, every contender runs its many-rank path on one rank, and NCCL moves nothing.
-    gpus = torch.cuda.device_count()
-    launcher = mpiexec(gpus) if gpus > 1 else None
-    rows = run_section(launcher or [], section, rounds=11, device="cuda")
-    return f"on {gpus if launcher else 1} rank(s)", rows
-
-
-def _steps_sharing_a_gpu() -> Measured:
-    """Its worth is that each contender's result is checked after real sums over NCCL."""
-    launcher = [*(mpiexec(2) or []), *sharing.WRAPPER]
-    rows = run_section(launcher, "steps", rounds=3, only=["small resnet"], device="cuda")
-    return "on 2 ranks that SHARE ONE GPU over loopback sockets: not the speed of 2 GPUs", rows
-
-
-def _report(folder: Path, name: str, setting: str, rows: list[Row]) -> None:
-    print(table(f"{name} {setting}", rows), flush=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"setting": setting, name: rows}, indent=1)
-    (folder / f"gpu_{name}.json").write_text(text + "\n")
+def _tables(comm: Communicator, arguments: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
+    name = arguments.benchmark
+    if name == "kernels":
+        yield "kernels", gpu_kernels.measure()
+    elif name == "compiled":
+        yield "compiled steps", list(steps.under_compile(comm, arguments.rounds, []))
+    else:
+        yield "steps", list(steps.on_one_host(comm, arguments.rounds, [name]))
+    if arguments.profile:
+        gc.collect()  # The other contenders.
+        yield "host profile", host_profile.measure(steps.dpar_step(comm, name), comm.device)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from typing import Any
 Row = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 # For all contenders alike. Otherwise whichever one glibc happens to hand fresh pages pays for them.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
-_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "KINETO_LOG_LEVEL": "6"}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
+QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "KINETO_LOG_LEVEL": "6"}
 # Open MPI refuses root, and more ranks than cores, unless it is told otherwise.
 OPEN_MPI_VARIABLES = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -30,13 +30,9 @@ def mpiexec(ranks: int) -> list[str] | None:
 
 
 def run_section(
-    launcher: Sequence[str],
-    section: str,
-    rounds: int,
-    only: Sequence[str] = (),
-    device: str = "cpu",
+    launcher: Sequence[str], section: str, rounds: int, only: Sequence[str] = ()
 ) -> list[Row]:
-    worker = [sys.executable, "-m", "benchmarks.worker", section, device, str(rounds)]
+    worker = [sys.executable, "-m", "benchmarks.worker", section, str(rounds)]
     # Between two real saves, training would have taken freed memory back.
     return results_of([*launcher, *worker], only, keep_memory=section != "checkpoints")
 
@@ -54,8 +50,8 @@ def results_of(
         subprocess.run(
             [*command, str(output), *arguments],
             env={
-                **(_KEEP_FREED_MEMORY if keep_memory else {}),
-                **_QUIET,
+                **(KEEP_FREED_MEMORY if keep_memory else {}),
+                **QUIET,
                 **(variables or {}),
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),

@@ -3,6 +3,8 @@
 import json
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -16,7 +18,6 @@ from dpar.comm import group
 _SECTIONS = {
     "allreduce": "benchmarks.allreduce:measure",
     "steps": "benchmarks.steps:on_one_host",
-    "compiled": "benchmarks.steps:under_compile",
     "network": "benchmarks.steps:across_hosts",
     "trainer": "benchmarks.trainer:measure",
     "logical": "benchmarks.logical:measure",
@@ -28,16 +29,23 @@ _SECTIONS = {
 }
 
 
-def main(section: str, device: str, rounds: str, output: str, *only: str) -> None:
+@contextmanager
+def joined(device: str) -> Iterator[dpar.Communicator]:
+    """Starts dpar and torch.distributed. Even one rank runs the code for many."""
     warnings.simplefilter("ignore")
     group.ONE_RANK_IS_PLAIN = False
     comm = dpar.create_communicator(device=device)
     start_torch_distributed(comm)
-    rows = list(resolve_name(_SECTIONS[section])(comm, int(rounds), list(only)))
-    if comm.rank == 0:
-        Path(output).write_text(json.dumps(rows))
+    yield comm
     comm.barrier()
     dist.destroy_process_group()
+
+
+def main(section: str, rounds: str, output: str, *only: str) -> None:
+    with joined("cpu") as comm:
+        rows = list(resolve_name(_SECTIONS[section])(comm, int(rounds), list(only)))
+        if comm.rank == 0:
+            Path(output).write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 It leaves dpar out, so that a fault of dpar's cannot pass for a refusal of NCCL's.
 """
 
+import faulthandler
 import sys
 
 REACHED_NCCL = "Starting NCCL."
+LIMIT_S = 25  # From then on.
+HUNG = "Timeout ("  # What faulthandler prints.
 
 
 def main():
@@ -28,6 +31,7 @@ def main():
     world.barrier()
 
     print(REACHED_NCCL, flush=True)
+    faulthandler.dump_traceback_later(LIMIT_S, exit=True)
     unique_id = world.bcast(nccl.get_unique_id() if world.rank == 0 else None)
     comm = nccl.NcclCommunicator(world.size, unique_id, world.rank)
     stream = cupy.cuda.get_current_stream()

@@ -11,13 +11,18 @@ from typing import NamedTuple
 
 from benchmarks.running import ROOT
 
+_KILL_S = 3  # A process stuck in the GPU's driver cannot be killed.
+_REAP_S = 1
+
 
 class Ended(NamedTuple):
     code: int | None  # None if the time ran out.
     output: str
 
 
-def run(command, seconds, log, variables=None):
+def run(command, seconds, log, variables=None, stopping=None):
+    """The event `stopping` ends the command early."""
+    deadline = time.monotonic() + seconds
     # MPI launchers give each rank its own process group, so descendants are found by a variable.
     mark = f"DPAR_STAGE_{uuid.uuid4().hex}"
     with log.open("ab") as file:
@@ -34,20 +39,21 @@ def run(command, seconds, log, variables=None):
         except OSError as error:
             return Ended(127, f"cannot start {command[0]}: {error.strerror}")
     try:
-        code = process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        code = None
+        while (code := process.poll()) is None and time.monotonic() < deadline:
+            if stopping and stopping.is_set():
+                break
+            time.sleep(0.02)
     finally:
         size = log.stat().st_size  # What follows is only the launcher's complaint about the kill.
         process.kill()
         _kill_marked(mark)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
+            process.wait(_REAP_S)
     return Ended(code, log.read_bytes()[start:size].decode(errors="replace"))
 
 
 def _kill_marked(mark):
-    deadline = time.monotonic() + 3  # A process stuck in the GPU's driver cannot be killed.
+    deadline = time.monotonic() + _KILL_S
     while (marked := list(_marked(mark))) and time.monotonic() < deadline:
         for pid in marked:
             with suppress(OSError):

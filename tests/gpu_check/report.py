@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from benchmarks import running
 from tests import simulated_gpu
 
-PASSED, FAILED, CUT_SHORT, REFUSED = "passed", "FAILED", "CUT SHORT", "fell back"
-RUNNING, NOT_RUN = "not finished", "not run"
+PASSED, FAILED, REFUSED, NOT_NEEDED = "passed", "FAILED", "fell back", "left out"
+RUNNING, CUT_SHORT, NOT_REACHED = "not finished", "cut short", "not reached"
 
 _TAIL_LINES, _LINE_LENGTH = 60, 400
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|KEY|AUTH|PROXY|INDEX_URL", re.IGNORECASE)
@@ -19,6 +21,8 @@ class Result:
     summary: str = ""
     details: list[str] = field(default_factory=list)  # Blocks of Markdown.
     seconds: float | None = None
+    targets: list[dict] = field(default_factory=list)
+    is_partial: bool = False  # A stage that failed may have lacked time too.
 
 
 @dataclass
@@ -26,12 +30,28 @@ class Report:
     started: str
     budget: float
     results: dict[str, Result]
+    command_for: Callable
     facts: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
     @property
-    def not_passed(self):
-        return [name for name, each in self.results.items() if each.status not in (PASSED, REFUSED)]
+    def failed(self):
+        return [name for name, each in self.results.items() if each.status == FAILED]
+
+    @property
+    def incomplete(self):
+        return [
+            name
+            for name, each in self.results.items()
+            if each.is_partial or each.status in (RUNNING, CUT_SHORT, NOT_REACHED)
+        ]
+
+    def verdict(self):
+        lines = [f"Failed: {', '.join(self.failed)}." if self.failed else "No stage failed."]
+        if rest := self.incomplete:
+            lines.append(f"Not reached, in whole or in part: {', '.join(rest)}. To run the rest:")
+            lines.append(f"    {self.command_for(rest)}")
+        return lines
 
     def write(self, path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,15 +63,17 @@ class Report:
         blocks = ["# dpar GPU check"]
         if simulated_gpu.is_on():
             blocks.append("**The GPU is simulated. No timing in this report means anything.**")
-        bad = self.not_passed
-        verdict = f"Not passed: {', '.join(bad)}." if bad else "No stage failed."
+        verdict, *rest = self.verdict()
         blocks.append(f"**{verdict}** Started {self.started}, with {self.budget:.0f} s to spend.")
-        blocks += self.notices
+        blocks += [*rest, *self.notices]
         rows = [
             (name, each.status, "" if each.seconds is None else f"{each.seconds:.0f}", each.summary)
             for name, each in self.results.items()
         ]
         blocks.append(_table(("Stage", "Result", "Seconds", "Summary"), rows))
+        if targets := [row for each in self.results.values() for row in each.targets]:
+            title = "A workload that is not listed was not measured."
+            blocks += ["## Targets", fenced(running.table(title, targets))]
         blocks += ["## Hardware and versions", _table(("Item", "Found"), self.facts.items())]
         for name, result in self.results.items():
             if result.details:
