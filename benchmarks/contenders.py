@@ -128,7 +128,8 @@ class Dpar(Plain):
 
     def __call__(self) -> None:
         self._group._shared[Reducer] = self._reducer
-        self._group.keep_in_order(self._reducer._overlap)
+        if self._group._early_buckets is not (plan := self._reducer._plan):
+            self._group.begin_step(plan, plan.key)
         super().__call__()
 
     def drain(self) -> None:

@@ -115,8 +115,8 @@ _HEADER_PYTHON_MS = 0.01  # The `scale` section measures this, but without the c
 
 # What dpar does. Its buckets are cut by its own code.
 _OPERATIONS_A_WINDOW = 3  # Gather, allreduce and scatter.
-_OTHER_HEADERS = 3  # global_mean, the gradient exchange and the stop check.
-# A batch-norm layer has a header and an allreduce in forward, and again in backward.
+_HEADERS = 4  # global_mean, the gradient exchange, the totals and the stop check.
+# A batch-norm layer has an allreduce in forward, and again in backward.
 _NORM_FORWARD_OPERATIONS = 5
 _NORM_BACKWARD_OPERATIONS = 4
 _NORM_FORWARD_BYTES_A_CHANNEL = 4 * 8  # In float64: the mean, its square in two, and the variance.
@@ -134,7 +134,7 @@ def _gpu_step(compute_ms: float, backward_ms: float, shapes: list[Shape]) -> Ste
     nbytes = dict(enumerate(4 * math.prod(shape) for shape in reversed(shapes)))
     runs = sizes.cut(nbytes, on_gpu=True, small_ends=True)
     buckets: list[float] = [sum(nbytes[index] for index in run) for run in runs]
-    window_bytes = sizes.window_bytes(sum(nbytes.values())) or math.inf
+    window_bytes = sizes.spare_bytes(sum(nbytes.values()), int(max(buckets)))
     return Step(compute_ms, backward_ms, buckets, window_bytes=window_bytes)
 
 
@@ -170,7 +170,7 @@ def _costs(job: _Job, link: Link, gpus: int) -> Row:
     }
     header_ms = _HEADER_PYTHON_MS + _INSIDE_HOST.header_ms(_GPUS_A_HOST) + link.header_ms(hosts)
     on_host = {
-        "headers": (2 * layers + _OTHER_HEADERS) * header_ms,
+        "headers": _HEADERS * header_ms,
         "launches": job.launching_ms + operations * _LAUNCH_MS,
     }
     return {**on_gpu, "GPU": sum(on_gpu.values()), **on_host, "host": sum(on_host.values())}

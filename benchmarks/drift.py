@@ -35,11 +35,12 @@ class _Job:
     def watch(self) -> None:
         """The drift check's part of a step that is not checked."""
         wrapper = self.optimizer.check_drift.__self__  # type: ignore[attr-defined]
-        drift, parameters = wrapper._drift, wrapper._parameters()
-        drift.check_gradients(parameters)
-        drift.before_update(parameters)
-        drift._step -= 1
-        drift.after_step(parameters)
+        if wrapper._sharding is None:
+            wrapper._drift.before_update()
+        else:
+            wrapper._drift.before_sharded_update("an update")
+        wrapper._drift._step -= 1
+        wrapper._drift.after_step()
 
     def step(self) -> None:
         self.backward()
@@ -58,12 +59,11 @@ def measure(comm: Communicator, rounds: int, only: list[str]) -> Iterator[Row]:
                 job.backward()
             calls = {
                 "step": unchecked.step,
-                "weights": due.optimizer.check_drift,
-                "gradients": due.optimizer.prepare_gradients,
+                "check": due.optimizer.check_drift.__self__._drift.before_update,  # type: ignore[attr-defined]
                 "every step": between.watch,
             }
             ms = {key: np.median(each) for key, each in interleave(comm, calls, rounds).items()}
-            check_ms = ms["weights"] + ms["gradients"]
+            check_ms = ms["check"]
             yield {
                 "model": name,
                 "shard": shard,

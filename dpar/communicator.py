@@ -311,9 +311,14 @@ class Communicator:
         with self._group.guard:
             self._check_layout(layout)
             for gpu, buffers in by_device.items():
-                bucket = self._bucket_for(gpu, buffers, is_tensor(dense[min(buffers)]))
                 addresses = [buffer.address for buffer in buffers.values()]
-                self._group.shared(Exchange).start(bucket, addresses).wait(addresses)
+                with self._scope(dense[min(buffers)], buffers[min(buffers)]):
+                    stream = None if gpu is None else self._group.gpu_at(gpu).current_stream()
+                    bucket, exchange = (
+                        self._bucket_for(stream, buffers),
+                        self._group.shared(Exchange),
+                    )
+                    exchange.start(bucket, addresses, stream).wait(addresses, stream)
         for array, working_copy in zip(originals, dense, strict=True):
             copy_back(array, working_copy)
 
@@ -401,17 +406,13 @@ class Communicator:
         if not (isinstance(rank, int | np.integer) and 0 <= rank < self.size):
             raise ValueError(f"{name} must be a rank from 0 to {self.size - 1}, not {rank!r}")
 
-    def _bucket_for(self, gpu: int | None, buffers: dict[int, Buffer], is_torch: bool) -> Bucket:
-        group = self._group
-        with group.scope(gpu, torch_stream=is_torch):
-            # Nothing orders two streams, so they cannot share a bucket.
-            stream = None if gpu is None else group.gpu_at(gpu).current_stream()
-        key = (stream, is_torch, *((each.elements, each.dtype) for each in buffers.values()))
+    def _bucket_for(self, stream: Any, buffers: dict[int, Buffer]) -> Bucket:
+        # Nothing orders two streams, so they cannot share a bucket.
+        key = (stream, *((each.elements, each.dtype) for each in buffers.values()))
         if key not in self._buckets:
             if len(self._buckets) == _BUCKETS_KEPT:
                 del self._buckets[next(iter(self._buckets))]
-            dtype = wire_dtype_for(buffers)
-            self._buckets[key] = Bucket(group, buffers, dtype, torch_stream=is_torch)
+            self._buckets[key] = Bucket(self._group, buffers, wire_dtype_for(buffers))
         return self._buckets[key]
 
 

@@ -14,6 +14,7 @@ from dpar.checkpoint.encoding import Encoder
 from dpar.checkpoint.pieces import Piece, size_of
 from dpar.communicator import Communicator, group_of
 from dpar.nn.fingerprints import fingerprints, has_values
+from dpar.optim.drift import Replicas
 
 # Untrained tensors below this size are not worth a file of their own.
 _WORTH_A_FILE = 1 << 20
@@ -71,6 +72,10 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
     if problem is not None:
         raise TypeError(problem)
     common = _the_same_everywhere(comm, names, shared.pieces)
+
+    group.shared(Replicas).compare(
+        lambda weight: None if (name := shared.name_of(weight)) is None else name in common
+    )
 
     state = {"objects": encoded, "random": shared.encode(random_state.gather(comm), "random")}
     if buffers := rank_state.own_buffers(

@@ -8,6 +8,7 @@ import numpy as np
 
 from dpar.kernels.cpu import host_array
 from dpar.kernels.table import BFLOAT16
+from dpar.util.current_gpu import on_gpu
 
 BYTE = np.dtype(np.uint8)
 
@@ -95,7 +96,10 @@ def contiguous(array: Any, *, writable: bool = False) -> Any:
         return array.detach().resolve_conj().resolve_neg().contiguous()
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
-        return array if array.flags.c_contiguous else cupy.ascontiguousarray(array)
+        if array.flags.c_contiguous:
+            return array
+        with on_gpu(array.device.id):
+            return cupy.ascontiguousarray(array)
     raise TypeError(
         f"expected a NumPy, CuPy or torch array, not {type(array).__name__}; "
         "broadcast_object and allgather_object take other values"
@@ -107,7 +111,10 @@ def on_host(array: Any, *, writable: bool = False) -> Any:
     dense = contiguous(array, writable=writable)
     if isinstance(dense, np.ndarray) or (is_tensor(dense) and dense.is_cpu):
         return dense
-    return dense.detach().cpu() if is_tensor(dense) else dense.get()
+    if is_tensor(dense):
+        return dense.detach().cpu()
+    with on_gpu(dense.device.id):
+        return dense.get()
 
 
 def copy_back(array: Any, working_copy: Any) -> None:
@@ -116,10 +123,11 @@ def copy_back(array: Any, working_copy: Any) -> None:
         return
     if is_tensor(array):
         array.detach().copy_(working_copy)
-    elif isinstance(working_copy, np.ndarray) and not isinstance(array, np.ndarray):
-        array[...] = sys.modules["cupy"].asarray(working_copy)
-    else:
+    elif isinstance(array, np.ndarray):
         array[...] = working_copy
+    else:
+        with on_gpu(array.device.id):
+            array[...] = sys.modules["cupy"].asarray(working_copy)
 
 
 def empty_like(array: Any, shape: tuple[int, ...]) -> Any:
@@ -128,4 +136,5 @@ def empty_like(array: Any, shape: tuple[int, ...]) -> Any:
         return np.empty(shape, array.dtype)
     if is_tensor(array):
         return array.new_empty(shape)
-    return sys.modules["cupy"].empty(shape, array.dtype)
+    with on_gpu(array.device.id):
+        return sys.modules["cupy"].empty(shape, array.dtype)

@@ -1,8 +1,10 @@
 """Facts that ride on the next collective's check, so that stating one waits for no other rank."""
 
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
+
+from dpar.errors import InputError
 
 
 class Claim(NamedTuple):
@@ -28,3 +30,14 @@ def in_conflict(everyone: Sequence[Sequence[Claim]]) -> list[list[Claim]]:
     if not stated or shared in stated:
         return []
     return [[claim for claim in each if claim not in shared] for each in everyone]
+
+
+def require_two_values(everyone: Sequence[Mapping[tuple[int, str], int]]) -> None:
+    """Given what each rank told `Group.count_values`. A rank with more values told it nothing."""
+    for call in everyone[0]:
+        if sum(counts.get(call, 2) for counts in everyone) == 1:
+            raise InputError(
+                f"Expected more than 1 value per channel when training, but {call[1]} got one on "
+                "all ranks together. Drop a last batch of one sample with drop_last.",
+                on_every_rank=True,
+            )

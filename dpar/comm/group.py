@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from dpar.comm import threads
-from dpar.comm.arrays import BYTE, buffer_of
+from dpar.comm.arrays import BYTE, Buffer, buffer_of
 from dpar.comm.backends.alone import AloneBackend
 from dpar.comm.backends.base import HEADER, Backend, HostBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
-from dpar.comm.claims import Claim, Claims, digest_of, in_conflict
+from dpar.comm.claims import Claim, Claims, digest_of, in_conflict, require_two_values
 from dpar.comm.gpu import Gpu
+from dpar.comm.schedule import Schedule
 from dpar.errors import InputError, JobError, MismatchError, RetryableError
 from dpar.faults import report
 from dpar.faults.journal import Journal
@@ -68,8 +69,8 @@ def _encode(collective: str) -> tuple[bytes, int]:
 class EarlyBuckets(Protocol):
     """Buckets that each rank starts on its own, as its gradients become ready."""
 
-    @property
-    def started(self) -> int: ...
+    started: int
+    is_paused: bool  # Inside no_sync(), so that only another rank's word can start one.
 
     def catch_up(self, started: int) -> None: ...
 
@@ -95,11 +96,15 @@ class Group:
         self.nccl: NcclBackend | None = None
         self.progress_timeout_s: float | None = None
         self.logical_ranks: int | None = None
+        self.schedule = Schedule()
+        self.end_checks: list[Callable[[], None]] = []  # Collective. They run at close or at exit.
         self._refusal = ""
         self._cleanup = ExitStack()
         self._shared: dict[Any, Any] = {}
         self._early_buckets: EarlyBuckets | None = None
+        self._step_key: Hashable = None
         self._claims: dict[int, Claims] = {}  # By thread.
+        self._few_values: dict[tuple[int, str], int] = {}  # See `count_values`.
         self.detours = 0  # Times that a check has gathered details, over any data sent with it.
         if mpi is None:
             self.hosts, self.local_ranks = [socket.gethostname()], [0]
@@ -118,6 +123,7 @@ class Group:
         self.journal, self.waiter = supervisor().journal, supervisor().watch(mpi, timeout_s)
         self.on_close(lambda: supervisor().unwatch(self.waiter))
         self.on_close(mpi.Free)
+        self.waiter.end_checks, self.waiter.unchecked = self.end_checks, self.schedule.unchecked
         with self.waiter.blocking():
             everyone = mpi.allgather((self.journal.name, socket.gethostname()))
             self._names, self.hosts = map(list, zip(*everyone, strict=True))
@@ -169,12 +175,15 @@ class Group:
             self._shared[kind] = kind(self)
         return self._shared[kind]
 
-    def keep_in_order(self, buckets: EarlyBuckets) -> None:
-        """Before each collective, have a rank start those of `buckets` that others have started.
+    def begin_step(self, buckets: EarlyBuckets | None = None, key: Hashable = None) -> None:
+        """After a gradient exchange: expect the calls that followed the last one with this `key`.
 
-        NCCL needs one order of calls on all ranks, however their backward passes differ.
+        NCCL needs one order of calls on all ranks, however their backward passes differ. So before
+        each collective, a rank starts those of `buckets` that others have started.
         """
-        self._early_buckets = buckets
+        if buckets is not None:
+            self._early_buckets, self._step_key = buckets, key
+        self.schedule.restart(self._step_key)
 
     def on_close(self, release: Callable[[], object]) -> None:
         """Have `close` call `release`, before those that were registered earlier."""
@@ -184,9 +193,12 @@ class Group:
         """Collective."""
         with self.guard:
             self.begin("close")
+            for check in self.end_checks:
+                check()
             self._cleanup.close()
             self.guard.is_open = False
         self._shared.clear()
+        self.end_checks.clear()
         self.host, self.shm, self.nccl, self._early_buckets = AloneBackend(), None, None, None
 
     def check(self, collective: str, note: int = 0) -> Notes:
@@ -203,12 +215,17 @@ class Group:
         The work is the same at any number of ranks: one maximum over a fixed header, in which the
         complement of a field gives its minimum. Details are gathered only after a mismatch.
         """
-        self.require_allowed(collective)
+        if self._refusal:
+            self.require_allowed(collective)
         waiter, (encoded, digest) = self.waiter, _encode(collective)
         claims: Sequence[Claim] = ()
         if self._claims and (by_subject := self._claims.pop(threading.get_ident(), None)):
             claims = sorted(by_subject.values())
             digest ^= digest_of(claims)
+        few_values, self._few_values = self._few_values, {}
+        if few_values and 1 in few_values.values():
+            digest ^= zlib.crc32(ascii(few_values).encode())
+        digest += len(self.schedule.unchecked) << 32
         waiter.collective = collective
         waiter.sequence += 1
         self.journal.record(waiter.sequence, collective, encoded)
@@ -221,30 +238,86 @@ class Group:
         digest, not_digest, caller, not_caller, most_started, high, not_low = self.host.combine(
             (digest, ~digest, caller, not_caller, started, note, ~note)
         )
-        if digest != ~not_digest:
-            self._explain_difference(collective, claims)
-        if caller > ~not_caller:
-            self._check_threads(collective)
-        if early and most_started > started:
-            early.catch_up(most_started)
+        try:
+            if digest != ~not_digest:
+                self._explain_difference(collective, claims, few_values)
+            elif few_values and self.size == 1:
+                require_two_values([few_values])
+            if caller > ~not_caller:
+                self._check_threads(collective)
+        finally:  # After a mismatch too, or the GPUs of the ranks that are ahead would be stuck.
+            if self.schedule.unchecked:
+                self.schedule.confirm()
+            if early and most_started > early.started:
+                early.catch_up(most_started)
         return _notes(~not_low, high)
+
+    def sum_routinely(self, label: str, buffer: Buffer, stream: Any) -> None:
+        """Sum GPU memory in place, on a CuPy stream. `label` must decide its size and dtype.
+
+        It is for calls that every step repeats. Under NCCL those are checked only later, with the
+        next collective, so the host waits for no other rank. See schedule.py.
+        """
+        with self.guard:
+            schedule, early, nccl = self.schedule, self._early_buckets, self.nccl
+            call = schedule.latest.expected
+            started = early.started if early else 0
+            if call is not None and call.label != label:
+                call = None
+            if call is not None and early and started < call.buckets and not early.is_paused:
+                early.catch_up(started := call.buckets)
+            if call is not None and started == call.buckets:
+                schedule.latest, waiter = call, self.waiter
+                waiter.sequence += 1
+                waiter.collective = schedule.unchecked[waiter.sequence] = label
+                self.journal.record(waiter.sequence, label, _encode(label)[0])
+            else:
+                self.begin(label)
+                if nccl is not None:
+                    schedule.learn(label, *buffer[1:3], early.started if early else 0)
+            (nccl.sum if nccl is not None else self.sum_on_gpu)(buffer, stream)
+
+    def sum_on_gpu(self, buffer: Buffer, stream: Any) -> None:
+        """Of floats, in place, on a CuPy stream. The caller has called `begin`."""
+        if self.nccl is not None:
+            self.nccl.sum(buffer, stream)
+        else:
+            with stream:
+                self.backend_for(buffer.gpu).allreduce(buffer, "sum")
+
+    def count_values(self, label: str, count: int) -> None:
+        """This rank has 0 or 1 values for its next call, which all together must not have just 1.
+
+        The next check tells. Where exactly one rank has one, that rank's header differs.
+        """
+        self._few_values[self.waiter.sequence, label] = count
 
     def claim(self, subject: Hashable, claim: Claim) -> None:
         """Have this thread's next collective compare `claim`, in place of any on that `subject`."""
         self._claims.setdefault(threading.get_ident(), {})[subject] = claim
 
-    def _explain_difference(self, collective: str, claims: Sequence[Claim]) -> None:
-        """Returns if the ranks differ only in claims that need not end the job."""
-        everyone = self._allgather_unchecked((collective, self.journal.hint, claims))
-        calls, hints, all_claims = zip(*everyone, strict=True)
+    def _explain_difference(
+        self, collective: str, claims: Sequence[Claim], few_values: dict[tuple[int, str], int]
+    ) -> None:
+        """Returns if the ranks differ only in ways that need not end the job."""
+        mine = collective, len(self.schedule.unchecked), self.journal.hint, claims, few_values
+        calls, unchecked, hints, all_claims, all_values = zip(
+            *self._allgather_unchecked(mine), strict=True
+        )
+        number = self.waiter.sequence - len(self.schedule.unchecked) + min(unchecked)
+        if min(unchecked) < max(unchecked):
+            skipped = self._join_unchecked_calls(max(unchecked))[min(unchecked)]
+            pairs = zip(calls, unchecked, strict=True)
+            calls = tuple(call if count == min(unchecked) else skipped for call, count in pairs)
         conflicts = in_conflict(all_claims)
         texts = ["; ".join(claim.text for claim in each) or "none" for each in conflicts]
-        if len(set(calls)) > 1:
+        if len(set(calls)) > 1 or min(unchecked) < max(unchecked):
             if conflicts:
                 calls = tuple(map("{}, after {}".format, calls, texts))
-            fix = ["Every rank must run the same collectives in the same order."]
+            fix = [report.SAME_ORDER]
             fix += filter(None, dict.fromkeys(hints))
-            raise self.mismatch(f"collective {self.waiter.sequence}", calls, "\n".join(fix[:3]))
+            raise self.mismatch(f"collective {number}", calls, "\n".join(fix[:3]))
+        require_two_values(all_values)
         if conflicts:
             warnings = [claim.warning for each in conflicts for claim in each]
             error = self.mismatch(f"what came before {collective}", texts, min(warnings))
@@ -252,6 +325,20 @@ class Group:
                 raise error
             if self.rank == 0:
                 warn(str(error))
+
+    def _join_unchecked_calls(self, count: int) -> list[str]:
+        """Send zeros in those that only other ranks have queued, so that every GPU comes free."""
+        assert self.gpu is not None and self.nccl is not None
+        calls = list(self.schedule.since_the_check(count))
+        with self.gpu.scope(torch_stream=True):
+            for call in calls[len(self.schedule.unchecked) :]:
+                if self._early_buckets is not None:
+                    self._early_buckets.catch_up(call.buckets)
+                zeros, _owner = self.gpu.zeros(call.elements, call.dtype)
+                self.nccl.allreduce(zeros, "sum")
+                self.waiter.sequence += 1
+        self.schedule.forget()
+        return [call.label for call in calls]
 
     def gather_notes(self, note: int) -> list[int]:
         """Every rank's `note`, where their range is not enough. The caller has called `begin`."""
@@ -329,6 +416,10 @@ class Group:
                 "move the model and the data to comm.device"
             )
         return self.gpu
+
+    def selected(self) -> AbstractContextManager[None]:
+        """A block in which this rank's GPU, if it has one, is the current device."""
+        return NO_SCOPE if self.gpu is None else self.gpu.selected()
 
     def scope(self, gpu: int | None, *, torch_stream: bool) -> AbstractContextManager[None]:
         """Where to call kernels and back ends for memory on `gpu`, which is None for the host."""

@@ -40,7 +40,8 @@ class ThreadGuard:
             raise JobError("this communicator is closed. Create another, or close it later.")
 
     def __enter__(self) -> None:
-        self.require_open()
+        if not self.is_open:
+            self.require_open()
         if not self._lock.acquire(False):
             self._has_seen_a_clash = True
             raise JobError(f"two threads are using one communicator at once. {FIX}")

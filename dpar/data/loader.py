@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import DataLoader
 
+from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.data.datasets import (
     Decoded,
@@ -25,7 +26,6 @@ from dpar.data.samplers import SamplerOrder
 from dpar.data.streams import StreamOrder
 from dpar.errors import InputError
 from dpar.nn.borrowing import Borrowing
-from dpar.sync.label import StepLabel
 
 
 def create_loader(

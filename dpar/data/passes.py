@@ -7,6 +7,7 @@ import torch
 
 from dpar.comm.claims import Claim
 from dpar.comm.group import Group
+from dpar.comm.label import StepLabel
 from dpar.data.fetch import Failure
 from dpar.data.order import Order, Place
 from dpar.data.position import PassState, Tracker
@@ -14,7 +15,6 @@ from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
 from dpar.nn.borrowing import Loan
 from dpar.nn.logical.parts import Cut, Parts
-from dpar.sync.label import StepLabel
 from dpar.util.text import warn
 
 _EMPTY = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dpar.util.text import listing
 
+SAME_ORDER = "Every rank must run the same collectives in the same order."
 _STACKS_SHOWN = 2
 _DISTINCT_STACKS_SHOWN = 16
 
@@ -19,6 +20,7 @@ class Status(NamedTuple):
     recent: tuple[tuple[int, str], ...]
     stack: str
     waits: tuple[str, ...]  # What it is waiting in, on any communicator.
+    calls: dict[int, str]  # By number: its latest collective, and any that no check has compared.
 
 
 class Stillness(NamedTuple):
@@ -39,6 +41,16 @@ def sides(texts: Mapping[str, str]) -> str:
     return "\n".join(
         f"  {listing(names)}: {text}".replace(" \n", "\n") for text, names in holders.items()
     )
+
+
+def disagreement(statuses: Mapping[str, Status | None]) -> str:
+    """Both sides of the first collective on which the ranks differ, or "" if there is none."""
+    calls = {name: status.calls for name, status in statuses.items() if status is not None}
+    for number in sorted(set().union(*calls.values())):
+        texts = {name: each[number] for name, each in calls.items() if number in each}
+        if len(set(texts.values())) > 1:
+            return f"the ranks disagree on collective {number}:\n{sides(texts)}\n{SAME_ORDER}"
+    return ""
 
 
 def stall_cause(sequence: int, statuses: Mapping[str, Status | None]) -> str:

@@ -138,6 +138,11 @@ class Supervisor:
                 "still running. If they are waiting for it, stop the job.",
             )
             all_leave_within(math.inf)
+        try:
+            for watchdog in self._watchdogs:
+                watchdog.run_end_checks()
+        except Exception as failure:
+            self._fail(failure)
         self._left = True
         standstill_watch().stop()
         self.journal.settle()

@@ -57,6 +57,8 @@ class Waiter:
         self.communication_s = 0.0
         # For work queued on a GPU: since when it is unfinished. Raises if it has failed.
         self.device_pending_since: Callable[[], float | None] = lambda: None
+        self.unchecked: dict[int, str] = {}  # By number: those that no check has compared yet.
+        self.end_checks: list[Callable[[], None]] = []  # For when all its ranks have exited.
         self.while_idle: Callable[[], None] | None = None
 
     def wait(self, ready: Callable[[], object]) -> None:

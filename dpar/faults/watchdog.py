@@ -24,6 +24,7 @@ from dpar.util.text import say
 _TICK_S = 0.1
 _ANSWER_S = 1.5
 _LATEST_WARNING_S = 60
+_UNCHECKED_S = 4
 # A nap this long means that the job was suspended, which is no rank's fault.
 _SUSPENDED_S = 3
 # Telling a few successors that a rank has left is enough: one of them will wait for it.
@@ -52,8 +53,9 @@ class Watchdog:
         self._farewell: tuple[object, ...] = ()  # What this rank said when it left.
         self._followers: set[int] = set()  # Ranks that have waited for a message of this one's.
         self._followed: set[int] = set()
-        self._warned: set[tuple[int, int]] = set()
+        self._warned: set[tuple[int, ...]] = set()
         self._resumed_at = 0.0
+        self._all_have_left = False
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
@@ -89,6 +91,17 @@ class Watchdog:
             for rank in successors | self._followers:
                 self._mailbox.send(rank, *self._farewell)
             return self.comm.Ibarrier()
+
+    def run_end_checks(self) -> None:
+        """Once all the ranks have left, let each open communicator run some last collectives."""
+        with self._lock:
+            waiters, self._all_have_left = list(self._waiters.values()), True
+        everyone = self.comm.allgather({waiter.key: waiter.sequence for waiter in waiters})
+        for waiter in waiters:
+            # Ranks that were interrupted at different calls cannot run another together.
+            if all(everyone[rank].get(waiter.key) == waiter.sequence for rank in waiter.members):
+                for check in waiter.end_checks:
+                    check()
 
     def stop(self) -> None:
         self._stop.set()
@@ -199,10 +212,12 @@ class Watchdog:
 
         for rank, (sequences, where, _) in list(self._departed.items()):
             # A rank lists only its open communicators. One that it closed, it saw to the end.
-            if sequences.get(waiter.key, sequence) < sequence:
+            if sequences.get(waiter.key, sequence) < sequence and not self._all_have_left:
                 self.abort(partial(self._explain_departure, rank, where, place))
 
         waited_s = time.monotonic() - max(since, self._resumed_at)
+        if waiter.unchecked and waited_s > _UNCHECKED_S:
+            self._look_for_a_mismatch(waiter, waited_s)
         if waited_s > waiter.timeout_s:
             self.abort(lambda: self._explain_timeout(waiter, place))
         subject = (waiter.key, sequence)
@@ -216,6 +231,14 @@ class Watchdog:
                         f"The job ends after {waiter.timeout_s:g} s."
                     )
         return True
+
+    def _look_for_a_mismatch(self, waiter: Waiter, waited_s: float) -> None:
+        """A host that waits for its GPU, behind a call that another rank never makes, is stuck."""
+        subject = (waiter.key, waiter.sequence, int(waited_s).bit_length())  # Ever more rarely.
+        if subject not in self._warned:
+            self._warned.add(subject)
+            if self._claim(subject) and (text := report.disagreement(self._ask(waiter))):
+                self.abort(lambda: text, cause="a mismatch")
 
     def _check_message(self, waiter: Waiter, wait: MessageWait) -> None:
         """As `_check`, for a send or a receive."""
@@ -295,7 +318,9 @@ class Watchdog:
         everyone = self._waiters.values()
         waits = [each.collective for each in everyone if each.waiting_since is not None]
         waits += [wait.label for each in everyone for wait in list(each.message_waits)]
-        return report.Status(sequence, tuple(self._journal.recent), python_stacks(), tuple(waits))
+        calls = {**waiter.unchecked, sequence: waiter.collective} if waiter else {}
+        recent = tuple(self._journal.recent)
+        return report.Status(sequence, recent, python_stacks(), tuple(waits), calls)
 
     def _serve_until(self, done: Callable[[], bool], limit_s: float) -> bool:
         deadline = time.monotonic() + limit_s

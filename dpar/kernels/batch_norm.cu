@@ -132,7 +132,7 @@ __global__ void unpack_moments(long long channels, const double* sums, Real* sta
   statistics[channels + c] = 1 / sqrt(variance + eps);
   statistics[2 * channels + c] = weight ? load(weight, weight_dtype, c) : 1;
   statistics[3 * channels + c] = bias ? load(bias, bias_dtype, c) : 0;
-  if (!running_mean || !count) return;
+  if (!running_mean || count < 2) return;  // The host refuses a single value, but only later.
   if (batches) momentum = 1 / load(batches, batches_dtype, 0);
   move_towards(running_mean, mean_dtype, c, mean, momentum);
   move_towards(running_var, var_dtype, c, variance * (count / (count - 1)), momentum);

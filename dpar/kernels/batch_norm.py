@@ -1,8 +1,11 @@
-"""Launches the kernels of batch_norm.cu, on CuPy's current device and stream.
+"""Launches the kernels of batch_norm.cu, on the current device and a CuPy `stream`.
 
 That file says what each one reads and writes. `dtype` is the kernel's template argument, and plain
 integers that stand for arrays are device addresses. A call only queues work, so the caller keeps
 the arrays alive until the stream has done it.
+
+CuPy checks no signature. It passes an int as 64 bits, which serves for an address too, and a float
+as a double.
 """
 
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ from dpar.kernels import table
 from dpar.kernels.cuda import C_TYPES
 
 THREADS = 128
+_BLOCK = (THREADS,)
 WARP = 32
 # About as many warps as a large GPU runs at once.
 _WARPS = 8192
@@ -51,11 +55,18 @@ ABSENT = Typed(0, DTYPES[0])
 
 
 def pack_moments(
-    dtype: np.dtype, channels: int, count: int, mean: int, variance: int, sums: int, batches: Typed
+    dtype: np.dtype,
+    channels: int,
+    count: int,
+    mean: int,
+    variance: int,
+    sums: int,
+    batches: Typed,
+    stream: Any = None,
 ) -> None:
     """Write this rank's term of the sum over ranks, and add 1 to `batches`."""
-    arguments = np.int64(channels), np.float64(count), *map(np.uint64, (mean, variance, sums))
-    _launch("pack_moments", dtype, channels, *arguments, *_typed(batches))
+    arguments = channels, float(count), mean, variance, sums, batches.address, _CODES[batches.dtype]
+    _kernels()["pack_moments", dtype]((-(-channels // THREADS),), _BLOCK, arguments, stream=stream)
 
 
 def unpack_moments(
@@ -65,14 +76,18 @@ def unpack_moments(
     statistics: int,
     eps: float,
     momentum: float | Typed,
-    running: tuple[Typed, Typed],
-    affine: tuple[Typed, Typed],
+    running: Sequence[Typed],
+    affine: Sequence[Typed],
+    stream: Any = None,
 ) -> None:
     """Write the statistics, and move the running ones. `momentum` may be a count of batches."""
     factor, batches = (0.0, momentum) if isinstance(momentum, Typed) else (momentum, ABSENT)
-    arguments = np.int64(channels), np.uint64(sums), np.uint64(statistics), np.float64(eps)
-    vectors = _typed(batches, *running, *affine)
-    _launch("unpack_moments", dtype, channels, *arguments, np.float64(factor), *vectors)
+    arguments: tuple[object, ...] = channels, sums, statistics, float(eps), float(factor)
+    for address, its_dtype in (batches, *running, *affine):
+        arguments += address, _CODES[its_dtype]
+    _kernels()["unpack_moments", dtype](
+        (-(-channels // THREADS),), _BLOCK, arguments, stream=stream
+    )
 
 
 def parts_for(channels: int, values: int) -> int:
@@ -89,13 +104,14 @@ def sum_gradients(
     mean: int,
     totals: int,
     products: int,
+    stream: Any = None,
 ) -> None:
     """Write backward's two sums in `parts` parts. `shape` is samples, channels and positions."""
-    arguments: list[np.generic] = [*map(np.int64, (*shape, parts))]
-    for address, strides in (gradient, input):
-        arguments += np.uint64(address), *map(np.int64, strides)
-    arguments += map(np.uint64, (mean, totals, products))
-    _launch("sum_gradients", dtype, shape[1] * parts * WARP, *arguments)
+    arguments = (*shape, parts, gradient.address, *gradient.strides, input.address, *input.strides)
+    grid = (-(-shape[1] * parts * WARP // THREADS),)
+    _kernels()["sum_gradients", dtype](
+        grid, _BLOCK, (*arguments, mean, totals, products), stream=stream
+    )
 
 
 def pack_gradient_sums(
@@ -108,16 +124,25 @@ def pack_gradient_sums(
     count: int,
     means: int,
     one: int,
-    gradients: tuple[Typed, Typed],
+    gradients: Sequence[Typed],
+    stream: Any = None,
 ) -> None:
     """Write this rank's term of backward's sum over ranks, and the parameters' `gradients`."""
-    addresses = map(np.uint64, (totals, products, inverse_std, count, means, one))
-    arguments = np.int64(channels), np.int64(parts), *addresses, *_typed(*gradients)
-    _launch("pack_gradient_sums", dtype, channels, *arguments)
-
-
-def _typed(*vectors: Typed) -> list[np.generic]:
-    return [each for address, dtype in vectors for each in (np.uint64(address), _CODES[dtype])]
+    arguments: tuple[object, ...] = (
+        channels,
+        parts,
+        totals,
+        products,
+        inverse_std,
+        count,
+        means,
+        one,
+    )
+    for address, its_dtype in gradients:
+        arguments += address, _CODES[its_dtype]
+    _kernels()["pack_gradient_sums", dtype](
+        (-(-channels // THREADS),), _BLOCK, arguments, stream=stream
+    )
 
 
 @cache
@@ -126,8 +151,3 @@ def _kernels() -> dict[tuple[str, np.dtype], Any]:
 
     module = cupy.RawModule(code=SOURCE, name_expressions=tuple(KERNEL_NAMES.values()))
     return {key: module.get_function(name) for key, name in KERNEL_NAMES.items()}
-
-
-def _launch(function: str, dtype: np.dtype, threads: int, *arguments: np.generic) -> None:
-    # CuPy checks no signature, so each argument has the very type of its parameter.
-    _kernels()[function, dtype]((-(-threads // THREADS),), (THREADS,), arguments)

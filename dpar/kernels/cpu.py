@@ -61,7 +61,12 @@ class CpuKernels:
         self._raw = [self._as_byte_copies(index) for index in range(len(self.windows))]
 
     def memcpy_gather(
-        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+        self,
+        addresses: Sequence[int],
+        flat: int,
+        scale: float = 1.0,
+        window: int | None = None,
+        stream: None = None,
     ) -> None:
         """Pack the tensors into the flat buffer at address `flat`, or into one `window` there."""
         with np.errstate(all="ignore"):
@@ -69,7 +74,12 @@ class CpuKernels:
                 self.gather_window(addresses, index, values, scale)
 
     def memcpy_scatter(
-        self, addresses: Sequence[int], flat: int, scale: float = 1.0, window: int | None = None
+        self,
+        addresses: Sequence[int],
+        flat: int,
+        scale: float = 1.0,
+        window: int | None = None,
+        stream: None = None,
     ) -> None:
         """Unpack the flat buffer at address `flat`, or one `window` there, into the tensors."""
         with np.errstate(all="ignore"):

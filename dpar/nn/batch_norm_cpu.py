@@ -16,7 +16,8 @@ from torch import Tensor
 
 from dpar.comm.arrays import numpy_dtype
 from dpar.kernels import moments
-from dpar.nn.batch_norm_passes import Tracking, has_channels_last, memory_format
+from dpar.nn.batch_norm_passes import Call, Tracking, has_channels_last, memory_format
+from dpar.nn.collectives import sum_over_ranks
 
 # Enough neighbouring values to keep a CPU's vector units busy, and enough to hide a loop's start.
 _LONG_RUN = 64
@@ -26,9 +27,10 @@ _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
 class CpuPasses:
-    """`Passes` for an input on the CPU, of which `count` values a channel count."""
+    """`Passes` for an input on the CPU."""
 
-    def __init__(self, input: Tensor, dtype: torch.dtype, count: int, eps: float) -> None:
+    def __init__(self, call: Call, input: Tensor) -> None:
+        self._group, self._label, dtype, count, eps = call
         self._channels = channels = input.shape[1]
         self._dtype, self._real = dtype, numpy_dtype(dtype)
         self._count, self._eps = count, eps
@@ -41,8 +43,26 @@ class CpuPasses:
     def global_count(self) -> float:
         return self._values
 
+    def forward(
+        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, tracking: Tracking
+    ) -> Tensor:
+        _, sums = sum_over_ranks(self._group, self._label, self._moments(input, tracking))
+        return self._normalize(input, weight, bias, sums, tracking)
+
+    def backward(
+        self, gradient: Tensor, input: Tensor, *, of_input: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        gradient, input = self._prepared(gradient, input)
+        mine, of_weight, of_bias = self._gradient_sums(gradient, input)
+        if not of_input:
+            return None, of_weight, of_bias
+        _, sums = sum_over_ranks(self._group, f"{self._label} backward", mine)
+        if not self._count:
+            return torch.zeros_like(input), of_weight, of_bias
+        return self._input_gradient(gradient, input, sums), of_weight, of_bias
+
     @np.errstate(all="ignore")
-    def moments(self, input: Tensor, tracking: Tracking) -> np.ndarray:
+    def _moments(self, input: Tensor, tracking: Tracking) -> np.ndarray:
         if self._count:
             sums = moments.pack(self._count, *self._joined(*self._mean_and_variance(input)))
         else:
@@ -52,7 +72,7 @@ class CpuPasses:
         return sums
 
     @np.errstate(all="ignore")
-    def normalize(
+    def _normalize(
         self,
         input: Tensor,
         weight: Tensor | None,
@@ -84,7 +104,7 @@ class CpuPasses:
         torch.addcmul(shifts, self._view(input), self._scale, out=self._view(result))
         return result
 
-    def prepared(self, gradient: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+    def _prepared(self, gradient: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
         if not self._count:
             return gradient, input
         input = input.contiguous(memory_format=self._format)
@@ -92,7 +112,7 @@ class CpuPasses:
         return self._view(gradient.contiguous(memory_format=self._format)), self._view(input)
 
     @np.errstate(all="ignore")
-    def gradient_sums(self, gradient: Tensor, input: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
+    def _gradient_sums(self, gradient: Tensor, input: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
         if self._count:
             # The kernel takes the type of its sums from a weight, whose values it does not use.
             _, products, totals = _native_backward(
@@ -107,7 +127,7 @@ class CpuPasses:
         return sums / self._values, torch.from_numpy(sums[0]), torch.from_numpy(sums[1])
 
     @np.errstate(all="ignore")
-    def input_gradient(self, gradient: Tensor, input: Tensor, sums: np.ndarray) -> Tensor:
+    def _input_gradient(self, gradient: Tensor, input: Tensor, sums: np.ndarray) -> Tensor:
         # The CPU has no kernel for `input * slope + shift + gradient * scale`, so it takes two.
         mean, inverse_std, scale = self._statistics
         projection, offset = sums * -scale

@@ -1,11 +1,11 @@
-"""What batch norm asks of a device, before and after each of its two sums over the ranks."""
+"""What batch norm asks of a device: two passes, with one sum over the ranks in each."""
 
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dpar.nn.vectors import Vector
+from dpar.comm.group import Group
 
 
 class Tracking(NamedTuple):
@@ -17,35 +17,31 @@ class Tracking(NamedTuple):
     momentum: float | None
 
 
+class Call(NamedTuple):
+    """One call of one layer."""
+
+    group: Group
+    label: str
+    dtype: torch.dtype  # Of the statistics.
+    values: int  # How many this rank has in each channel, or 0 if it is excluded.
+    eps: float
+
+
 class Passes(Protocol):
-    """One call of one layer. It keeps the statistics, and leaves activations to autograd."""
+    """The two passes of a `Call`. It keeps the statistics, and leaves activations to autograd."""
 
     def global_count(self) -> float | Tensor:
         """The number of values in a channel on all ranks together, or 1 if there are none."""
 
-    def moments(self, input: Tensor, tracking: Tracking) -> Vector:
-        """This rank's term of the forward sum: see kernels/moments.py. It counts the batch too."""
-
-    def normalize(
-        self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        sums: Vector,
-        tracking: Tracking,
+    def forward(
+        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, tracking: Tracking
     ) -> Tensor:
-        """The layer's output. It moves the running statistics too."""
+        """The layer's output, by the sum of kernels/moments.py. It moves the running statistics."""
 
-    def prepared(self, gradient: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
-        """Both tensors as the two methods below want them."""
-
-    def gradient_sums(
-        self, gradient: Tensor, input: Tensor
-    ) -> tuple[Vector, Tensor | None, Tensor | None]:
-        """This rank's term of the backward sum, and its gradients of the weight and the bias."""
-
-    def input_gradient(self, gradient: Tensor, input: Tensor, sums: Vector) -> Tensor:
-        """For a rank whose values count."""
+    def backward(
+        self, gradient: Tensor, input: Tensor, *, of_input: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of the input, which takes a sum, and this rank's of the weight and bias."""
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:

@@ -7,8 +7,11 @@ import torch
 
 from dpar.comm.arrays import buffer_of, empty_like
 from dpar.comm.group import Group, Notes
-from dpar.nn.vectors import Vector, as_vector
-from dpar.sync.communicating import Communicating
+from dpar.sync.communicating import Communicating, current_stream
+
+# A few numbers for each channel or loss. On the host that is a NumPy array, since a torch call
+# costs several times as much, and on a GPU a tensor. Operators and indexing serve both.
+Vector = Any
 
 
 def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tuple[Notes, Vector]:
@@ -24,14 +27,22 @@ def sum_over_ranks(group: Group, label: str, mine: Vector, note: int = 0) -> tup
         else:
             notes = group.begin(label, note)
         buffer = buffer_of(mine)
-        with group.scope(buffer.gpu, torch_stream=True):
-            group.backend_for(buffer.gpu).allreduce(buffer, "sum")
+        if buffer.gpu is None:
+            group.host.allreduce(buffer, "sum")
+        else:
+            group.sum_on_gpu(buffer, current_stream(group))
         return notes, mine
 
 
-def sum_of_copies(group: Group, label: str, copy: torch.Tensor) -> Vector:
-    """The sum of a contiguous tensor, which it may overwrite. Ranks compare shapes and dtypes."""
-    return sum_over_ranks(group, f"{label} of {copy.dtype}{list(copy.shape)}", as_vector(copy))[1]
+def sum_in_place(group: Group, label: str, tensor: torch.Tensor) -> None:
+    """Of a contiguous tensor, in a call that steps repeat. Ranks compare shapes and dtypes."""
+    label = f"{label} of {tensor.dtype}{list(tensor.shape)}"
+    if tensor.is_cpu:
+        array = tensor.numpy(force=True)
+        array[...] = sum_over_ranks(group, label, array)[1]
+    else:
+        with Communicating(group, label):
+            group.sum_routinely(label, buffer_of(tensor), current_stream(group))
 
 
 def gather_rows(group: Group, mine: Vector) -> Vector:
@@ -48,8 +59,9 @@ class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Group, label: str) -> torch.Tensor:
         ctx.group, ctx.label = group, label
-        total = sum_of_copies(group, label, tensor.clone(memory_format=torch.contiguous_format))
-        return torch.as_tensor(total, device=tensor.device)
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        sum_in_place(group, label, total)
+        return total
 
     @staticmethod
     @torch.compiler.disable

@@ -9,10 +9,9 @@ from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.borrowing import Borrowing
-from dpar.nn.collectives import SumOverRanks, sum_of_copies, sum_over_ranks
+from dpar.nn.collectives import SumOverRanks, Vector, sum_in_place, sum_over_ranks
 from dpar.nn.logical.ranks import LOOP_OVER_PARTS, LogicalRanks
-from dpar.nn.vectors import Vector, as_vector
-from dpar.sync.arriving import note_loss
+from dpar.sync.arriving import arriving, note_loss
 from dpar.sync.reducer import Reducer
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -55,10 +54,11 @@ def global_mean(
     if group.is_plain:
         return total / (count + (count == 0))
 
-    if group.shared(Borrowing).take_into_account(count):
+    if (borrowing := group.shared(Borrowing)).loans and borrowing.take_into_account(count):
         # Unlike a product with 0, this also clears a NaN.
         total, count = total.masked_fill(total.new_ones((), dtype=torch.bool), 0), 0
-    note_loss(total)
+    if arriving.is_active and total.requires_grad:
+        note_loss(total)
     # A rank with no samples may hold a constant of any dtype, yet must join backward.
     kind = _KINDS.index((total.requires_grad and torch.is_grad_enabled(), total.dtype))
     mine = _total_and_count(total, count, comm)
@@ -89,7 +89,7 @@ def _total_and_count(
     counts.fill_(count)
     if may_be_empty:  # `mean_loss * len(y)` is NaN on an empty batch.
         totals.masked_fill_((counts == 0) & totals.isnan(), 0)
-    return as_vector(mine)
+    return mine.numpy() if mine.is_cpu else mine
 
 
 def _quotient(
@@ -129,11 +129,12 @@ class _GlobalMean(torch.autograd.Function):
         # This rank must join the gradient exchange even if it reaches no parameter.
         group.shared(Reducer).expect_gradients()
         label = "global_mean backward"
-        wide = gradient.to(ctx.rank_device, torch.float64, copy=True)
         if torch.is_grad_enabled():
+            wide = gradient.to(ctx.rank_device, torch.float64, copy=True)
             result = SumOverRanks.apply(wide, group, label) / ctx.divisor
-            result = result.to(ctx.device, ctx.dtype)
-        else:
-            sums = sum_of_copies(group, label, wide.contiguous())
-            result = _quotient(sums, ctx.divisor, ctx.dtype, ctx.device)
-        return result, None, None, None, None, None
+        else:  # Dividing first makes the copy that the sum needs, in the same launch.
+            dtype = torch.float64 if gradient.dtype == torch.float64 else torch.float32
+            result = torch.empty(gradient.shape, dtype=dtype, device=ctx.rank_device)
+            torch.div(gradient.to(ctx.rank_device, dtype), ctx.divisor, out=result)
+            sum_in_place(group, label, result)
+        return result.to(ctx.device, ctx.dtype), None, None, None, None, None

@@ -1,185 +1,157 @@
 """Checks that the ranks' replicas are still the same, and says what parted them.
 
 A comparison reads every tensor, so most steps have none. A fault in the program shows in its first
-steps, so those are checked more often: 1, 2, 4, 8 and so on.
+steps, so those are checked more often: 1, 2, 4, 8 and so on. Gradients that are written in a new
+way bring a check too, and the weights are compared before they are saved and when the job ends.
 """
 
 import operator
 import weakref
-from itertools import zip_longest
+from collections.abc import Callable
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 
-from dpar.communicator import Communicator, group_of
+from dpar.comm.group import Group
 from dpar.nn.fingerprints import differing
-from dpar.sync.reducer import Reducer
-from dpar.sync.tracked import TrackedOptimizer
+from dpar.sync.arriving import wait_for_all
+from dpar.sync.parameters import Holds, OptimizerState, ParameterState, gradient_of
 from dpar.util.text import listing, warn
-from dpar.util.torch_private import BatchNorm, has_several_gradient_hooks, versions
+from dpar.util.torch_private import BatchNorm, hooks_after_gradient, versions
 
 _LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
-_ADD_A_TERM = (
-    "To add a term of this rank's own, put it in the loss, or assign it: p.grad = p.grad + term."
-)
+_TURN_OFF = "drift_every_steps=0 turns this check off."
+_parameter_of = operator.attrgetter("parameter")
+
+
+class Replicas:
+    """The drift checks of a group's wrapped optimizers. Get it with `group.shared`."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self.numbers = group, count()
+        self.checks: dict[int, DriftCheck] = {}  # Ranks drop them at different times.
+        group.end_checks.append(self.compare)
+
+    def compare(self, is_common: Callable[[Tensor], bool | None] = lambda _: None) -> None:
+        """Raise unless training has left every rank with the same weights. Collective.
+
+        A checkpoint has `is_common` say so of each weight that it holds, and None of any other.
+        Those others count only as a step left them, since a rank may load a model of its own.
+        """
+        wait_for_all()
+        weights = {}
+        for number, check in list(self.checks.items()):
+            trained, unchecked = check.trained(), check.take_unchecked()
+            for name, each in trained.items():
+                verdict = is_common(each)
+                if verdict is False or (verdict is None and each in unchecked):
+                    weights[f"{name} of optimizer {number + 1}" if number else name] = each
+        _require_same(self._group, weights, mends=True)
 
 
 class DriftCheck:
     """Watches one wrapped optimizer's parameters, and the rest of its `model`."""
 
     def __init__(
-        self,
-        comm: Communicator,
-        reducer: Reducer | None,
-        record: TrackedOptimizer,
-        model: nn.Module | None,
-        every_steps: int,
+        self, group: Group, optimizer: OptimizerState, model: nn.Module | None, every_steps: int
     ) -> None:
-        """There is no `reducer` where gradients stay local until the update."""
-        self._comm, self._group = comm, group_of(comm)
-        self._record, self._every = record, every_steps
-        self._reducer = reducer if every_steps else None
-        # Weak, because the reducer holds on to this until the first step.
+        self._group, self._optimizer, self._every = group, optimizer, every_steps
         self._model = None if model is None else weakref.ref(model)
         self._step, self._passes = 1, 0
         self._reported: set[str] = set()
-        self.averages_again = self._has_mended = False
-        # Gathering the shards hides a fault for good, so under sharding writes are watched.
-        self._watches_weights = self._watches_gradients = False
         self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the gradients.
         self._gradient_versions: list[int] = []
         self._versions: list[int] = []  # Of the parameters, as the last step left them.
+        self._dtypes: dict[ParameterState, torch.dtype] = {}  # At the latest comparison.
+        self._has_unchecked_steps = False
+        optimizer.is_being_checked = self._is_due(1)
 
-    def start(self, *, is_sharded: bool) -> None:
-        """The optimizer has been wrapped."""
-        self._record.is_being_checked = self._is_due(1)
-        if self._reducer is not None:
-            self._reducer.after_backward[self._record] = self._after_backward
-            self._watches_weights = is_sharded
-            self._watches_gradients = is_sharded and not self._record.pieces
-
-    def _after_backward(self) -> None:
+    def after_backward(self) -> None:
         """Only before the first step, which a program that updates in its hooks may never take.
 
         Without such hooks, the weights may be perturbed for this pass alone, as SAM does.
         """
         self._passes += 1
         if self._passes > 1 and self._is_due(self._passes):
-            trained = self._trained().values()
-            is_hooked = any(map(has_several_gradient_hooks, trained))
+            trained = self.trained().values()
+            is_hooked = any(len(hooks_after_gradient(each)) > 1 for each in trained)
             is_suspect = is_hooked or all(each.grad is None for each in trained)
             if self._group.check("looking for updates in hooks", is_suspect).high:
-                self.check_weights(in_a_step=True)
+                self.check_weights(mends=True)
 
-    def before_update(self, parameters: list[Tensor]) -> None:
-        if self._reducer is not None:
-            self._reducer.after_backward.pop(self._record, None)
-        if self._record.is_being_checked:
-            self.check_weights(in_a_step=True)
-        elif self._watches_weights:
-            self._check_written_weights(parameters)
+    def before_update(self) -> bool:
+        """Compare all if this step is checked. Returns whether to ask for a check of the next."""
+        is_new = self._are_written_in_a_new_way()
+        if self._optimizer.is_being_checked:
+            self.check_weights(mends=True)
+            self._check_gradients()
+        return is_new and not self._optimizer.is_being_checked
 
-    def after_step(self, parameters: list[Tensor]) -> None:
+    def before_sharded_update(self, description: str) -> bool:
+        """The same, but gathering the shards would hide a fault for good, so it cannot wait."""
+        group, members = self._group, self._optimizer.members
+        is_new, now = self.before_update(), versions(list(map(_parameter_of, members)))
+        written = []
+        if self._versions and now != self._versions:
+            written = [
+                m.name for m, a, b in zip(members, now, self._versions, strict=False) if a != b
+            ]
+        if not group.check(description, is_new or bool(written)).high:
+            return False
+        any_written, any_new = zip(*group.allgather_object((written, is_new)), strict=True)
+        names = set().union(*any_written)
+        _require_same(group, {n: p for n, p in self.trained().items() if n in names}, mends=True)
+        if any(any_new):
+            self._check_gradients()
+        return is_new and bool(self._optimizer.pieces)  # Scattered ones must first be completed.
+
+    def after_step(self) -> None:
         self._step += 1
-        self._record.is_being_checked = self._is_due(self._step)
-        if self._watches_weights:
-            self._versions = versions(parameters)
+        self._optimizer.is_being_checked = self._is_due(self._step)
+        if self._every:
+            self._versions = versions(list(map(_parameter_of, self._optimizer.members)))
+            self._has_unchecked_steps = True
+
+    def trained(self) -> dict[str, Tensor]:
+        members = self._optimizer.members
+        return {each.name: each.parameter for each in members if each.parameter.requires_grad}
+
+    def take_unchecked(self) -> set[Tensor]:
+        """The parameters that are as a step left them, if none has been compared since."""
+        members, were_stepped = self._optimizer.members, self._has_unchecked_steps
+        self._has_unchecked_steps = False
+        now = versions(list(map(_parameter_of, members)))
+        return {
+            each.parameter
+            for each, version, stepped in zip(members, now, self._versions, strict=False)
+            if were_stepped
+            and version == stepped
+            and each.parameter.dtype == self._dtypes.get(each)
+        }
 
     @torch.compiler.disable
-    def check_weights(self, *, in_a_step: bool = False) -> None:
-        """Raise if a trained parameter differs, and warn once of any other tensor. Collective.
-
-        The checks that run `in_a_step`, unasked, mend a difference that is only rounding.
-        """
-        trained = self._trained()
-        self._require_same(trained, in_a_step)
+    def check_weights(self, *, mends: bool = False) -> None:
+        """Raise if a trained parameter differs, and warn once of any other tensor. Collective."""
+        trained, self._has_unchecked_steps = self.trained(), False
+        self._dtypes = {each: each.parameter.dtype for each in self._optimizer.members}
+        _require_same(self._group, trained, mends=mends)
         model = self._model() if self._model else None
-        rest = {each.name: each.parameter() for each in self._record.members}
+        rest = {each.name: each.parameter for each in self._optimizer.members}
         if model is not None:
             rest = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         known = set(trained.values())
-        others = {
-            name: each
-            for name, each in rest.items()
-            if each is not None and each not in known and name not in self._reported
-        }
+        others = {n: t for n, t in rest.items() if t not in known and n not in self._reported}
         if found := differing(self._group, "the buffers", others):
             self._reported.update(found)
             if self._group.rank == 0:
                 _warn_of_buffers(list(found), model, self._group.logical_ranks)
 
-    def _trained(self) -> dict[str, Tensor]:
-        members = ((each.name, each.parameter()) for each in self._record.members)
-        return {name: each for name, each in members if each is not None and each.requires_grad}
-
-    def _check_written_weights(self, parameters: list[Tensor]) -> None:
-        now, before = versions(parameters), self._versions
-        if self._group.check("looking for changed weights", now != before).high:
-            mine = [
-                index for index, pair in enumerate(zip_longest(now, before)) if len(set(pair)) > 1
-            ]
-            anywhere = set().union(*self._group.allgather_object(mine, "the changed weights"))
-            written = {each for index, each in enumerate(parameters) if index in anywhere}
-            trained = {name: each for name, each in self._trained().items() if each in written}
-            self._require_same(trained, in_a_step=True)
-
-    def _require_same(self, trained: dict[str, Tensor], in_a_step: bool) -> None:
-        if not (found := differing(self._group, "the weights", trained)):
-            return
-        if in_a_step and self._mend_rounding({name: trained[name] for name in found}):
-            return
-        step = self._group.journal.step - (0 if in_a_step else 1)
-        raise self._group.mismatch(
-            "the weights, which have drifted apart",
-            next(iter(found.values())),
-            f"Seen at step {max(step, 1)}. Something changed it on some ranks "
-            "only, or from one rank's own data or random numbers: a gradient hook that steps an "
-            "optimizer before the gradients are averaged (step after backward instead), a term "
-            "added to .grad in place (assign it instead), an optimizer's eval() (call it on every "
-            "rank), or the model itself. Otherwise the ranks' hardware is unlike or faulty. "
-            "drift_every_steps=0 turns this check off.",
-        )
-
-    @torch.no_grad()
-    def _mend_rounding(self, weights: dict[str, Tensor]) -> bool:
-        """Take rank 0's, unless one is further from it than a few roundings would put it."""
-        for name, mine in weights.items():
-            if not mine.is_floating_point() or mine.layout is not torch.strided:
-                return False
-            first = self._comm.broadcast(mine.detach().clone(memory_format=torch.contiguous_format))
-            tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
-            is_far = not (mine - first).abs().max() <= tolerance
-            if self._group.check(f"measuring the drift of {name}", is_far).high:
-                return False
-            mine.copy_(first)
-        if self._group.rank == 0 and not self._has_mended:
-            warn(
-                f"the ranks differ by rounding in {listing(list(weights))}, so all take rank 0's. "
-                "Some rank has changed the weights and changed them back, as a schedule-free "
-                "optimizer's eval() and train() do. Do that on every rank, or on a copy."
-            )
-        self._has_mended = True
-        return True
-
-    @torch.compiler.disable
-    def check_gradients(self, parameters: list[Tensor]) -> None:
-        """Just before an update, look for a rank's own change to the mean gradients. Collective."""
-        reducer, record = self._reducer, self._record
-        if reducer is None:
-            return
-        if self.averages_again:
-            reducer.average_again(record)
-            return
-        is_due = record.is_being_checked
-        if self._watches_gradients:
-            is_new = self._are_written_in_a_new_way(parameters)
-            is_due |= self._group.check("looking for changed gradients", is_new).high > 0
-        if is_due:
-            self._compare_gradients(reducer)
-
-    def _are_written_in_a_new_way(self, parameters: list[Tensor]) -> bool:
+    def _are_written_in_a_new_way(self) -> bool:
         """A new gradient's version counts this step's writes, and a reused one's grows by them."""
-        now = versions(list(map(operator.attrgetter("grad"), parameters)))
+        if not self._every:
+            return False
+        now = versions(list(map(gradient_of, self._optimizer.members)))
         before, self._gradient_versions = self._gradient_versions, now
         if tuple(now) in self._patterns:
             return False
@@ -189,50 +161,63 @@ class DriftCheck:
         self._patterns.update((tuple(now), growth))
         return True
 
-    def _compare_gradients(self, reducer: Reducer) -> None:
-        record, gradients = self._record, {}
-        for each in record.members:
-            if (gradient := each.gradient()) is not None and each.scattered is None:
-                gradients[each.name] = gradient
-        if record.pieces:
-            self._look_outside_the_shard()
-        if not (found := differing(self._group, "the gradients", gradients)):
-            return
-        name, sides = next(iter(found.items()))
-        if self._step > 1 or record.pieces:
+    def _check_gradients(self) -> None:
+        gradients = {
+            each.name: gradient
+            for each in self._optimizer.members
+            if (gradient := each.parameter.grad) is not None and each.holds is not Holds.SCATTERED
+        }
+        if found := differing(self._group, "the gradients", gradients):
+            name, sides = next(iter(found.items()))
             raise self._group.mismatch(
                 f"the gradient of {name}, which was changed in place after backward",
                 sides,
-                f"{_ADD_A_TERM} drift_every_steps=0 turns this check off.",
-            )
-        # No update has gone wrong yet, and a mean is linear, so a second one puts it right.
-        self.averages_again = True
-        reducer.average_again(record)
-        if self._group.rank == 0:
-            warn(
-                f"the gradient of {name} was changed in place after backward, differently on each "
-                "rank, so every step will average the gradients a second time. Clip them only "
-                f"after optimizer.prepare_gradients(). {_ADD_A_TERM}"
+                "To add a term of this rank's own, put it in the loss. Or assign it, with "
+                "p.grad = p.grad + term, and call optimizer.prepare_gradients() before any "
+                f"clipping. {_TURN_OFF}",
             )
 
-    def _look_outside_the_shard(self) -> None:
-        """The reducer zeroed what this rank does not own. Scaling and clipping leave it zero."""
-        written = {
-            each.name: torch.cat([part.abs().gt(0).any()[None] for part in parts]).any()
-            for each in self._record.members
-            if (parts := each.foreign_parts(self._group.rank))
-        }
-        if name := next(filter(written.__getitem__, written), None):
-            warn(
-                f"something was added in place to the gradient of {name}. With shard_gradients, "
-                "that is right only if every rank adds the same. To add a term of this rank's "
-                "own, put it in the loss."
-            )
-
-    def _is_due(self, count: int) -> bool:
+    def _is_due(self, step: int) -> bool:
         if not self._every:
             return False
-        return count % self._every == 0 or (count < self._every and count.bit_count() == 1)
+        return step % self._every == 0 or (step < self._every and step.bit_count() == 1)
+
+
+def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> None:
+    """The checks that run unasked mend a difference that is only rounding."""
+    found = differing(group, "the weights", weights)
+    if found and not (mends and _mend_rounding(group, {name: weights[name] for name in found})):
+        finished = max(group.journal.step - 1, 0)
+        raise group.mismatch(
+            "the weights, which have drifted apart",
+            next(iter(found.values())),
+            f"Seen after step {finished}. Something changed it on some ranks only, or "
+            "from one rank's own data or random numbers: a gradient hook that steps an optimizer "
+            "(step after backward instead), a term added to .grad in place (put it in the loss), "
+            "an optimizer's eval() or a write through .data (do it on every rank, or on a copy), "
+            f"or the model itself. Otherwise the ranks' hardware is unlike or faulty. {_TURN_OFF}",
+        )
+
+
+@torch.no_grad()
+def _mend_rounding(group: Group, weights: dict[str, Tensor]) -> bool:
+    """Take rank 0's, unless one is further from it than a few roundings would put it."""
+    for name, mine in weights.items():
+        if not mine.is_floating_point() or mine.layout is not torch.strided:
+            return False
+        first = group.broadcast_object(mine.detach().to("cpu", copy=True)).to(mine.device)
+        tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
+        is_far = not (mine - first).abs().max() <= tolerance
+        if group.check(f"measuring the drift of {name}", is_far).high:
+            return False
+        mine.copy_(first)
+    if group.rank == 0:
+        warn(
+            f"the ranks differ by rounding in {listing(list(weights))}, so all take rank 0's. "
+            "Some rank has changed the weights and changed them back, as a schedule-free "
+            "optimizer's eval() and train() do. Do that on every rank, or on a copy."
+        )
+    return True
 
 
 def _warn_of_buffers(names: list[str], model: nn.Module | None, logical_ranks: int | None) -> None:

@@ -13,13 +13,13 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from dpar.comm.arrays import numpy_dtype
+from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.logical.ranks import LogicalRanks
 from dpar.optim.replicas import require_supported_layers
 from dpar.optim.sharding import ELEMENT_WISE, TENSOR_WISE
-from dpar.optim.wrapper import Wrapper
-from dpar.sync.label import StepLabel
+from dpar.optim.wrapper import Options, Wrapper
 from dpar.util.text import warn
 from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
 
@@ -111,8 +111,9 @@ def create_multi_node_optimizer(
         return _finished(optimizer, comm)
 
     sharded = comm.size > 1 and _can_shard(optimizer, shard, warns=comm.rank == 0)
-    options = sharded, shard_gradients, double_buffering, int(drift_every_steps)
-    wrapper = Wrapper(optimizer, comm, model, wire, *options)
+    scatters = sharded and bool(shard_gradients)
+    options = Options(wire, sharded, scatters, bool(double_buffering), int(drift_every_steps))
+    wrapper = Wrapper(optimizer, comm, model, options)
     for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
         _replace_method(optimizer, name, getattr(wrapper, name))
     for name in _own_methods(type(optimizer)) if sharded else ():
@@ -120,7 +121,7 @@ def create_multi_node_optimizer(
     for name in _ADDED_METHODS:
         vars(optimizer)[name] = getattr(wrapper, name)
     vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
-    if double_buffering or (sharded and shard_gradients):
+    if double_buffering or scatters:
         # Makes GradScaler call step() even on an overflow, so that it is refused on every rank.
         take_over_loss_scaling(optimizer)
     return _finished(optimizer, comm)

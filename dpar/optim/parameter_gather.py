@@ -1,6 +1,5 @@
 """The allgather of a sharded optimizer: each rank passes the pieces it updated to the rest."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -10,13 +9,11 @@ from torch import Tensor
 from dpar.comm.arrays import Buffer, buffer_of
 from dpar.comm.group import Group
 from dpar.errors import JobError
-from dpar.sync import sizes
-from dpar.sync.arriving import Arrivals, Transfer, wait_for_all
-from dpar.sync.communicating import Communicating
+from dpar.sync import arriving, sizes
+from dpar.sync.bucket import Flat
+from dpar.sync.communicating import Communicating, current_stream
 from dpar.sync.exchange import Exchange
-from dpar.sync.shards import GatherBucket
-from dpar.sync.spans import padding_factor, parts_of
-from dpar.sync.tracked import Piece
+from dpar.sync.shards import GatherBucket, Piece, padding_factor, parts_of
 
 # A bucket whose parts are less even than this is joined with the next.
 _MOST_PADDING = 1.25
@@ -32,33 +29,30 @@ class ParameterGather:
         arrival: Callable[[Tensor], int] | None,
     ) -> None:
         self._group, self._pieces, self._arrival = group, pieces, arrival
-        self._exchange, self._arrivals = group.shared(Exchange), Arrivals()
+        self._exchange = group.shared(Exchange)
         self._buckets: list[GatherBucket] = []
         self._key: list[object] = []
-        self.finish = self._arrivals.finish
-        # Weakly, so that a model which the program has dropped is freed.
-        close = weakref.WeakMethod(self._close)
-        group.on_close(lambda: (close() or wait_for_all)())
+        self._safe: set[int] = set()  # See arriving.py.
 
     def run(self, updated: list[Tensor]) -> None:
-        """Overwrite this rank's copy of the others' pieces of `updated`. Collective."""
-        with Communicating(self._group, "parameter gather"):
+        """Overwrite this rank's copy of the others' pieces of `updated`. Call it after a check."""
+        group, transfers = self._group, []
+        with Communicating(group, "parameter gather"):
             key: list[object] = [(id(p), p.dtype, p.device, p.shape, p.stride()) for p in updated]
-            if key != self._key:
-                self._buckets, self._key = self._plan(updated), key
-                self._arrivals.start_over()
-            self._group.begin(f"gathering {len(updated)} updated parameters")
-            transfers = []
+            if is_new := key != self._key:
+                self._buckets, self._key, self._safe = self._plan(updated), key, set()
+            stream = current_stream(group)
             for bucket in self._buckets:
                 parameters = [updated[index] for index in bucket.indices]
-                addresses = [each.data_ptr() for each in parameters]
-                background = self._overlaps(bucket.gpu)
-                handle = self._exchange.start(bucket, addresses, background=background)
-                if background:
-                    transfers.append(Transfer(handle, parameters, addresses))
+                addresses = list(map(Tensor.data_ptr, parameters))
+                if self._overlaps(bucket.gpu):
+                    handle = self._exchange.start_in_place(bucket, addresses, stream)
+                    transfers.append(
+                        arriving.Transfer(group, handle, parameters, addresses, stream)
+                    )
                 else:
-                    handle.wait(addresses)
-            self._arrivals.add(transfers)
+                    self._exchange.start(bucket, addresses, stream).wait(addresses, stream)
+            arriving.watch(transfers, self._safe, is_trial=is_new)
 
     def _overlaps(self, gpu: int | None) -> bool:
         return self._arrival is not None and (gpu is not None or self._group.shm is None)
@@ -80,8 +74,8 @@ class ParameterGather:
             buffer = buffer_of(parameter).as_real()
             kinds[buffer.gpu, buffer.dtype][index] = buffer
 
-        buckets, total = [], sum(each.nbytes for each in updated)
-        flats = {gpu: sizes.shared_flat(self._group, gpu, total) for gpu, _ in kinds}
+        buckets, window = [], int(sizes.GATHER_SHARE * sizes.SPARE_BYTES)
+        flats = {gpu: Flat(self._group, gpu, None if gpu is None else window) for gpu, _ in kinds}
         for (gpu, dtype), members in kinds.items():
             runs = [list(members)]
             if self._overlaps(gpu):
@@ -93,16 +87,9 @@ class ParameterGather:
                 owned = ((each.elements, self._pieces[updated[i]]) for i, each in tensors.items())
                 parts = parts_of(owned, self._group.size)
                 if run is runs[-1] or padding_factor(parts) <= _MOST_PADDING:
-                    flat = flats[gpu]
-                    buckets.append(
-                        GatherBucket(self._group, tensors, dtype, flat=flat, parts=parts)
-                    )
+                    buckets.append(GatherBucket(self._group, tensors, dtype, flats[gpu], parts))
                     tensors = {}
         return buckets
-
-    def _close(self) -> None:
-        self.finish()
-        self._buckets, self._key = [], []
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -11,7 +11,8 @@ from torch import Tensor, optim
 from dpar.comm.group import Group
 from dpar.nn.fingerprints import fingerprints
 from dpar.optim.parameter_gather import ParameterGather, is_dense, rows_are_dense
-from dpar.sync.tracked import Piece
+from dpar.sync.arriving import wait_for_all
+from dpar.sync.shards import Piece
 from dpar.util.torch_private import map_tensors, version
 
 _CALLS_EXAMINED = 8
@@ -59,7 +60,7 @@ class Sharding:
         self._calls: Counter[str] = Counter()
         self._collective_methods = {"train", "eval"}
         self._gathers_state = True
-        self.finish_gathering = self._gather.finish
+        ranks.on_close(wait_for_all)
         vars(optimizer)[_SHARDING] = self
 
     @staticmethod
@@ -174,7 +175,7 @@ class Sharding:
         """
         if self._is_in_a_call:
             return method()
-        self.finish_gathering()
+        wait_for_all()
         self._calls[name] += 1
         is_collective, parameters = name in self._collective_methods, list(self._pieces)
         reads_values = not is_collective and self._calls[name] <= _CALLS_EXAMINED
@@ -191,16 +192,20 @@ class Sharding:
             self._collective_methods.add(name)
             self._ranks.check(f"{name}() of a sharded optimizer, which every rank must call")
             self._gather.run(list(self._pieces))
-            self.finish_gathering()
+            wait_for_all()
         return result
 
     @contextmanager
-    def own_shard_only(self) -> Iterator[None]:
-        """Show the optimizer only this rank's pieces, and gather the updated ones afterwards."""
+    def own_shard_only(self, check: Callable[[str], None]) -> Iterator[None]:
+        """Show the optimizer only this rank's pieces, and gather the updated ones afterwards.
+
+        `check` is first given a description of the update, for the ranks to compare.
+        """
         groups, states = self._optimizer.param_groups, self._optimizer.state
         complete = [group["params"] for group in groups]
         views: dict[Tensor, Tensor] = {}
         updated = [each for each in self._pieces if each.grad is not None]
+        check(f"updating {len(updated)} sharded parameters")
         was_in_a_call, self._is_in_a_call = self._is_in_a_call, True
         try:
             for group in groups:

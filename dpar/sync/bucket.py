@@ -1,9 +1,8 @@
 """Buckets: tensors that are packed into one flat buffer, so that they travel as one message."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -17,30 +16,35 @@ from dpar.kernels.table import DTYPES, SegmentTable, Span
 if TYPE_CHECKING:
     from dpar.comm.backends.shm import ShmBackend
 
+Stream = Any  # CuPy's, or None for host memory.
+
 
 class Flat:
-    """The memory that buckets are packed into. It is allocated when it is first asked for."""
+    """The memory that buckets are packed into. Past its `capacity` in bytes, they take turns."""
 
-    def __init__(self, group: Group, gpu: int | None, window_bytes: int | None = None) -> None:
-        """With `window_bytes`, GPU buckets share it, and pass through a window at a time."""
-        self._group, self._gpu, self.window_bytes = group, gpu, window_bytes
-        self._nbytes = 0
-        self._address: int | None = None
+    def __init__(self, group: Group, gpu: int | None, capacity: int | None = None) -> None:
+        self._gpu, self.capacity = None if gpu is None else group.gpu_at(gpu), capacity
+        self._nbytes = self._next = self.address = 0
+        self.is_shared = False  # Whether buckets, or the windows of one, do take turns.
         self._owner: object = None  # Keeps the memory allocated.
 
-    def reserve(self, nbytes: int) -> None:
-        assert self._address is None
-        self._nbytes = max(self._nbytes, nbytes)
+    def place(self, nbytes: int) -> range:
+        """The bytes of the next bucket: after the last one's, or else at the start again."""
+        start = self._next
+        if self.capacity is not None and start + nbytes > self.capacity:
+            start, self.is_shared = 0, True
+        self._next = -(-(start + nbytes) // 256) * 256
+        self._nbytes = max(self._nbytes, start + nbytes)
+        return range(start, start + nbytes)
 
-    def address(self) -> int:
-        if self._address is None:  # Streaming through shared memory never needs it.
-            if self._gpu is None:
-                self._owner = np.zeros(self._nbytes, BYTE)
-                buffer = buffer_of(self._owner)
-            else:
-                buffer, self._owner = self._group.gpu_at(self._gpu).zeros(self._nbytes, BYTE)
-            self._address = buffer.address
-        return self._address
+    def allocate(self) -> None:
+        """Once, when a bucket is first packed, which in shared memory is never."""
+        if self._owner is None and self._gpu is None:
+            self._owner = np.zeros(self._nbytes, BYTE)
+            self.address = buffer_of(self._owner).address
+        elif self._owner is None and self._gpu is not None:
+            buffer, self._owner = self._gpu.zeros(self._nbytes, BYTE)
+            self.address = buffer.address
 
 
 class Bucket:
@@ -57,42 +61,40 @@ class Bucket:
         group: Group,
         tensors: Mapping[int, Buffer],
         dtype: np.dtype,
-        *,
-        torch_stream: bool = True,
         flat: Flat | None = None,
         parts: Sequence[Sequence[Span]] | None = None,
     ) -> None:
-        """`tensors` are keyed by the caller's own indices, and travel as `dtype`.
-
-        With `torch_stream`, GPU work is queued on torch's current stream instead of CuPy's.
-        """
-        self._group, self._torch_stream, self._dtype = group, torch_stream, dtype
-        self.indices = list(tensors)
+        """`tensors` are keyed by the caller's own indices, and travel as `dtype`."""
+        self._group, self._dtype, self.indices = group, dtype, list(tensors)
         self.gpu = tensors[self.indices[0]].gpu
         self.flat = flat or Flat(group, self.gpu)
-        self.is_streamed = self.flat.window_bytes is not None
         # Dividing before the sum, rather than after it, keeps the sum in range.
         self._scale = 1 / group.size
-        self.table = self._make_table(list(tensors.values()), parts)
-        self.flat.reserve(self._elements(0 if self.is_streamed else None) * dtype.itemsize)
+        self.table = table = self._make_table(list(tensors.values()), parts)
+        # One that is larger than the flat buffer passes through it a window at a time.
+        self.is_windowed = self.gpu is not None and table.windows > 1
+        self.flat.is_shared |= self.is_windowed
+        elements = len(table.window(0)) if self.is_windowed else table.flat_elements
+        self.memory = self.flat.place(elements * dtype.itemsize)
+        self.done: Any = None  # On a GPU, the event that follows its transfer in the background.
 
-    def scope(self) -> AbstractContextManager[None]:
-        """Where to call `pack` and `unpack`."""
-        return self._group.scope(self.gpu, torch_stream=self._torch_stream)
+    def shares_memory_with(self, other: "Bucket") -> bool:
+        mine, theirs = self.memory, other.memory
+        return self.flat is other.flat and mine.start < theirs.stop and theirs.start < mine.stop
 
-    def pack(self, sources: Sequence[int], window: int | None = None) -> Buffer:
+    def pack(self, sources: Sequence[int], stream: Stream, window: int | None = None) -> Buffer:
         """Fill the flat buffer with what this rank sends, or one window of it, and return that."""
         flat = self._buffer(window)
-        self._kernels.memcpy_gather(sources, flat.address, self._scale, window)
+        self._kernels.memcpy_gather(sources, flat.address, self._scale, window, stream)
         return flat
 
     def transfer(self, flat: Buffer, backend: Backend) -> None:
         """Run the collective on what `pack` returned, in place."""
         backend.allreduce(flat, "sum")
 
-    def unpack(self, targets: Sequence[int], window: int | None = None) -> None:
+    def unpack(self, targets: Sequence[int], stream: Stream, window: int | None = None) -> None:
         """Copy what arrived into the tensors at `targets`."""
-        self._kernels.memcpy_scatter(targets, self.flat.address(), 1.0, window)
+        self._kernels.memcpy_scatter(targets, self._buffer(window).address, 1.0, window, stream)
 
     def through(self, shm: "ShmBackend", sources: Sequence[int], targets: Sequence[int]) -> None:
         """All three at once, with the shared slots as the flat buffer."""
@@ -100,10 +102,7 @@ class Bucket:
 
     @cached_property
     def _kernels(self) -> Kernels:
-        return self._kernels_for(self.table)
-
-    def _kernels_for(self, table: SegmentTable) -> Kernels:
-        return kernels_for(table, self._dtype, on_gpu=self.gpu is not None)
+        return kernels_for(self.table, self._dtype, on_gpu=self.gpu is not None)
 
     def _make_table(
         self, tensors: list[Buffer], parts: Sequence[Sequence[Span]] | None
@@ -113,22 +112,22 @@ class Bucket:
         if self.gpu is None and parts is not None and self._group.shm is not None:
             options["chunk_elements"] //= self._parts_in_a_slot()
         elif self.gpu is not None or parts is not None:
+            # With one chunk of each part in a window, this table counts the rows of chunks.
             table = SegmentTable(counts, dtypes, parts=parts, **options)
-            nbytes = max(1, table.flat_elements * self._dtype.itemsize)
+            rows = most = max(1, table.windows)
+            if (capacity := self.flat.capacity) and table.flat_elements:
+                most = max(1, capacity // (len(table.window(0)) * self._dtype.itemsize))
             # Windows of equal size, since a short last one would be all latency.
-            windows = -(-nbytes // (self.flat.window_bytes or nbytes))
-            options["chunks_a_window"] = max(1, -(-table.windows // windows))
+            options["chunks_a_window"] = -(-rows // -(-rows // most))
         return SegmentTable(counts, dtypes, parts=parts, **options)
 
     def _parts_in_a_slot(self) -> int:
         """How many parts' windows a rank puts into shared memory at once."""
         return 1
 
-    def _elements(self, window: int | None) -> int:
-        return self.table.flat_elements if window is None else len(self.table.window(window))
-
     def _buffer(self, window: int | None) -> Buffer:
-        return Buffer(self.flat.address(), self._elements(window), self._dtype, self.gpu)
+        elements = self.table.flat_elements if window is None else len(self.table.window(window))
+        return Buffer(self.flat.address + self.memory.start, elements, self._dtype, self.gpu)
 
 
 def wire_dtype_for(tensors: Mapping[int, Buffer], chosen: np.dtype | None = None) -> np.dtype:

@@ -1,4 +1,4 @@
-"""The block in which the layers that know torch communicate."""
+"""The block in which the layers that know torch communicate, and the stream that they use."""
 
 import time
 from typing import Any
@@ -6,18 +6,20 @@ from typing import Any
 import torch
 
 from dpar.comm.group import Group
-from dpar.util.torch_private import is_profiling
+from dpar.sync.bucket import Stream
+from dpar.util.torch_private import current_stream_id, is_profiling
 
 
 class Communicating:
-    """A block that holds the group's guard, counts as communication, and has `name` in a trace."""
+    """Holds the group's guard and GPU, counts as communication, and has `name` in a trace."""
 
     def __init__(self, group: Group, name: str) -> None:
-        self._guard, self._waiter = group.guard, group.waiter
+        self._guard, self._waiter, self._device = group.guard, group.waiter, group.selected()
         self._record = torch.profiler.record_function(f"dpar: {name}") if is_profiling() else None
 
     def __enter__(self) -> None:
         self._guard.__enter__()
+        self._device.__enter__()
         if self._record is not None:
             self._record.__enter__()
         self._counted_s, self._start = self._waiter.communication_s, time.monotonic()
@@ -27,4 +29,10 @@ class Communicating:
         self._waiter.communication_s = self._counted_s + time.monotonic() - self._start
         if self._record is not None:
             self._record.__exit__(*exception)
+        self._device.__exit__(*exception)
         self._guard.__exit__()
+
+
+def current_stream(group: Group) -> Stream:
+    """torch's, on the group's GPU."""
+    return None if group.gpu is None else group.gpu.stream(current_stream_id(group.gpu.index))

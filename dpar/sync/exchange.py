@@ -1,208 +1,158 @@
 """The one path by which tensors are exchanged: pack a bucket, run its collective, unpack it.
 
-    handle = exchange.start(bucket, sources)
-    handle.wait(targets)
+    exchange.start(bucket, sources, stream).wait(targets, stream)
 
-A strategy decides when each part happens, and the caller decides how long to hold the handle: not
-at all, until backward ends (overlap), or until the next step (stale gradients).
-
-All ranks start the same buckets in the same order; the caller has checked that. A bucket can be
-started again only after its last handle was waited for.
+The caller decides how long to hold the handle: not at all, until backward ends (overlap), or until
+the next step (stale gradients). All ranks start the same buckets in the same order, and a bucket's
+part of the flat buffer is free again once its handle has been waited for. For a bucket on a GPU,
+the caller has selected that GPU, and `stream` is the one that uses the tensors.
 """
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-from dpar.comm.gpu import Gpu
 from dpar.comm.group import Group
-from dpar.sync.bucket import Bucket
+from dpar.sync.bucket import Bucket, Stream
 from dpar.sync.worker import Worker, start_workers
 
-
-class Handle:
-    """A bucket on its way. `finish` returns once later work may read the result."""
-
-    def __init__(self, bucket: Bucket, finish: Callable[[], object] = lambda: None) -> None:
-        self._bucket, self._finish = bucket, finish
-
-    def wait(self, targets: Sequence[int] | None = None) -> None:
-        """Put the result at the addresses in `targets`, or with None, only let the transfer end.
-
-        On a GPU it is the current stream that waits, and not the host.
-        """
-        with self._bucket.scope():
-            self._finish()
-            if targets is not None and not self._bucket.is_streamed:
-                self._bucket.unpack(targets)
+Targets = Sequence[int] | None
 
 
-class _AllAtOnce(Handle):
-    """For strategies that must know the targets before they can begin."""
+class Handle(NamedTuple):
+    """A bucket on its way."""
 
-    def __init__(self, run: Callable[[Sequence[int]], object], tensors: int) -> None:
-        self._run, self._tensors = run, tensors
-
-    def wait(self, targets: Sequence[int] | None = None) -> None:
-        self._run(targets or [0] * self._tensors)
+    # Puts the result at the targets' addresses, or with None only lets the transfer end. On a GPU
+    # it is the stream that waits, and not the host.
+    wait: Callable[[Targets, Stream], None]
 
 
 class Exchange:
-    """Starts buckets by the strategy that suits their device. Get it with `group.shared`."""
+    """Moves buckets in the way that suits their device. Get it with `group.shared`."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._blocking = Blocking(group)
-        self._on_host = self._blocking if group.shm is None else ThroughSharedMemory(group)
-        self._background: dict[int | None, Blocking] = {}
+        self._workers: deque[Worker] | None = None
+        self._side: Stream = None  # It uses the group's one NCCL communicator, to keep one order.
+        self._packed: Any = None  # The event that it waits for.
+        # Oldest first. Holding a bucket keeps its memory from being reused under that stream.
+        self._in_flight: dict[Bucket, None] = {}
+        group.on_close(self.drain)
 
-    def start(self, bucket: Bucket, sources: Sequence[int], *, background: bool = False) -> Handle:
+    def overlaps(self, gpu: int | None) -> bool:
+        """Whether transfers can run in the background. The first call for None is collective."""
+        if gpu is not None:
+            return self._group.nccl is not None and self._group.nccl.is_alone_on_gpu
+        if self._workers is None:
+            self._workers = deque(start_workers(self._group))
+        return bool(self._workers)
+
+    def start(
+        self, bucket: Bucket, sources: Sequence[int], stream: Stream, *, background: bool = False
+    ) -> Handle:
         """Begin to exchange the tensors at the addresses in `sources`.
 
-        With `background`, they are packed now and travel while the caller goes on. Without it, the
-        caller waits for the handle before it changes them or starts anything else.
-
-        A bucket that `is_streamed` has nowhere to keep its result. In the background it therefore
-        overwrites its sources, which nothing may touch until the handle has been waited for.
+        With `background`, they are packed now and travel while the caller goes on. Without it, or
+        if the bucket is windowed, wait for the handle before changing them or starting another.
         """
-        if bucket.is_streamed:
-            stream = partial(
-                cast(OnSideStream, self.background(bucket.gpu)).stream, bucket, sources
-            )
-            if background:
-                return stream(sources)
-            return _AllAtOnce(lambda targets: stream(targets).wait(), len(sources))
-        if background:
-            strategy = self.background(bucket.gpu)
-        else:
-            strategy = self._on_host if bucket.gpu is None else self._blocking
-        with bucket.scope():
-            return strategy.start(bucket, sources)
+        if bucket.gpu is not None:
+            _prepare(bucket, stream)
+        if bucket.is_windowed:
+            return Handle(partial(self._run_windows, bucket, sources))
+        background = background and self.overlaps(bucket.gpu)
+        if bucket.gpu is not None:
+            return self._start_on_gpu(bucket, sources, stream, background)
+        shm = self._group.shm
+        if shm is not None and not background:  # This needs the targets before it can begin.
+            nowhere = [0] * len(sources)
+            return Handle(lambda targets, _: bucket.through(shm, sources, targets or nowhere))
+        bucket.flat.allocate()
+        if background and self._workers:
+            self._workers.rotate()
+            wait = self._workers[0].submit(partial(bucket.transfer, bucket.pack(sources, None)))
+            return Handle(partial(_finish_on_host, bucket, wait))
+        bucket.transfer(bucket.pack(sources, None), self._group.host)
+        return Handle(partial(_finish_on_host, bucket, lambda: None))
 
-    def background(self, gpu: int | None) -> "Blocking":
-        """The strategy for background transfers on `gpu`. The first call for it is collective."""
-        if gpu not in self._background:
-            group = self._group
-            if gpu is not None:
-                self._background[gpu] = OnSideStream(group, group.gpu_at(gpu))
-            elif workers := start_workers(group):
-                self._background[gpu] = OnThreads(group, workers)
-            else:
-                self._background[gpu] = self._blocking
-        return self._background[gpu]
+    def start_in_place(self, bucket: Bucket, addresses: Sequence[int], stream: Stream) -> Handle:
+        """In the background, for tensors that nothing touches until the handle is waited for.
+
+        On a GPU they are unpacked on the side stream too, so many can share a small flat buffer.
+        """
+        if bucket.gpu is None:
+            return self.start(bucket, addresses, stream, background=True)
+        _prepare(bucket, stream)
+        if self.overlaps(bucket.gpu):
+            self._run_windows(bucket, addresses, addresses, self._side_stream_after(stream))
+            self._note_in_flight(bucket)
+        else:
+            self._run_windows(bucket, addresses, addresses, stream)
+        return Handle(lambda _, stream: self._finish_on_gpu(bucket, None, stream))
 
     def drain(self) -> None:
         """Let every background transfer end."""
-        for strategy in self._background.values():
-            strategy.drain()
-
-
-class Blocking:
-    """The plain strategy, which the others refine: `start` packs and sends, `wait` unpacks."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether `start` returns before the transfer ends."""
-        return False
-
-    def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        bucket.transfer(bucket.pack(sources), self._group.backend_for(bucket.gpu))
-        return Handle(bucket)
-
-    def drain(self) -> None:
-        """Nothing is in flight."""
-
-
-class ThroughSharedMemory(Blocking):
-    """On one CPU host: `wait` packs, sends and unpacks one cache-sized window after another."""
-
-    def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        assert self._group.shm is not None
-        return _AllAtOnce(partial(bucket.through, self._group.shm, sources), len(sources))
-
-
-class OnSideStream(Blocking):
-    """A GPU's second stream. It uses the group's one NCCL communicator, so calls keep one order."""
-
-    def __init__(self, group: Group, gpu: Gpu) -> None:
-        super().__init__(group)
-        self._gpu = gpu
-        # Oldest first, each with the event that follows its transfer. Holding a bucket keeps its
-        # memory from being reused while the side stream works on it.
-        self._in_flight: dict[Any, Bucket] = {}
-        with gpu.scope(torch_stream=False):
-            self._stream, self._ready = gpu.side_stream(), gpu.event()
-        group.on_close(self.drain)
-
-    @property
-    def overlaps(self) -> bool:
-        return self._group.nccl is not None and self._group.nccl.is_alone_on_gpu
-
-    def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        if not self.overlaps:
-            return super().start(bucket, sources)
-        backend = self._group.backend_for(bucket.gpu)
-        return self._queue(bucket, partial(bucket.transfer, bucket.pack(sources), backend))
-
-    def stream(self, bucket: Bucket, sources: Sequence[int], targets: Sequence[int]) -> Handle:
-        """Pack, send and unpack one window after another, all on the side stream.
-
-        That stream orders every use of the shared buffer, so backward never waits for it to free.
-        """
-        backend = self._group.backend_for(bucket.gpu)
-
-        def work() -> None:
-            for window in range(bucket.table.windows):
-                bucket.transfer(bucket.pack(sources, window), backend)
-                bucket.unpack(targets, window)
-
-        with bucket.scope():
-            bucket.flat.address()  # From torch's pool, which only torch's stream can reach.
-            handle = self._queue(bucket, work)
-        if not self.overlaps:
-            handle.wait()
-        return handle
-
-    def drain(self) -> None:
-        for done, bucket in list(self._in_flight.items()):
-            Handle(bucket, partial(self._finish, done)).wait()
-
-    def _queue(self, bucket: Bucket, work: Callable[[], None]) -> Handle:
-        self._ready.record(self._gpu.current_stream())
-        self._stream.wait_event(self._ready)
-        with self._stream:
-            work()
-        done = self._gpu.event()
-        done.record(self._stream)
-        self._in_flight[done] = bucket
-        return Handle(bucket, partial(self._finish, done))
-
-    def _finish(self, done: Any) -> None:
-        self._gpu.current_stream().wait_event(done)
-        while done in self._in_flight:  # The earlier ones have ended too.
-            del self._in_flight[next(iter(self._in_flight))]
-
-
-class OnThreads(Blocking):
-    """Threads with host back ends of their own, which take the buckets in turn."""
-
-    def __init__(self, group: Group, workers: Sequence[Worker]) -> None:
-        super().__init__(group)
-        self._workers = deque(workers)
-
-    @property
-    def overlaps(self) -> bool:
-        return True
-
-    def start(self, bucket: Bucket, sources: Sequence[int]) -> Handle:
-        self._workers.rotate()
-        transfer = partial(bucket.transfer, bucket.pack(sources))
-        return Handle(bucket, self._workers[0].submit(transfer))
-
-    def drain(self) -> None:
-        for worker in self._workers:
+        for worker in self._workers or ():
             worker.drain()
+        if (gpu := self._group.gpu) is not None and self._in_flight:
+            with gpu.scope(torch_stream=True):
+                self._finish_on_gpu([*self._in_flight][-1], None, gpu.current_stream())
+
+    def _start_on_gpu(
+        self, bucket: Bucket, sources: Sequence[int], stream: Stream, background: bool
+    ) -> Handle:
+        flat = bucket.pack(sources, stream)
+        with self._side_stream_after(stream) if background else stream:
+            bucket.transfer(flat, self._group.backend_for(bucket.gpu))
+        if background:
+            self._note_in_flight(bucket)
+        return Handle(partial(self._finish_on_gpu, bucket))
+
+    def _finish_on_gpu(self, bucket: Bucket, targets: Targets, stream: Stream) -> None:
+        if bucket.done is not None:
+            stream.wait_event(bucket.done)
+        while bucket in self._in_flight:  # The earlier ones have ended too.
+            del self._in_flight[next(iter(self._in_flight))]
+        if targets is not None:
+            bucket.unpack(targets, stream)
+
+    def _run_windows(
+        self, bucket: Bucket, sources: Sequence[int], targets: Targets, stream: Stream
+    ) -> None:
+        backend = self._group.backend_for(bucket.gpu)
+        with stream:
+            for window in range(bucket.table.windows):
+                bucket.transfer(bucket.pack(sources, stream, window), backend)
+                if targets is not None:
+                    bucket.unpack(targets, stream, window)
+
+    def _side_stream_after(self, stream: Stream) -> Stream:
+        if self._side is None:
+            assert self._group.gpu is not None
+            self._side, self._packed = self._group.gpu.side_stream(), self._group.gpu.event()
+        self._packed.record(stream)
+        self._side.wait_event(self._packed)
+        return self._side
+
+    def _note_in_flight(self, bucket: Bucket) -> None:
+        if bucket.done is None:
+            bucket.done = self._group.gpu_at(bucket.gpu or 0).event()
+        bucket.done.record(self._side)
+        self._in_flight[bucket] = None
+
+
+def _prepare(bucket: Bucket, stream: Stream) -> None:
+    if stream.ptr and stream.is_capturing():
+        raise RuntimeError(
+            "dpar cannot exchange gradients while a CUDA graph is being captured. Keep "
+            "backward(), step() and mean_gradients() out of the graph."
+        )
+    if not bucket.flat.address:
+        with stream:  # The memory comes from this stream's pool.
+            bucket.flat.allocate()
+
+
+def _finish_on_host(bucket: Bucket, wait: Callable[[], None], targets: Targets, _: Stream) -> None:
+    wait()
+    if targets is not None:
+        bucket.unpack(targets, None)

@@ -1,9 +1,8 @@
-"""Which gradients exist on which ranks, and which bucket each goes into."""
+"""Which bucket each gradient goes into."""
 
-import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,27 +10,8 @@ from dpar.comm.arrays import Buffer, buffer_of
 from dpar.comm.group import Group
 from dpar.sync import sizes
 from dpar.sync.bucket import Bucket, Flat, wire_dtype_for
-from dpar.sync.label import StepLabel
-from dpar.sync.shards import ScatterBucket
-from dpar.sync.spans import padding_factor, parts_of
-from dpar.sync.tracked import Form, Tracked, TrackedOptimizer
-
-# The flags that a rank can give a gradient. The ranks' flags are combined with OR.
-DENSE = 1
-SPARSE = 2
-RESEND = 4  # It changed after its bucket had left.
-MISFIT = 8  # It has no place in a bucket, or no longer fits its place.
-KEPT = 16  # It was overwritten with the mean during the pass, and still counts that.
-LOST = 32  # It was sent to be overwritten, but has been dropped or zeroed since.
-WRITTEN = 64  # Something other than autograd or its own hooks changed it during the pass.
-
-
-class Agreement(NamedTuple):
-    """What all the ranks said about their gradients."""
-
-    flags: bytes
-    is_unanimous: bool
-    is_any_rank_late: bool  # One joined from step(), and not at the end of a backward pass.
+from dpar.sync.parameters import DENSE, DROPPED, SPARSE, ParameterState, TensorSpec
+from dpar.sync.shards import ScatterBucket, padding_factor, parts_of
 
 
 class Layout:
@@ -40,39 +20,31 @@ class Layout:
     def __init__(self, group: Group, *, is_stale: bool = False) -> None:
         """With `is_stale`, the buckets must hold their means for a whole step."""
         self._group, self._is_stale = group, is_stale
-        self._label = group.shared(StepLabel)
-        self.tracked: list[Tracked] = []
+        self.states: list[ParameterState] = []
         self.buckets: list[Bucket] = []
-        self.scatters = self.streams = False  # Whether any of the buckets does.
 
-    def members(self, bucket: Bucket) -> list[Tracked]:
-        return [self.tracked[index] for index in bucket.indices]
-
-    def agree(self, flags: bytes, *, is_late: bool = False) -> Agreement:
-        """Combine this rank's `flags`, one for each parameter, with the others'. Collective."""
-        label = f"gradient exchange of {len(flags)} tensors for {self._label}"
-        message = flags + bytes([is_late])
-        # The ranks nearly always agree, and a digest of that travels with the check.
-        digest = int.from_bytes(hashlib.blake2b(message, digest_size=7).digest())
-        if not self._group.begin(label, digest).differ:
-            return Agreement(flags, True, is_late)
-        bits = np.unpackbits(np.frombuffer(message, np.uint8))
+    def combine(self, flags: bytes) -> bytes:
+        """The OR of the ranks' flags. The caller has called `group.begin`."""
+        bits = np.unpackbits(np.frombuffer(flags, np.uint8))
         self._group.host.allreduce(buffer_of(bits), "max")
-        combined = np.packbits(bits).tobytes()
-        return Agreement(combined[:-1], False, bool(combined[-1]))
+        return np.packbits(bits).tobytes()
 
-    def rebuild(self, flags: bytes, arrivals: Iterable[Tracked] = ()) -> bytes:
+    def rebuild(self, flags: bytes, arrivals: Mapping[ParameterState, int]) -> bytes:
         """Find a place for every gradient that may come, forgetting dropped parameters. Collective.
 
-        `arrivals` are in the order of the latest pass. Returns `flags` for those that remain.
+        `arrivals` has their places in the latest pass. Returns `flags` for those that remain.
         """
-        parameters = [each.parameter() for each in self.tracked]
-        positions = {each: position for position, each in enumerate(arrivals)}
+        parameters = [each.parameter for each in self.states]
         # Garbage collection, requires_grad and the order are local matters, so the ranks vote.
         votes = np.array(
             [
-                (p is None, p is not None and p.requires_grad, t.arrival, positions.get(t, -1))
-                for t, p in zip(self.tracked, parameters, strict=True)
+                (
+                    parameter is DROPPED,
+                    parameter.requires_grad,
+                    each.arrival,
+                    arrivals.get(each, -1),
+                )
+                for each, parameter in zip(self.states, parameters, strict=True)
             ],
             np.int64,
         )
@@ -81,74 +53,84 @@ class Layout:
         # A place in the order is kept for good, so that every pass sums in the same way.
         first_free = int(votes[:, 2].max()) + 1
 
-        kept: list[Tracked] = []
-        kept_flags = bytearray()
+        kept: dict[ParameterState, int] = {}
         buffers: dict[int, Buffer] = {}
         for each, parameter, flag, (dropped, trainable, arrival, position) in zip(
-            self.tracked, parameters, flags, votes.tolist(), strict=True
+            self.states, parameters, flags, votes.tolist(), strict=True
         ):
-            may_come = not flag & SPARSE and (trainable or each.form is not None)
-            each.form = None
+            may_come = not flag & SPARSE and (trainable or each.spec is not None)
+            each.spec = None
             each.arrival = first_free + position if arrival < 0 <= position else arrival
-            if dropped or parameter is None:
-                continue
-            if flag & DENSE or may_come:
-                each.form = Form.of(parameter)
-                buffers[len(kept)] = each.form.buffer(parameter)
-            kept.append(each)
-            kept_flags.append(flag)
-        self.tracked = kept
+            if not dropped:
+                if flag & DENSE or may_come:
+                    each.spec = TensorSpec.of(parameter)
+                    buffers[len(kept)] = each.spec.buffer(parameter)
+                kept[each] = flag
+        self.states, self.buckets = list(kept), []
         self._group.require_same(
             "the model",
-            [f"{each.name} is {each.form}, sent as {each.wire_dtype}" for each in kept],
+            [f"{each.name} is {each.spec}, sent as {_wire_dtype(each)}" for each in kept],
             "Move and cast the model in the same way on every rank.",
         )
         self._fill_buckets(buffers)
-        return bytes(kept_flags)
+        return bytes(kept.values())
 
     def _fill_buckets(self, buffers: dict[int, Buffer]) -> None:
         """Fill them in the order of arrival, or failing that from the last parameter backwards."""
-        tracked = self.tracked
-        order = sorted(buffers, key=lambda i: (tracked[i].arrival < 0, tracked[i].arrival, -i))
-        kinds: dict[tuple[TrackedOptimizer | None, int | None, bool, bool], dict[int, Buffer]]
-        kinds = defaultdict(dict)
+        states = self.states
+        order = sorted(buffers, key=lambda i: (states[i].arrival < 0, states[i].arrival, -i))
+        kinds: dict[tuple[object, int | None, bool, bool], dict[int, Buffer]] = defaultdict(dict)
         for index in order:
-            each, buffer = tracked[index], buffers[index]
+            each, buffer = states[index], buffers[index]
             kind = each.optimizer, buffer.gpu, each.arrival >= 0, self._can_scatter(each)
             kinds[kind][index] = buffer
-        on_gpu = {buffer.gpu for buffer in buffers.values()} - {None}
-        nbytes = sum(buffer.nbytes for buffer in buffers.values() if buffer.gpu is not None)
-        flats = {gpu: sizes.shared_flat(self._group, gpu, nbytes) for gpu in on_gpu}
 
-        self.buckets = []
-        for (optimizer, gpu, has_arrived, scatters), members in kinds.items():
-            dtype = wire_dtype_for(members, optimizer.wire_dtype if optimizer else None)
+        runs, largest = [], 0
+        for (_, gpu, has_arrived, scatters), members in kinds.items():
+            dtype = wire_dtype_for(members, _wire_dtype(states[min(members)]))
             wire = {index: each.elements * dtype.itemsize for index, each in members.items()}
-            runs = sizes.cut(wire, on_gpu=gpu is not None, small_ends=has_arrived)
+            cut = sizes.cut(wire, on_gpu=gpu is not None, small_ends=has_arrived)
             # Stale gradients leave together. A host's link still gains by an early start.
-            for run in [list(members)] if self._is_stale and self._group.gpu else runs:
-                flat = None if self._is_stale else flats.get(gpu)
-                tensors = {index: members[index] for index in run}
-                self.buckets.append(self._bucket(tensors, dtype, flat, scatters=scatters))
-        rank = {index: position for position, index in enumerate(order)}
-        self.buckets.sort(key=lambda bucket: rank[bucket.indices[-1]])
-        self.scatters = any(each.pieces or each.scattered for each in tracked)
-        self.streams = any(bucket.is_streamed for bucket in self.buckets)
+            for run in [list(members)] if self._is_stale and self._group.gpu else cut:
+                runs.append((gpu, run, dtype, scatters))
+                largest = max(largest, sum(wire[index] for index in run))
 
-    def _can_scatter(self, tracked: Tracked) -> bool:
-        group, form, pieces = self._group, tracked.form, tracked.pieces
-        if form is None or pieces is None or (len(pieces) > 1 and not form.has_dense_rows()):
+        flats = {gpu: self._flat(gpu, buffers, largest) for gpu, *_ in runs}
+        place = {index: position for position, index in enumerate(order)}
+        # Those on the GPU come first, since only they can leave during backward.
+        runs.sort(key=lambda each: (each[0] is None, place[each[1][-1]]))
+        for gpu, run, dtype, scatters in runs:
+            tensors = {index: buffers[index] for index in run}
+            self.buckets.append(self._bucket(tensors, dtype, flats[gpu], scatters=scatters))
+
+    def _flat(self, gpu: int | None, buffers: dict[int, Buffer], largest_bucket: int) -> Flat:
+        if gpu is None or self._is_stale:
+            return Flat(self._group, gpu)
+        capacity = sizes.spare_bytes(sum(each.nbytes for each in buffers.values()), largest_bucket)
+        if any(each.optimizer and each.optimizer.is_sharded for each in self.states):
+            capacity -= int(sizes.GATHER_SHARE * sizes.SPARE_BYTES)
+        return Flat(self._group, gpu, capacity)
+
+    def _can_scatter(self, state: ParameterState) -> bool:
+        group, spec, pieces = self._group, state.spec, state.pieces
+        if spec is None or pieces is None:
             return False
+        if len(pieces) > 1 and spec.strides[0] * spec.shape[0] != math.prod(spec.shape):
+            return False  # A run of rows is not one block of memory.
         # Between CPU hosts, an allreduce first sums within each, and so sends less.
         sums_by_host = group.uses_shared_memory and 1 < len(set(group.hosts)) < group.size
-        return not (sums_by_host and form.device.type == "cpu")
+        return not (sums_by_host and spec.device.type == "cpu")
 
     def _bucket(
-        self, tensors: dict[int, Buffer], dtype: np.dtype, flat: Flat | None, *, scatters: bool
+        self, tensors: dict[int, Buffer], dtype: np.dtype, flat: Flat, *, scatters: bool
     ) -> Bucket:
         if scatters:
-            owned = ((each.elements, self.tracked[i].pieces or []) for i, each in tensors.items())
+            owned = ((each.elements, self.states[i].pieces or []) for i, each in tensors.items())
             parts = parts_of(owned, self._group.size)
             if padding_factor(parts) < 2:  # An allreduce sends twice as much.
-                return ScatterBucket(self._group, tensors, dtype, flat=flat, parts=parts)
-        return Bucket(self._group, tensors, dtype, flat=flat)
+                return ScatterBucket(self._group, tensors, dtype, flat, parts)
+        return Bucket(self._group, tensors, dtype, flat)
+
+
+def _wire_dtype(state: ParameterState) -> np.dtype | None:
+    return None if state.optimizer is None else state.optimizer.wire_dtype

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 
-from dpar.comm.group import Group
-from dpar.sync.bucket import Flat
-
 HOST_BUCKET_BYTES = 2 << 20
 GPU_BUCKET_BYTES = 25 << 20
 # The first bucket is small so that the link starts early, and the last because nothing hides it.
 _END_BUCKET_BYTES = 1 << 20
 _HOST_END_BUCKET_BYTES = 256 << 10
+# On a GPU, those two cost the host more than they save, unless there are this many full ones.
+_FULL_BUCKETS_FOR_SMALL_ENDS = 4
 
-# A model with more bytes than this passes through one window, instead of keeping a second copy.
-STREAMED_FROM_BYTES = 64 << 20
-_LARGEST_WINDOW_BYTES = 32 << 20
-_WINDOWS_IN_A_MODEL = 12
+# The flat buffers on a GPU take no more than this, or a seventh of the gradients if that is more.
+SPARE_BYTES = 99 << 20
+# A sharded optimizer's parameters pass through this share of it.
+GATHER_SHARE = 0.25
 
 
 def cut(nbytes: Mapping[int, int], *, on_gpu: bool, small_ends: bool) -> list[list[int]]:
@@ -22,6 +21,7 @@ def cut(nbytes: Mapping[int, int], *, on_gpu: bool, small_ends: bool) -> list[li
     full = GPU_BUCKET_BYTES if on_gpu else HOST_BUCKET_BYTES
     small = min(full, _END_BUCKET_BYTES if on_gpu else _HOST_END_BUCKET_BYTES)
     left, runs, room = sum(nbytes.values()), list[list[int]](), 0
+    small_ends &= not on_gpu or left > _FULL_BUCKETS_FOR_SMALL_ENDS * full
     for position, (key, size) in enumerate(nbytes.items(), 1):
         begins_the_last = small_ends and (left <= small or position == len(nbytes))
         if room <= 0 or begins_the_last:
@@ -34,14 +34,6 @@ def cut(nbytes: Mapping[int, int], *, on_gpu: bool, small_ends: bool) -> list[li
     return runs
 
 
-def window_bytes(nbytes: int) -> int | None:
-    """The size of the window that `nbytes` on a GPU pass through, or None if they are too few."""
-    if nbytes <= STREAMED_FROM_BYTES:
-        return None
-    return min(_LARGEST_WINDOW_BYTES, -(-nbytes // _WINDOWS_IN_A_MODEL))
-
-
-def shared_flat(group: Group, gpu: int | None, nbytes: int) -> Flat | None:
-    """One buffer for all the buckets of `nbytes`, or None if each should have its own."""
-    window = None if gpu is None else window_bytes(nbytes)
-    return None if window is None else Flat(group, gpu, window)
+def spare_bytes(gradient_bytes: int, largest_bucket: int) -> int:
+    """The most for flat buffers on a GPU. Room for four buckets keeps the link busy."""
+    return max(SPARE_BYTES, min(gradient_bytes // 7, 4 * largest_bucket))

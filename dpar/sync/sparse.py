@@ -5,10 +5,12 @@ from torch import Tensor
 
 from dpar.comm.arrays import buffer_of
 from dpar.comm.group import Group
+from dpar.sync.parameters import Holds, ParameterState, mark
 
 
-def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
-    """Replace the gradient of `parameter`, which some ranks may lack, by the mean. Collective."""
+def mean_sparse(group: Group, state: ParameterState) -> None:
+    """Replace the gradient of a parameter, which some ranks may lack, by the mean. Collective."""
+    name, parameter = state.name, state.parameter
     gradient = parameter.grad
     if gradient is not None and not gradient.is_sparse:
         raise TypeError(f"{name} has a {gradient.layout} gradient; dpar takes dense or sparse COO")
@@ -34,3 +36,4 @@ def mean_sparse(group: Group, name: str, parameter: Tensor) -> None:
         joined(indices).T, joined(values), parameter.shape, check_invariants=False
     )
     parameter.grad = total.coalesce().to(parameter.dtype)
+    mark([state], [parameter.grad], Holds.MEAN)

@@ -1,16 +1,19 @@
 """Uses of torch's private API, to check at each release. The adapters have a file of their own."""
 
 import itertools
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._utils import ExceptionWrapper
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
@@ -19,26 +22,45 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
 _splitters: list["_GraphSplitter"] = []  # One for each open communicator that overlaps.
+_undo_sparing = ExitStack()
 _probes = itertools.count()
 current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# The handle of a GPU's current stream, at a fraction of the cost of `torch.cuda.current_stream`.
+current_stream_id: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+version: Callable[[torch.Tensor], int] = attrgetter("_version")  # Each in-place change raises it.
 
 
-def after_outermost_backward(callback: Callable[[], None]) -> None:
-    """Call from inside backward. Reentrant checkpointing nests one backward in another."""
-    torch.autograd.Variable._execution_engine.queue_callback(partial(_at_backward_end, callback))
+def never_traced(function: Function) -> Function:
+    """torch.compiler.disable at no cost a call, for a function that only autograd calls."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    # The second action is for the functions that it calls.
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
-@uncompiled
-def _at_backward_end(callback: Callable[[], None]) -> None:
+def after_outermost_backward(callback: Callable[[], None], when_over: Callable[[], None]) -> None:
+    """Call from inside backward. Reentrant checkpointing nests one backward in another.
+
+    `when_over` is called as autograd lets go of the running pass, even one that has failed.
+    """
+    at_the_end = partial(_at_backward_end, callback, when_over)
+    weakref.finalize(at_the_end, when_over).atexit = False
+    torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+
+
+@never_traced
+def _at_backward_end(callback: Callable[[], None], when_over: Callable[[], None]) -> None:
     enclosing_node = torch._C._current_autograd_node()
     if enclosing_node is None:
         callback()
         return
 
-    @uncompiled
+    @never_traced
     def retry(*_: object) -> None:
         handle.remove()
-        after_outermost_backward(callback)
+        after_outermost_backward(callback, when_over)
 
     handle = enclosing_node.register_hook(retry)
 
@@ -88,21 +110,6 @@ def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     ).check
 
 
-def never_traced(function: Function) -> Function:
-    """torch.compiler.disable at no cost a call, for a function that only autograd calls."""
-    from torch._dynamo.eval_frame import set_code_exec_strategy
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
-
-    # The second action is for the functions that it calls.
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    return function
-
-
-def current_stream_id(gpu: int) -> int:
-    """Tells streams apart at a fraction of the cost of `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(gpu)
-
-
 def has_compiled() -> bool:
     """Whether torch.compile has traced anything in this process."""
     return torch._dynamo.convert_frame.FRAME_COUNTER > 0
@@ -141,7 +148,8 @@ def compiled_graphs_split(bucket_bytes: int) -> Iterator[None]:
     """Have torch.compile cut each training graph after that many bytes of parameters."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel
     splitter = _GraphSplitter(max(bucket_bytes, 1 << 20))  # The compiler's first cut is at 1 MiB.
-    _spare_graphs_that_cannot_be_cut()
+    if not _splitters:
+        _undo_sparing.enter_context(_graphs_that_cannot_be_cut_spared())
     _splitters.append(splitter)
     ddp._active_ddp_module = splitter
     try:
@@ -149,11 +157,17 @@ def compiled_graphs_split(bucket_bytes: int) -> Iterator[None]:
     finally:
         _splitters.remove(splitter)
         ddp._active_ddp_module = _splitters[-1] if _splitters else None
+        if not _splitters:
+            _undo_sparing.close()
 
 
-@cache
-def _spare_graphs_that_cannot_be_cut() -> None:
-    """DDP's users see those fail, but dpar's did not ask for a cut, so theirs are left whole."""
+@contextmanager
+def _graphs_that_cannot_be_cut_spared() -> Iterator[None]:
+    """DDP's users see those fail, but dpar's did not ask for a cut, so theirs are left whole.
+
+    This is the one function of torch that the API replaces. The compiler decides to cut a graph
+    before it has traced it, and has no hook between that and the cut.
+    """
     from torch._dynamo.backends.distributed import DDPOptimizer
     from torch._dynamo.exc import TorchDynamoException
 
@@ -173,6 +187,8 @@ def _spare_graphs_that_cannot_be_cut() -> None:
         return self.backend_compile_fn(graph, inputs, **options)
 
     setattr(DDPOptimizer, "compile_fn", cut_if_possible)  # noqa: B010
+    yield
+    setattr(DDPOptimizer, "compile_fn", cut)  # noqa: B010
 
 
 def _cannot_cross_a_cut(node: Any) -> bool:
@@ -181,9 +197,15 @@ def _cannot_cross_a_cut(node: Any) -> bool:
     return is_float or "functorch" in (getattr(node.target, "__module__", None) or "")
 
 
-def has_several_gradient_hooks(parameter: torch.Tensor) -> bool:
-    """Whether more than one hook runs after its gradient is accumulated."""
-    return len(parameter._post_accumulate_grad_hooks or ()) > 1
+def hooks_after_gradient(parameter: torch.Tensor) -> Mapping[int, object]:
+    """Those that run after its gradient is accumulated, by their handles' ids."""
+    return parameter._post_accumulate_grad_hooks or {}
+
+
+def count_gradient_hooks(parameters: Sequence[torch.Tensor]) -> int:
+    """How many run before or after their gradients are accumulated."""
+    tables = map(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), parameters)
+    return sum(map(len, filter(None, itertools.chain.from_iterable(tables))))
 
 
 def attach_gradient_hooks_again(parameter: torch.Tensor) -> None:
@@ -319,9 +341,18 @@ def is_about_to_accumulate() -> bool:
         return False
 
 
-def without_subclass_overrides() -> AbstractContextManager[None]:
-    """A block in which no tensor's `__torch_function__` is called."""
-    return torch._C.DisableTorchFunctionSubclass()
+def push_lasting_mode(mode: TorchFunctionMode) -> bool:
+    """Enter `mode` for this thread, unless it would outlast a mode's block and so upset that."""
+    is_free = not torch._C._len_torch_function_stack()
+    if is_free:
+        torch._C._push_on_torch_function_stack(mode)
+    return is_free
+
+
+def pop_lasting_mode(mode: TorchFunctionMode) -> None:
+    """Leave `mode`, if it is this thread's innermost."""
+    if _get_current_function_mode() is mode:
+        torch._C._pop_torch_function_stack()
 
 
 def tensors_among(tree: object) -> list[torch.Tensor]:
@@ -334,14 +365,9 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Goes up with every in-place change."""
-    return tensor._version
-
-
 def versions(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     """Each one's `version`, or else 0. It is quick enough for every step, and never waits."""
-    with without_subclass_overrides():
+    with torch._C.DisableTorchFunction():
         try:
             return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(0)))
         except RuntimeError:  # A tensor that was made in inference mode has none.

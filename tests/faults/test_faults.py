@@ -154,3 +154,19 @@ def test_waiting_ranks_sleep_and_own_no_named_segment(backend):
         ours = [m.path for m in ranks[0].memory_maps() if m.path.startswith("/dev/shm/dpar-")]
         assert len(ours) == (backend == "shm")
         assert not any(Path(path.removesuffix(" (deleted)")).exists() for path in ours)
+
+
+TRAINING_JOB = JOB.with_name("training_job.py")
+
+
+def test_replicas_that_part_in_the_last_step_fail_the_job():
+    result = launch.run(2, TRAINING_JOB, "adds a term", timeout=90)
+    assert re.search(r"drifted apart:\n.*0\.weight has checksum", the_message(result))
+
+
+def test_a_mismatch_that_a_host_waits_behind_is_named_long_before_the_timeout():
+    result = launch.run(
+        2, TRAINING_JOB, "skips a layer", env=simulated_gpu.environment(), timeout=90
+    )
+    both_sides = rf"disagree on collective \d+:\n.*: batch norm '2'.*\n  {RANK_1}: global_mean"
+    assert re.search(both_sides, the_message(result))

@@ -22,6 +22,12 @@ HALVES = DTYPES[:2]
 CHANNELS = THREADS + 3
 
 
+def as_cupy_passes(arguments):
+    return [
+        {int: np.int64, float: np.float64}.get(type(each), type(each))(each) for each in arguments
+    ]
+
+
 class HostArray:
     def __init__(self, values):
         self.values = values.copy()
@@ -42,8 +48,8 @@ class HostCupy:
         kernels = {name: partial(self.launch, name) for name in name_expressions}
         return SimpleNamespace(get_function=kernels.__getitem__)
 
-    def launch(self, name, grid, block, args):
-        self.launches[name] = args
+    def launch(self, name, grid, block, args, stream):
+        args = self.launches[name] = as_cupy_passes(args)
         arrays = [each.values for each in self.arrays]
         parts = [struct.pack("QQ", each.ctypes.data, len(each)) + each.tobytes() for each in arrays]
         parts += [each.tobytes().ljust(8, b"\0") for each in args]
@@ -159,10 +165,12 @@ def test_a_layers_vectors_may_have_any_dtype(device, real, dtype):
 
 
 @every_real
-def test_no_values_leave_the_running_statistics_alone(device, real):
+@pytest.mark.parametrize("count", [0, 1])
+def test_under_two_values_leave_the_running_statistics_alone(device, real, count):
     running = [device.put([3], real) for _ in range(2)]
+    sums = moments.pack(count, np.zeros(1, real), np.zeros(1))
 
-    statistics = unpacked(device, real, np.zeros(moments.packed_size(1, real)), 1, running, eps=4)
+    statistics = unpacked(device, real, sums, 1, running, eps=4)
 
     assert statistics.ravel().tolist() == [0, 0.5, 1, 0]
     assert [device.get(each).item() for each in running] == [3, 3]
@@ -243,12 +251,13 @@ def test_large_activations_get_enough_warps_to_fill_a_gpu(channels):
 def test_compiled_kernels_match_their_launches_and_stay_in_registers(monkeypatch, architecture):
     passed = {}
 
-    def record(function, dtype, threads, *arguments):
+    def record(name, grid, block, arguments, stream):
         # PTX declares pointers and signed integers as unsigned ones.
-        types = {np.uint64: "u64", np.int64: "u64", np.int32: "u32", np.float64: "f64"}
-        passed[batch_norm.KERNEL_NAMES[function, dtype]] = [types[type(each)] for each in arguments]
+        types = {np.int64: "u64", np.int32: "u32", np.float64: "f64"}
+        passed[name] = [types[type(each)] for each in as_cupy_passes(arguments)]
 
-    monkeypatch.setattr(batch_norm, "_launch", record)
+    launchers = {key: partial(record, name) for key, name in batch_norm.KERNEL_NAMES.items()}
+    monkeypatch.setattr(batch_norm, "_kernels", lambda: launchers)
     pair, activations = (ABSENT, ABSENT), Strided(0, (1, 1, 1))
     for real, half in zip(REALS, HALVES, strict=True):
         batch_norm.pack_moments(real, 1, 1, 0, 0, 0, ABSENT)

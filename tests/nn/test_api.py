@@ -20,6 +20,7 @@ from tests.nn.cases import (
     sharded_gradients,
     sharding,
     specification,
+    steady_steps,
     streams,
     unusual_optimizers,
     wire_dtype,
@@ -31,6 +32,7 @@ suite = suite_of(
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
     *(sharding, sharded_gradients, wire_dtype, overlap, buckets, double_buffering, streams),
     *(coupled_losses, drift, unusual_optimizers, specification, logical_ranks, closing),
+    steady_steps,
 )
 
 test_case, test_case_on_gpu = suite.tests()

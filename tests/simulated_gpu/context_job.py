@@ -59,6 +59,15 @@ def allreduce():
 
 
 @use
+def cupy_arrays():
+    def strided():
+        cupy.cuda.Device(index).use()
+        return cupy.zeros(4)[::2]
+
+    assert comm.allgather(comm.allreduce(on_a_new_thread(strided))).shape == (2, 2)
+
+
+@use
 def mean_gradients():
     comm.mean_gradients([ones()])
 

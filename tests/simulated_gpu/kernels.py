@@ -152,7 +152,7 @@ def _unpack_moments(real, blocks, channels, sums, statistics, eps, momentum, *ty
         count, mean, variance = moments.unpack(sums.read(), real)
         affine = weight.read() if weight else 1, bias.read() if bias else 0
         statistics.write(np.broadcast_arrays(mean, 1 / np.sqrt(variance + eps), *affine))
-        if count and running[0]:
+        if count > 1 and running[0]:
             factor = 1 / batches.read() if batches else momentum
             for each, value in zip(running, (mean, variance * (count / (count - 1))), strict=True):
                 each.write(each.read() + (value - each.read()) * factor)

@@ -19,6 +19,7 @@ from torch import nn
 
 import dpar
 from dpar.nn.batch_norm_function import Layers
+from dpar.optim.drift import Replicas
 from dpar.sync.reducer import Reducer
 from tests.support.suite import Suite
 
@@ -43,7 +44,9 @@ class Topic(Suite):
         def isolated(comm, *values):
             comm._group._shared.pop(Reducer, None)
             comm._group.shared(Layers).may_get_gathered_rows = False
-            comm._group.keep_in_order(None)
+            comm._group._early_buckets = comm._group._step_key = None
+            comm._group.schedule.forget()
+            comm._group.shared(Replicas).checks.clear()
             function(comm, *values)
 
         isolated.__name__ = function.__name__
@@ -227,10 +230,10 @@ def warnings_of(*patterns):
     assert len(texts) == len(patterns) and all(map(re.search, patterns, texts)), texts
 
 
-def a_bucket_for_each_tensor(streamed_from=0):
-    """Treats a small model as a large one: on a GPU, its buckets also share one window."""
-    sizes = {"HOST_BUCKET_BYTES": 8, "GPU_BUCKET_BYTES": 8, "STREAMED_FROM_BYTES": streamed_from}
-    return mock.patch.multiple("dpar.sync.sizes", **sizes)
+def a_bucket_for_each_tensor(spare_bytes=1024, **others):
+    """Treats a small model as a large one. On a GPU, two buckets then fit into the flat buffer."""
+    sizes = {"HOST_BUCKET_BYTES": 8, "GPU_BUCKET_BYTES": 8, "SPARE_BYTES": spare_bytes}
+    return mock.patch.multiple("dpar.sync.sizes", **sizes | others)
 
 
 @contextmanager

@@ -30,7 +30,7 @@ import dpar
 from benchmarks import sharing
 from dpar import MismatchError
 from dpar.comm.backends.nccl import NcclBackend
-from dpar.sync.label import StepLabel
+from dpar.comm.label import StepLabel
 from tests import simulated_gpu
 from tests.gpu_check import recorder
 from tests.support import launch

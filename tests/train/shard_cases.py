@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from dpar.sync.arriving import arriving as mode
 from dpar.train.verification import verify
 from tests import simulated_gpu
 from tests.simulated_gpu import counts
@@ -128,12 +129,15 @@ def each_element_travels_once_and_forward_does_not_wait_for_all(comm):
 
     def watch(module, *inputs):
         if type(module).__name__ == "Wide" and module.training:
-            arriving.append(all(type(each) is not nn.Parameter for each in module.parameters()))
+            arriving.append(all(id(each) in mode.waiting for each in module.parameters()))
         return call(module, *inputs)
 
-    with folder(comm) as run, mock.patch.object(nn.Module, "__call__", watch):
+    two_buckets = mock.patch("dpar.sync.sizes.GPU_BUCKET_BYTES", 100_000)
+    with folder(comm) as run, mock.patch.object(nn.Module, "__call__", watch), two_buckets:
         run.train(*WIDE, "epochs=1")
     assert arriving[-2:] == [True, True]
+    with folder(comm) as run:
+        run.train(*WIDE, "epochs=1")
     if simulated_gpu.is_on():
         # Of two ranks, each sends half in the reduce-scatter and half in the allgather.
         nbytes = sum(each.nbytes for each in Wide().parameters())

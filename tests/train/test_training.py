@@ -112,7 +112,10 @@ def a_changed_config_is_refused_or_harmless(comm):
 
 @suite.case(**two_ranks)
 def drift_stops_the_job_and_names_the_parameter(comm):
-    with folder(comm) as run, pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*at step 3"):
+    with (
+        folder(comm) as run,
+        pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 3"),
+    ):
         run.train("model.drift=true", "checks.drift_every_steps=3")
 
 

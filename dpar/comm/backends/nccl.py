@@ -10,7 +10,6 @@ from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.gpu import Gpu
 from dpar.faults.waiter import Waiter
 from dpar.kernels import nans
-from dpar.kernels.cuda import is_capturing
 from dpar.kernels.table import DTYPES as FLOATS
 
 DATATYPES = {
@@ -41,6 +40,7 @@ class NcclBackend:
         from cupy.cuda import nccl
 
         self._nccl, self._gpu, self._waiter, self._rank = nccl, gpu, waiter, rank
+        self._float_types = {each: getattr(nccl, DATATYPES[each.name]) for each in FLOATS}
         unique_id = from_rank_0(nccl.get_unique_id() if rank == 0 else None)
         with gpu.scope(torch_stream=False), waiter.blocking():
             self._comm = nccl.NcclCommunicator(size, unique_id, rank)
@@ -68,7 +68,16 @@ class NcclBackend:
         self._live.discard(self)
 
     def allreduce(self, buffer: Buffer, op: str) -> None:
-        self._reduce(self._comm.allReduce, buffer, buffer, 0, op)
+        if op == "sum" and buffer.dtype in self._float_types:
+            self.sum(buffer, self._gpu.current_stream())
+        else:
+            self._reduce(self._comm.allReduce, buffer, buffer, 0, op)
+
+    def sum(self, buffer: Buffer, stream: Any) -> None:
+        """`allreduce` of floats on a given stream, by the short way that a step needs."""
+        arguments = buffer.elements, self._float_types[buffer.dtype], self._nccl.NCCL_SUM
+        if buffer.elements:
+            self._queue(stream, self._comm.allReduce, buffer.address, buffer.address, *arguments)
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
         self._run(self._comm.broadcast, buffer, buffer, buffer.nbytes, self._nccl.NCCL_UINT8, root)
@@ -81,15 +90,16 @@ class NcclBackend:
 
     def all_to_all(self, outgoing: Sequence[Buffer], incoming: Sequence[Buffer]) -> None:
         """One group of sends and receives, which NCCL runs together."""
-        stream, datatype = self._gpu.current_stream(), self._nccl.NCCL_UINT8
-        with self._waiter.blocking():
+
+        def run_group(stream: int) -> None:
             self._nccl.groupStart()
             for peer, pair in enumerate(zip(outgoing, incoming, strict=True)):
                 for call, buffer in zip((self._comm.send, self._comm.recv), pair, strict=True):
                     if buffer.elements:
-                        call(buffer.address, buffer.nbytes, datatype, peer, stream.ptr)
+                        call(buffer.address, buffer.nbytes, self._nccl.NCCL_UINT8, peer, stream)
             self._nccl.groupEnd()
-        self._note_queued(stream)
+
+        self._queue(self._gpu.current_stream(), run_group)
 
     def _reduce(
         self, call: Callable[..., None], source: Buffer, target: Buffer, start: int, op: str
@@ -117,19 +127,21 @@ class NcclBackend:
         return buffer.elements, datatype, getattr(self._nccl, OPERATIONS[op])
 
     def _run(self, call: Callable[..., None], source: Buffer, target: Buffer, *rest: int) -> None:
-        if not source.elements:
-            return
-        stream = self._gpu.current_stream()
-        # A communicator's first calls block while NCCL connects the ranks.
-        with self._waiter.blocking():
-            call(source.address, target.address, *rest, stream.ptr)
-        self._note_queued(stream)
+        if source.elements:
+            self._queue(self._gpu.current_stream(), call, source.address, target.address, *rest)
 
-    def _note_queued(self, stream: Any) -> None:
+    def _queue(self, stream: Any, call: Callable[..., None], *arguments: int) -> None:
+        # A communicator's first calls block while NCCL connects the ranks.
+        self._waiter.waiting_since = now = time.monotonic()
+        try:
+            call(*arguments, stream.ptr)
+        finally:
+            self._waiter.waiting_since = None
         # A captured call only joins a graph, and an event recorded there could not be queried.
-        if not is_capturing(stream):
+        # Asking the default stream can be an error while another stream captures.
+        if not (stream.ptr and stream.is_capturing()):
             self._finished.record(stream)
-            self._queued_at = time.monotonic()
+            self._queued_at = now
 
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""

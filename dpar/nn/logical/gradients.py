@@ -1,13 +1,10 @@
 """Takes each part's gradients out of `.grad`, and puts the batch's there in the end."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor
 
 from dpar.errors import JobError
 from dpar.nn.logical.sums import Key, Terms
-from dpar.sync.tracked import Tracked, TrackedOptimizer
 from dpar.util.complex import as_real
 
 _GRADIENT = "gradient"
@@ -63,22 +60,6 @@ class PartGradients:
     def close(self) -> None:
         for number, parameter in self._parameters.items():
             parameter.grad = self._earlier[number]
-
-
-class NoReducer:
-    """Takes the place of `Reducer`: the loop over the parts has left the global gradients."""
-
-    def track(self, parameter: Tensor, name: str, optimizer: TrackedOptimizer) -> Tracked:
-        return Tracked(parameter, name, optimizer)
-
-    def no_sync(self, optimizer: TrackedOptimizer) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def begin_step(self, optimizer: TrackedOptimizer) -> None: ...
-
-    def prepare(self, optimizer: TrackedOptimizer) -> None: ...
-
-    def forget(self, optimizer: TrackedOptimizer, *, zeroing: bool = False) -> None: ...
 
 
 def _wide_like(parameter: Tensor) -> Tensor:

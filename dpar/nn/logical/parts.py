@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dpar.comm.group import Group
+from dpar.comm.label import StepLabel
 from dpar.nn.logical.buffers import CHANGE, PartBuffers
 from dpar.nn.logical.gradients import PartGradients
 from dpar.nn.logical.ranks import LOOP_OVER_PARTS, LogicalRanks
 from dpar.nn.logical.sums import BatchSum, Key
-from dpar.sync.label import StepLabel
 from dpar.util.seeding import random_state_kept, seed_all
 
 

@@ -215,8 +215,7 @@ def one_collective_forward_and_one_backward(comm):
     layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device)
     x = torch.randn(4, 3, 2, device=comm.device, requires_grad=True)
     group = comm._group
-    shm = group.shm
-    mover = (shm, "posted") if shm and group.gpu is None else (group, "backend_for")
+    mover = (group.nccl, "sum") if group.nccl else (group.shm, "posted")
     with (
         oracle.collectives_of(comm) as labels,
         mock.patch.object(*mover, wraps=getattr(*mover)) as transfers,
@@ -231,13 +230,14 @@ def one_collective_forward_and_one_backward(comm):
 def the_exchange_has_one_size_however_many_ranks_and_however_uneven(comm):
     layer = dpar.MultiNodeBatchNormalization(3, comm, device=comm.device)
     x = torch.randn(2 * comm.rank, 3, device=comm.device, requires_grad=True)
-    exchange = batch_norm_function.sum_over_ranks
+    group = comm._group
+    mover = (group.nccl, "sum") if group.nccl else (group.shm, "post")
     with (
-        mock.patch.object(batch_norm_function, "sum_over_ranks", wraps=exchange) as sums,
+        mock.patch.object(*mover, wraps=getattr(*mover)) as sums,
         mock.patch.object(comm._group.host, "allgather") as allgather,
     ):
         layer(x).sum().backward()
-    assert [call.args[2].nbytes for call in sums.call_args_list] == [32 * 3 + 8, 8 * 3]
+    assert [call.args[0].nbytes for call in sums.call_args_list] == [32 * 3 + 8, 8 * 3]
     allgather.assert_not_called()
 
 
@@ -279,13 +279,13 @@ def five_operations_forward_and_no_more_than_syncbatchnorm_backward(comm, name):
 
 
 @topic.case(ranks=[2, 3], only=["nccl"])
-def global_mean_takes_four_operations_forward_and_three_backward(comm):
+def global_mean_takes_four_operations_forward_and_two_backward(comm):
     total, one = (torch.ones((), device=comm.device) for _ in range(2))
     mean, forward = counted(dpar.global_mean, total.requires_grad_(), 4, comm)
     (gradient,), backward = counted(torch.autograd.grad, mean, total, one)
     assert (mean.item(), gradient.item()) == (0.25, 0.25)
     if simulated_gpu.is_on():
-        assert (forward, backward) == ((4, 0), (3, 0))
+        assert (forward, backward) == ((4, 0), (2, 0))
 
 
 @topic.case(only=[])

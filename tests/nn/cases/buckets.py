@@ -11,6 +11,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from dpar import JobError
+from dpar.sync import sizes
 from dpar.sync.reducer import Reducer
 from tests import simulated_gpu
 from tests.nn.cases import overlap
@@ -112,22 +113,27 @@ def peak_of_a_step(job, model):
     return counts.steps[-1].peak_memory if on_simulator else torch.cuda.max_memory_allocated()
 
 
-@topic.case(**ON_NCCL)
-def a_large_model_needs_under_a_tenth_of_its_gradients_more(comm):
-    # A first run frees what earlier cases have left, which must not go between the measurements.
-    peak_of_a_step(Parallel(comm), mlp().to(comm.device))
-    comm._group._shared.pop(Reducer)
-    model = deep(1024, 17).to(comm.device)
-    gradients = sum(each.nbytes for each in model.parameters())
-    plain, parallel = (peak_of_a_step(job, model) for job in (Plain(comm.device), Parallel(comm)))
-    assert plain >= 2 * gradients > 128 << 20
-    # The window is a twelfth of the gradients, so much less would be a fault of the measurement.
-    assert 0.05 < (parallel - plain) / gradients < 0.1, (parallel - plain) / gradients
+@topic.case(**ON_NCCL, each=["whole", "sharded"])
+def a_large_model_needs_under_15_percent_of_its_gradients_more(comm, kind):
+    """A model of 700 MiB, and the sizes that decide its buckets, all scaled down 64 times."""
+    is_sharded = kind == "sharded"
+    job = Parallel(comm, shard=is_sharded, shard_gradients=is_sharded, drift_every_steps=0)
+    scaled = {name: getattr(sizes, name) // 64 for name in ("GPU_BUCKET_BYTES", "SPARE_BYTES")}
+    with mock.patch.multiple(sizes, **scaled):
+        # A first run frees what earlier cases have left, which must not go between measurements.
+        peak_of_a_step(job, mlp().to(comm.device))
+        comm._group._shared.pop(Reducer)
+        model = deep(256, 44).to(comm.device)
+        gradients = sum(each.nbytes for each in model.parameters())
+        plain, parallel = (peak_of_a_step(each, model) for each in (Plain(comm.device), job))
+    assert plain >= 2 * gradients > 20 << 20
+    # Much less would be a fault of the measurement.
+    assert 0.05 < (parallel - plain) / gradients < 0.15, (parallel - plain) / gradients
 
 
 @topic.case(only=["nccl"], ranks=[3], each=["steps", "ranks"])
 def buckets_with_memory_of_their_own_when_the_pass_changes_between(comm, kind):
-    with oracle.a_bucket_for_each_tensor(streamed_from=1 << 30):
+    with oracle.a_bucket_for_each_tensor(spare_bytes=1 << 30):
         oracle.assert_exact(comm, lambda job: overlap.wandering(job, 5, kind == "ranks"))
 
 
@@ -147,21 +153,86 @@ def a_resumed_optimizer_keeps_the_order_of_the_buckets(comm):
     assert orders[0] == orders[1] and orders[0][0] >= 4
 
 
-@topic.case(**ON_NCCL)
-def a_change_to_a_gradient_that_is_being_overwritten_is_refused(comm):
+def when_backward_reaches(layer, action):
+    """By a hook on an activation, which dpar cannot know of."""
+    layer.register_forward_hook(lambda *output: output[-1].register_hook(action) and None)
+
+
+@topic.case(**ON_NCCL, each=["a parameter", "an activation"])
+def a_hook_may_read_any_gradient_of_a_large_model(comm, place):
+    """The simulator reports a race. A parameter's hook also finds this rank's own gradient."""
+    job, seen = Parallel(comm), []
+    model = job.place(deep(4, 3))
+    x = torch.full((1, 4), 1.0 + comm.rank, dtype=torch.float64, device=comm.device)
+    own = torch.autograd.grad(model(x).square().sum(), list(model[1:].parameters()))
+
+    def read(_):
+        seen.append([each.grad.clone() for each in model[1:].parameters()])
+
+    if place == "a parameter":
+        model[0].weight.register_hook(read)
+    else:
+        when_backward_reaches(model[0], read)
     with oracle.a_bucket_for_each_tensor():
-        job = Parallel(comm)
+        optimizer = job.wrap(torch.optim.SGD(model.parameters(), lr=0))
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    means = [each.grad for each in model[1:].parameters()]
+    for gradients in seen:
+        is_own = list(map(torch.equal, gradients, own))
+        assert all(a or torch.equal(b, c) for a, b, c in zip(is_own, gradients, means, strict=True))
+        assert all(is_own) == (place == "a parameter" or gradients is seen[0])
+
+
+@topic.case(**ON_NCCL, each=["every rank", "one rank"])
+def a_gradient_may_change_while_it_is_on_the_way_on(comm, where):
+    def program(job):
         model = job.place(mlp())
         optimizer = job.wrap(sgd(model), model)
         job.train(model, optimizer, 2)
+        if where == "every rank" or job.rank:
+            when_backward_reaches(model[0], lambda _: model[-1].weight.grad.mul_(0.5).sum() * 0 + _)
+        job.train(model, optimizer, 2)
+        return model
 
-        def halve_another(_):
-            torch.cuda.synchronize()
-            model[-1].weight.grad.mul_(0.5)
+    if where == "every rank":
+        overlap.assert_exact_in_buckets(comm, program)
+    else:  # The other rank's own gradient has been overwritten.
+        with pytest.raises(JobError, match=r"2\.weight was zeroed or changed on some ranks"):
+            overlap.assert_exact_in_buckets(comm, program)
 
-        model[0].weight.register_hook(halve_another)
-        with pytest.raises(JobError, match=r"2\.weight was zeroed or changed while its mean"):
-            job.train(model, optimizer, 1)
+
+@topic.case(**ON_NCCL)
+def backward_may_wait_for_the_gpu_while_another_rank_skips_it(comm):
+    """It then waits for buckets that the idle rank must start before it meets the other."""
+
+    def program(job):
+        model = job.place(deep(4, 3))
+        optimizer = job.wrap(sgd(model))
+        when_backward_reaches(model[0], lambda gradient: gradient + 0 * gradient.sum().item())
+        for x, y in job.batches(5):
+            optimizer.zero_grad()
+            (job.loss(model(x), y) if len(y) else job.mean(0, 0)).backward()
+            optimizer.step()
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(only=["nccl"], ranks=[3], each=["whole", "sharded"])
+def a_tensor_that_is_larger_than_the_flat_buffer_passes_in_windows(comm, kind):
+    def program(job):
+        model = job.place(nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 300), nn.Linear(300, 3)))
+        job.train(model, job.wrap(sgd(model)))
+        if isinstance(job, Parallel):
+            assert any(each.is_windowed for each in buckets_of(comm))
+        return model.state_dict()
+
+    options = {"shard": True, "shard_gradients": True} if kind == "sharded" else {}
+    with oracle.a_bucket_for_each_tensor(spare_bytes=280_000):
+        oracle.assert_exact(comm, program, **options)
 
 
 @topic.case(only=OVERLAPPING, ranks=[3])
@@ -180,14 +251,14 @@ def a_hook_that_always_changes_another_gradient_stays_exact(comm):
     overlap.assert_exact_in_buckets(comm, program)
 
 
-def one_streamed_bucket_for_a_few_tensors():
-    sizes = {"GPU_BUCKET_BYTES": 300, "_END_BUCKET_BYTES": 300, "STREAMED_FROM_BYTES": 0}
-    return mock.patch.multiple("dpar.sync.sizes", **sizes)
+def one_bucket_for_a_few_tensors():
+    ends = {"_END_BUCKET_BYTES": 300, "_FULL_BUCKETS_FOR_SMALL_ENDS": 0}
+    return oracle.a_bucket_for_each_tensor(GPU_BUCKET_BYTES=300, **ends)
 
 
 @topic.case(only=["nccl"], ranks=[3], each=[0, 1, 2])
-def streamed_buckets_of_several_tensors_when_the_ranks_passes_differ(comm, seed):
-    with one_streamed_bucket_for_a_few_tensors():
+def overwriting_buckets_of_several_tensors_when_the_ranks_passes_differ(comm, seed):
+    with one_bucket_for_a_few_tensors():
         oracle.assert_exact(comm, lambda job: overlap.wandering(job, seed, between_ranks=True))
 
 
@@ -209,7 +280,7 @@ def one_rank_takes_a_branch_that_the_last_pass_did_not(comm):
             optimizer.step()
         return model
 
-    with one_streamed_bucket_for_a_few_tensors():
+    with one_bucket_for_a_few_tensors():
         oracle.assert_exact(comm, program)
 
 

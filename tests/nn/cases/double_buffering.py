@@ -137,11 +137,10 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
     memory, owners, alive, dropped = [], weakref.WeakSet(), [], threading.Event()
     backend = type(comm._group.host)
 
-    def watched_address(flat, address=bucket.Flat.address):
-        address(flat)
+    def allocate(flat, allocate=bucket.Flat.allocate):
+        allocate(flat)
         memory.append(flat._owner)  # Kept, so that the test cannot crash.
         owners.add(flat)
-        return address(flat)
 
     def slow_allreduce(*arguments, allreduce=backend.allreduce):
         if threading.current_thread() is not threading.main_thread():
@@ -150,7 +149,7 @@ def a_dropped_optimizer_keeps_its_buffer_until_the_transfer_ends(comm):
         allreduce(*arguments)
 
     with (
-        mock.patch.object(bucket.Flat, "address", watched_address),
+        mock.patch.object(bucket.Flat, "allocate", allocate),
         mock.patch.object(backend, "allreduce", slow_allreduce),
     ):
         job = Parallel(comm, double_buffering=True)

@@ -1,5 +1,6 @@
 """Loops that would part the replicas give one process's result, or a message with the cause."""
 
+import tempfile
 from contextlib import nullcontext
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import dpar
 from dpar import MismatchError
 from dpar.nn.fingerprints import differing
 from tests.nn.cases import batches, loops, sharded_gradients
@@ -20,47 +22,95 @@ def on_rank_0(comm, *patterns):
     return warnings_of(*patterns if comm.rank == 0 else ())
 
 
-def adding_a_term(job, at=range(4), clip=False):
-    """Adds the gradient of a second loss, which each rank has only its own part of, in place."""
+def adding_a_term(job, at=range(4), clip=False, steps=4, how="in place"):
+    """Adds the gradient of a second loss, which each rank has only its own part of."""
     model = job.place(mlp())
     optimizer, weight = job.wrap(sgd(model), model), model[2].weight
-    for step, (x, y) in enumerate(job.batches(4)):
+    for step, (x, y) in enumerate(job.batches(steps)):
         optimizer.zero_grad()
         job.loss(model(x), y).backward()
         if step in at:
-            weight.grad += torch.autograd.grad(job.mean(model(x).sin().sum(), len(x)), weight)[0]
+            term = torch.autograd.grad(job.mean(model(x).sin().sum(), len(x)), weight)[0]
+            if how == "assigned":
+                weight.grad = weight.grad + term
+                getattr(optimizer, "prepare_gradients", lambda: None)()
+            else:
+                (weight.grad.data if how == "unseen" else weight.grad).add_(term)
         if clip:
-            getattr(optimizer, "prepare_gradients", lambda: None)()
             nn.utils.clip_grad_norm_(model.parameters(), 0.05)
         optimizer.step()
-    return model
+    return model, optimizer
 
 
-@topic.case(**FEW, each=["whole", "sharded"])
-def a_term_added_in_place_from_the_first_step_is_averaged(comm, kind):
-    is_sharded = kind == "sharded"
-    with on_rank_0(comm, r"2\.weight was changed in place.*a second time"):
-        oracle.assert_exact(comm, lambda job: adding_a_term(job, clip=is_sharded), shard=is_sharded)
+GRADIENT = r"(?s)the gradient of \d\.\w+, which was changed in place.*p\.grad = p\.grad \+"
+WEIGHTS = r"(?s)drifted apart:\n.*2\.weight.*\.grad in place"
+MODES = {"whole": {}, "sharded": {"shard": True}, "scattered": sharded_gradients.OPTIONS}
+
+
+@topic.case(**FEW)
+def a_term_that_is_assigned_is_averaged(comm):
+    oracle.assert_exact(comm, lambda job: adding_a_term(job, clip=True, how="assigned")[0])
+
+
+@topic.case(ranks=[2], only=["mpi"], each=MODES)
+def a_term_added_in_place_is_an_error_whenever_it_begins(comm, mode):
+    """Step 10 comes between two regular checks, and the loop ends before the second."""
+    for first in (0, 9):
+        job, clips = Parallel(comm, **MODES[mode]), mode != "scattered"
+        expected = WEIGHTS.replace(r"2\.weight", "") if first and mode == "whole" else GRADIENT
+        with sharded_gradients.as_a_large_model(), pytest.raises(MismatchError, match=expected):
+            adding_a_term(job, at=range(first, 11), clip=clips, steps=11)
 
 
 @topic.case(**ONCE)
-def a_term_added_in_place_at_a_later_step_is_named(comm):
-    gradient = r"(?s)the gradient of 2\.weight, which was changed in place.*p\.grad = p\.grad \+"
-    with pytest.raises(MismatchError, match=gradient):
+def a_term_added_in_place_in_one_step_is_named(comm):
+    with pytest.raises(MismatchError, match=GRADIENT):
         adding_a_term(Parallel(comm), at=[1])
     # The third step has no check, so the fourth finds what it did.
-    with pytest.raises(MismatchError, match=r"(?s)drifted apart:\n.*2\.weight.*\.grad in place"):
+    with pytest.raises(MismatchError, match=WEIGHTS):
         adding_a_term(Parallel(comm), at=[2])
     # Sharded replicas stay the same whatever they apply, so no later check would find it.
-    with pytest.raises(MismatchError, match=gradient):
+    with pytest.raises(MismatchError, match=GRADIENT):
         adding_a_term(Parallel(comm, shard=True), at=[2])
 
 
-@topic.case(ranks=[2], only=["mpi"], each=["first", "later"])
-def a_term_added_to_a_sharded_gradient_is_named(comm, step):
-    job = Parallel(comm, **sharded_gradients.OPTIONS)
-    with sharded_gradients.as_a_large_model(), warnings_of(r"in place to the gradient of 2\.w"):
-        adding_a_term(job, at=[0 if step == "first" else 3])
+@topic.case(ranks=[2], only=["mpi"])
+def the_same_term_on_every_rank_may_be_added_to_scattered_gradients(comm):
+    def program(job):
+        model = job.place(mlp())
+        optimizer = job.wrap(sgd(model), model)
+        for x, y in job.batches(5):
+            optimizer.zero_grad()
+            job.loss(model(x), y).backward()
+            model[2].weight.grad += 0.1 * model[2].weight.detach()
+            optimizer.step()
+        return model
+
+    with warnings_of():
+        sharded_gradients.assert_exact(comm, program)
+
+
+@topic.case(**ONCE, each=["the model", "a dict", "closing"])
+def replicas_are_compared_before_a_save_and_at_the_end(comm, way):
+    own = comm.split(0)
+    model, _ = adding_a_term(Parallel(own), at=[2], steps=3, how="unseen")
+    with tempfile.TemporaryDirectory() as folder, dpar.Checkpointer(folder, own) as checkpointer:
+        if way != "closing":
+            with pytest.raises(MismatchError, match=WEIGHTS):
+                checkpointer.save(3, model=model if way == "the model" else model.state_dict())
+            assert checkpointer.restore() is None
+    if way == "closing":
+        with pytest.raises(MismatchError, match=WEIGHTS):
+            own.close()
+    own.close()
+
+
+@topic.case(**ONCE, each=["loaded", "cast"])
+def after_training_one_rank_may_make_the_model_its_own(comm, change):
+    with comm.split(0) as own:
+        model, _ = adding_a_term(Parallel(own), at=[], steps=3)
+        if own.rank == 0:
+            model.half() if change == "cast" else model.load_state_dict(mlp().state_dict())
 
 
 @topic.case(**ONCE, each=["as well", "never"])
@@ -209,7 +259,7 @@ def checks_thin_out_and_0_turns_them_off(comm):
     assert checked_steps(4, drift_every_steps=0, shard=True) == []
 
     job = Parallel(comm, drift_every_steps=0)
-    model = adding_a_term(job)
+    model, _ = adding_a_term(job)
     with pytest.raises(AssertionError, match="the ranks differ"):
         oracle.assert_identical_on_all_ranks(comm, model)
     for value in (-1, 0.5, None):
@@ -293,22 +343,3 @@ def harmless_differences_raise_no_alarm(comm):
         optimizer.check_drift()
     assert not differing(comm._group, "buffers", dict(model.named_buffers()))
     assert differing(comm._group, "buffers", {"moved": torch.eye(2)[comm.rank].to_sparse()})
-
-
-@topic.case(**ONCE, gpu=False)
-def averaging_a_second_time_is_resumed(comm):
-    job = Parallel(comm)
-    first, second = (job.wrap(sgd(model), model) for model in [job.place(mlp()) for _ in "12"])
-
-    def step_with_a_term(optimizer):
-        weight = optimizer.param_groups[0]["params"][0]
-        optimizer.zero_grad()
-        weight.sum().backward()
-        weight.grad += comm.rank
-        optimizer.step()
-        return weight.grad.unique().tolist()
-
-    with on_rank_0(comm, "a second time"):
-        step_with_a_term(first)
-        second.load_state_dict(first.state_dict())
-        assert step_with_a_term(second) == [1.5]

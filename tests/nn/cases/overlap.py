@@ -36,7 +36,8 @@ def buckets_start_during_backward(comm):
         job.train(model, optimizer)
         return model
 
-    assert_exact_in_buckets(comm, program)
+    with oracle.a_bucket_for_each_tensor(spare_bytes=1 << 30):
+        oracle.assert_exact(comm, program)
     if comm.device == "cpu" or comm.backend == "nccl":
         # The first pass makes the plan. After it, the three later layers leave before the first.
         assert started[0] == 0 and min(started[1:]) >= 6, started
@@ -65,27 +66,31 @@ def nccl_buckets_use_the_side_stream(comm):
 
     with (
         mock.patch.object(backend, "allreduce", allreduce),
-        oracle.a_bucket_for_each_tensor(streamed_from=1 << 30),
+        oracle.a_bucket_for_each_tensor(spare_bytes=1 << 30),
     ):
         oracle.assert_exact(comm, batches.uneven_and_empty_batches.program)
-    assert len(list(filter(None, streams))) == 2 * 4  # Two planned passes, of four tensors each.
+    assert len(list(filter(None, streams))) == 2 * 3  # Two planned passes, all but the last.
 
 
 def wandering(job, seed, between_ranks, reentrant=False):
-    """Each pass takes its own route through shared layers, with batch norm between them."""
+    """Passes take changing routes through shared layers, with batch norm between them.
+
+    A route repeats before it changes, so that buckets leave on a wrong guess.
+    """
     layers = job.place(nn.ModuleList(nn.Linear(4, 4) for _ in range(4)))
     first, norm = job.place(nn.Linear(4, 4)), job.place(nn.BatchNorm1d(4, eps=0.1))
     model = nn.ModuleList([first, norm, layers])
     optimizer, choose = job.wrap(sgd(model)), random.Random(seed)
-    for step, (x, y) in enumerate(job.batches(8)):
+    for step, (x, y) in enumerate(job.batches(9)):
         if step % 2 == 0 or choose.random() < 0.5:
             optimizer.zero_grad(set_to_none=choose.random() < 0.7)
-        hidden = first(x)
+        hidden, route = first(x), random.Random(f"{seed} {step // 3}")
+        differs = between_ranks and step % 3 == 2
         for _ in range(2):
-            for layer in choose.choices(layers, k=choose.randint(0, 3)):
+            for layer in route.choices(layers, k=route.randint(0, 3)):
                 label = choose.randint(0, 2)
-                chosen = (y == label if between_ranks and step % 4 > 1 else y >= 0)[:, None]
-                if chosen.any() or not between_ranks or step % 4 < 2:
+                chosen = (y == label if differs else y >= 0)[:, None]
+                if chosen.any() or not differs:
                     change = (
                         checkpoint(layer, hidden, use_reentrant=True)
                         if reentrant

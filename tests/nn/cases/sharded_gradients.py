@@ -14,7 +14,7 @@ from torch import nn, optim
 import dpar
 from dpar import JobError
 from dpar.sync import arriving
-from dpar.sync.exchange import Exchange
+from dpar.sync.bucket import Bucket
 from dpar.sync.shards import GatherBucket, ScatterBucket
 from tests.nn.cases import batches, loops, models, overlap, parameters
 from tests.support import oracle
@@ -119,16 +119,16 @@ def without_sharding_the_shards_still_hold_each_element_once(comm):
 @topic.case(only=["mpi"], ranks=[2, 3])
 def forward_waits_for_each_layer_only_when_it_gets_there(comm):
     job, waiting, kinds = Parallel(comm, **OPTIONS), [], set()
-    exchange = comm._group.shared(Exchange)
 
-    def start(bucket, *arguments, start=exchange.start, **options):
+    def make(bucket, *arguments, make=Bucket.__init__):
         kinds.add(type(bucket))
-        return start(bucket, *arguments, **options)
+        make(bucket, *arguments)
 
     def count(*_):
-        waiting.append(sum(type(each) is not nn.Parameter for each in model.parameters()))
+        assert {type(each) for each in model.parameters()} == {nn.Parameter}
+        waiting.append(len(arriving.arriving.waiting))
 
-    with as_a_large_model(), mock.patch.object(exchange, "start", start):
+    with as_a_large_model(), mock.patch.object(Bucket, "__init__", make):
         model = job.place(nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.BatchNorm1d(6)))
         optimizer = job.wrap(sgd(model))
         job.train(model, optimizer, 2)

@@ -1,6 +1,6 @@
 """What the ranks must have in common when they average gradients, beyond the tensors."""
 
-import torch
+from collections.abc import Iterable, Mapping
 
 from dpar.comm.group import Group
 
@@ -16,10 +16,10 @@ class StepLabel:
         self._rates = self._batch = ""
         self.has_optimizer = False  # One has been wrapped, so the program is one that trains.
 
-    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def note_step(self, param_groups: Iterable[Mapping[str, object]]) -> None:
         self._steps += 1
-        rates = (group.get("lr") for group in optimizer.param_groups)
-        distinct = dict.fromkeys(f"{rate:.12g}" for rate in rates if isinstance(rate, float))
+        rates = [group.get("lr") for group in param_groups]
+        distinct = {f"{rate:.12g}": None for rate in rates if isinstance(rate, float)}
         self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
 
     def note_batch(self, batch: str) -> str:
