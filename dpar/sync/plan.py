@@ -253,6 +253,7 @@ class Plan:
                 fates[member] = each.state
                 if member.holds in IN_PIECES:
                     member.unscatter(self._group.rank, self._group.size)
+        self.buckets, self._bucket_of = [], {}  # A new layout's flat buffer must not join theirs.
         return fates
 
     def _start_next(self, bucket: PlannedBucket) -> None:

@@ -319,3 +319,13 @@ def a_step_skipped_on_one_rank_is_not_paired_with_a_later_one(comm):
 def a_mean_is_right_between_threads_of_different_names(comm):
     with ThreadPoolExecutor(1, f"only on rank {comm.rank}") as pool:
         assert pool.submit(dpar.global_mean, comm.rank + 1.0, 1, comm).result() == 1.5
+
+
+@topic.case(**FEW)
+@exact
+def gradients_stay_averaged_after_the_optimizer_is_dropped(job):
+    model = job.place(mlp())
+    job.wrap(sgd(model))
+    gc.collect()
+    job.train(model, sgd(model))
+    return model

@@ -176,3 +176,33 @@ def parameters_may_be_swapped(comm):
 @topic.case(ranks=[2], only=["mpi"])
 def parameters_may_be_swapped_while_they_arrive(comm):
     sharded_gradients.assert_exact(comm, loading_and_converting)
+
+
+def swapping_in_mid_step(job, loss_of, zeroes_afterwards):
+    model = job.place(mlp())
+    optimizer = job.wrap(sgd(model), model)
+    for x in torch.randn(3, 6, 4, dtype=torch.float64):
+        optimizer.zero_grad()
+        with swapping_tensors():
+            model.float().double()  # The second swap may put each tensor back at its old address.
+        if zeroes_afterwards:
+            optimizer.zero_grad()
+        loss_of(job, model(job.mine(x, step=2)).square()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+    return model
+
+
+@topic.case(**FEW)
+def gradients_are_global_after_a_swap_or_the_step_is_refused(comm):
+    def plain(job, losses):
+        return losses.mean()
+
+    def weighted(job, losses):
+        return job.mean(losses.sum(), len(losses))
+
+    oracle.assert_exact(comm, lambda job: swapping_in_mid_step(job, weighted, False))
+    oracle.assert_exact(comm, lambda job: swapping_in_mid_step(job, plain, True))
+    with pytest.raises(dpar.JobError, match=r"Call optimizer.zero_grad\(\) after such a swap"):
+        swapping_in_mid_step(Parallel(comm), plain, False)
+    assert torch.utils.swap_tensors.__code__.co_filename == torch.utils.__file__
