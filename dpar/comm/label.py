@@ -12,12 +12,12 @@ class StepLabel:
     """
 
     def __init__(self, group: Group) -> None:
-        self._steps = 0
+        self.steps = 0
         self._rates = self._batch = ""
         self.has_optimizer = False  # One has been wrapped, so the program is one that trains.
 
     def note_step(self, param_groups: Iterable[Mapping[str, object]]) -> None:
-        self._steps += 1
+        self.steps += 1
         rates = [group.get("lr") for group in param_groups]
         distinct = {f"{rate:.12g}": None for rate in rates if isinstance(rate, float)}
         self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
@@ -34,4 +34,4 @@ class StepLabel:
 
     def __str__(self) -> str:
         batch = f" ({self._batch})" if self._batch else ""
-        return f"update {self._steps + 1}{self._rates}{batch}"
+        return f"update {self.steps + 1}{self._rates}{batch}"

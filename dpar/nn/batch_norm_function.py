@@ -12,6 +12,7 @@ from dpar.nn.batch_norm_passes import Call, Passes, Tracking
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks
 from dpar.nn.fingerprints import fingerprints
+from dpar.sync.arriving import arriving, used_here
 from dpar.util.text import warn
 
 _EXAMINED = "_dpar_input_was_examined"
@@ -70,6 +71,8 @@ def global_batch_norm(
     passes = (CpuPasses if input.is_cpu else CudaPasses)(call, input)
     momentum = None if momentum is None else float(momentum)
     tracking = Tracking(running_mean, running_var, batches, momentum)
+    if arriving.on_trial:
+        weight, bias = used_here(weight), used_here(bias)
     return _BatchNorm.apply(input, weight, bias, call, passes, tracking)
 
 

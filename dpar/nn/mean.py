@@ -57,7 +57,7 @@ def global_mean(
     if (borrowing := group.shared(Borrowing)).loans and borrowing.take_into_account(count):
         # Unlike a product with 0, this also clears a NaN.
         total, count = total.masked_fill(total.new_ones((), dtype=torch.bool), 0), 0
-    if arriving.is_active and total.requires_grad:
+    if arriving.is_active:
         note_loss(total)
     # A rank with no samples may hold a constant of any dtype, yet must join backward.
     kind = _KINDS.index((total.requires_grad and torch.is_grad_enabled(), total.dtype))

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from dpar.comm.group import Group
-from dpar.nn.fingerprints import differing
+from dpar.comm.label import StepLabel
+from dpar.nn.fingerprints import differing, has_values
 from dpar.sync.arriving import wait_for_all
-from dpar.sync.parameters import Holds, OptimizerState, ParameterState, gradient_of
+from dpar.sync.parameters import Holds, OptimizerState, writes_to_means
 from dpar.util.text import listing, warn
 from dpar.util.torch_private import BatchNorm, hooks_after_gradient, versions
 
@@ -40,6 +41,9 @@ class Replicas:
         Those others count only as a step left them, since a rank may load a model of its own.
         """
         wait_for_all()
+        # A signal may have ended the program before an update on one rank, and after it on another.
+        if self._group.check("counting updates", self._group.shared(StepLabel).steps).differ:
+            return
         weights = {}
         for number, check in list(self.checks.items()):
             trained, unchecked = check.trained(), check.take_unchecked()
@@ -60,10 +64,14 @@ class DriftCheck:
         self._model = None if model is None else weakref.ref(model)
         self._step, self._passes = 1, 0
         self._reported: set[str] = set()
-        self._patterns: set[tuple[int, ...]] = set()  # Of the writes to the gradients.
-        self._gradient_versions: list[int] = []
+        # A way of writing to the gradients is a parameter's place and a number of writes.
+        self._writes: list[int] = []
+        self._known_writes: set[tuple[int, int]] = set()
+        self._awaited_writes: set[tuple[int, int]] = set()  # Seen only on scattered gradients.
+        self._awaited_until = 0
         self._versions: list[int] = []  # Of the parameters, as the last step left them.
-        self._dtypes: dict[ParameterState, torch.dtype] = {}  # At the latest comparison.
+        # As at the latest comparison. A cast, a move or `p.data = ...` replaces a storage.
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_unchecked_steps = False
         optimizer.is_being_checked = self._is_due(1)
 
@@ -82,11 +90,16 @@ class DriftCheck:
 
     def before_update(self) -> bool:
         """Compare all if this step is checked. Returns whether to ask for a check of the next."""
-        is_new = self._are_written_in_a_new_way()
+        new_writes = self._new_writes()
         if self._optimizer.is_being_checked:
             self.check_weights(mends=True)
             self._check_gradients()
-        return is_new and not self._optimizer.is_being_checked
+            self._awaited_writes.difference_update(enumerate(self._writes))
+            return False
+        # Only a checked step can compare scattered gradients, so all are until it comes again.
+        if new_writes and self._optimizer.pieces:
+            self._awaited_writes, self._awaited_until = new_writes, self._step + self._every
+        return bool(new_writes)
 
     def before_sharded_update(self, description: str) -> bool:
         """The same, but gathering the shards would hide a fault for good, so it cannot wait."""
@@ -97,14 +110,14 @@ class DriftCheck:
             written = [
                 m.name for m, a, b in zip(members, now, self._versions, strict=False) if a != b
             ]
-        if not group.check(description, is_new or bool(written)).high:
-            return False
-        any_written, any_new = zip(*group.allgather_object((written, is_new)), strict=True)
-        names = set().union(*any_written)
-        _require_same(group, {n: p for n, p in self.trained().items() if n in names}, mends=True)
-        if any(any_new):
-            self._check_gradients()
-        return is_new and bool(self._optimizer.pieces)  # Scattered ones must first be completed.
+        if group.check(description, is_new or bool(written)).high:
+            any_written, any_new = zip(*group.allgather_object((written, is_new)), strict=True)
+            names = set().union(*any_written)
+            weights = {name: each for name, each in self.trained().items() if name in names}
+            _require_same(group, weights, mends=True)
+            if any(any_new):
+                self._check_gradients()
+        return bool(self._awaited_writes) and self._step < self._awaited_until
 
     def after_step(self) -> None:
         self._step += 1
@@ -125,16 +138,14 @@ class DriftCheck:
         return {
             each.parameter
             for each, version, stepped in zip(members, now, self._versions, strict=False)
-            if were_stepped
-            and version == stepped
-            and each.parameter.dtype == self._dtypes.get(each)
+            if were_stepped and version == stepped and _storage_of(each.parameter) in self._storages
         }
 
     @torch.compiler.disable
     def check_weights(self, *, mends: bool = False) -> None:
         """Raise if a trained parameter differs, and warn once of any other tensor. Collective."""
         trained, self._has_unchecked_steps = self.trained(), False
-        self._dtypes = {each: each.parameter.dtype for each in self._optimizer.members}
+        self._storages = weakref.WeakSet(filter(None, map(_storage_of, trained.values())))
         _require_same(self._group, trained, mends=mends)
         model = self._model() if self._model else None
         rest = {each.name: each.parameter for each in self._optimizer.members}
@@ -147,19 +158,14 @@ class DriftCheck:
             if self._group.rank == 0:
                 _warn_of_buffers(list(found), model, self._group.logical_ranks)
 
-    def _are_written_in_a_new_way(self) -> bool:
-        """A new gradient's version counts this step's writes, and a reused one's grows by them."""
-        if not self._every:
-            return False
-        now = versions(list(map(gradient_of, self._optimizer.members)))
-        before, self._gradient_versions = self._gradient_versions, now
-        if tuple(now) in self._patterns:
-            return False
-        growth = tuple(map(operator.sub, now, before))
-        if growth in self._patterns:
-            return False
-        self._patterns.update((tuple(now), growth))
-        return True
+    def _new_writes(self) -> set[tuple[int, int]]:
+        before = self._writes
+        self._writes = writes_to_means(self._optimizer.members) if self._every else []
+        if self._writes == before:
+            return set()
+        new = {each for each in enumerate(self._writes) if each[1]} - self._known_writes
+        self._known_writes |= new
+        return new
 
     def _check_gradients(self) -> None:
         gradients = {
@@ -181,6 +187,12 @@ class DriftCheck:
         if not self._every:
             return False
         return step % self._every == 0 or (step < self._every and step.bit_count() == 1)
+
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    return (
+        tensor.untyped_storage() if has_values(tensor) and tensor.layout is torch.strided else None
+    )
 
 
 def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> None:

@@ -3,11 +3,13 @@
 From `step()` until the next loss, a torch function mode shows us this thread's torch calls, and
 we wait for the parameters among their arguments. Some readers bypass that: TorchScript, C++
 extensions, compiled graphs, and tensors that share the memory. So the first step is a trial. It
-waits at once, and checks in the loss's graph that we saw each parameter before its first use. A
+waits at once, and checks in the loss's graph that each parameter's first use was one we saw. A
 bucket with any doubtful parameter is never left waiting.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -54,27 +56,42 @@ class _Arriving(TorchFunctionMode):
     def __init__(self) -> None:
         self.waiting: dict[int, Transfer] = {}
         self.on_trial: dict[int, tuple[Transfer, set[int]]] = {}  # With the set that they may join.
-        self.first_seen: dict[int, int] = {}  # As the number of autograd's next node.
+        self.nodes_seen: dict[int, set[int]] = defaultdict(set)  # Made by the calls that we saw.
         self.is_active = False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if (self.waiting or self.on_trial) and function not in _READ_NO_VALUES:
-            for each in (*args, *kwargs.values()) if kwargs else args:
-                for used in tensors_among(each) if isinstance(each, list | tuple) else (each,):
-                    if id(used) in self.waiting or id(used) in self.on_trial:
-                        self.before_use(id(used))
-        return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if not (self.waiting or self.on_trial) or function in _READ_NO_VALUES:
+            return function(*args, **kwargs)
+        used = []
+        for each in (*args, *kwargs.values()):
+            for key in map(id, tensors_among(each) if isinstance(each, list | tuple) else [each]):
+                if key in self.waiting or key in self.on_trial:
+                    used.append(key)
+        return (
+            self._call(partial(function, *args, **kwargs), used)
+            if used
+            else function(*args, **kwargs)
+        )
 
     @torch.compiler.disable
-    def before_use(self, key: int) -> None:
+    def _call(self, call: Callable[[], Any], used: list[int]) -> Any:
+        for key in used:
+            self.wait_for(key)
+        first_node, result = next_node_number(), call()
+        for key in self.on_trial.keys() & used:
+            self.nodes_seen[key].update(range(first_node, next_node_number()))
+            if current_stream((transfer := self.on_trial[key][0]).group) is not transfer.stream:
+                del self.on_trial[key]  # A third stream would not wait for it.
+        return result
+
+    def wait_for(self, key: int) -> None:
         if (transfer := self.waiting.get(key)) is not None:
             for each in transfer.parameters:
                 del self.waiting[id(each)]
             transfer.wait()
-        elif current_stream(self.on_trial[key][0].group) is self.on_trial[key][0].stream:
-            self.first_seen.setdefault(key, next_node_number())
 
 
 arriving = _Arriving()
@@ -100,17 +117,24 @@ def watch(transfers: Sequence[Transfer], safe: set[int], *, is_trial: bool) -> N
             wait_for_all()
 
 
+def used_here(parameter: Tensor | None) -> Tensor | None:
+    """For an input of a custom autograd function, whose use of it a trial would not see."""
+    return None if parameter is None else parameter.view(parameter.shape)
+
+
 def note_loss(loss: Tensor) -> None:
-    """Forward is over. A trial checks this loss's graph."""
+    """Forward is over. A trial checks this loss's graph, or waits for one that has a graph."""
     for key, node in first_readers(loss).items() if arriving.on_trial else ():
-        if arriving.first_seen.get(key, node + 1) <= node:
+        if key in arriving.on_trial and node in arriving.nodes_seen[key]:
             arriving.on_trial[key][1].add(key)
-    wait_for_all()
+    if loss.requires_grad or not arriving.on_trial:
+        wait_for_all()
 
 
 def wait_for_all() -> None:
     """That includes the transfers of dropped optimizers, which keep their parameters alive."""
     while arriving.waiting:
-        arriving.before_use(next(iter(arriving.waiting)))
-    arriving.on_trial, arriving.first_seen, arriving.is_active = {}, {}, False
+        arriving.wait_for(next(iter(arriving.waiting)))
+    arriving.on_trial, arriving.is_active = {}, False
+    arriving.nodes_seen.clear()
     pop_lasting_mode(arriving)

@@ -98,8 +98,8 @@ class ParameterState:
         self.has_several_optimizers = False
         self.arrival = -1  # Its gradient's place in a backward pass, once the ranks have agreed it.
         self.spec: TensorSpec | None = None  # None while it has no place in a bucket.
-        self.holds, self.serial = Holds.UNKNOWN, -1
-        self.sealed_at: int | None = None  # The version of a gradient that must stay as it is.
+        self.holds, self.serial, self.version = Holds.UNKNOWN, -1, 0  # As it was marked.
+        self.is_sealed = False
 
     @property
     def pieces(self) -> list[Piece] | None:
@@ -140,17 +140,15 @@ class ParameterState:
     def seal(self) -> None:
         """The gradient must stay as it is until the next exchange or update."""
         if (gradient := self.parameter.grad) is not None:
-            if not self.is_marked(gradient):
-                mark([self], [gradient], Holds.LOCAL)
-            [self.sealed_at] = versions([gradient])
+            mark([self], [gradient], self.holds if self.is_marked(gradient) else Holds.LOCAL)
+            self.is_sealed = True
 
     def is_marked(self, gradient: Tensor | None) -> bool:
         return getattr(gradient, _SERIAL, 0) == self.serial
 
     def is_seal_broken(self, gradient: Tensor) -> bool:
-        if self.sealed_at is None:
-            return False
-        return not self.is_marked(gradient) or versions([gradient]) != [self.sealed_at]
+        is_intact = self.is_marked(gradient) and versions([gradient]) == [self.version]
+        return self.is_sealed and not is_intact
 
     def unscatter(self, rank: int, size: int) -> None:
         """After a reduce-scatter, make the gradient a local one that has the same mean."""
@@ -165,7 +163,7 @@ class ParameterState:
                 )
             self.clear_foreign_pieces(gradient.detach(), rank).mul_(size)
             self.holds = Holds.LOCAL
-        self.sealed_at = None
+        self.is_sealed = False
 
     def clear_foreign_pieces(self, gradient: Tensor, rank: int) -> Tensor:
         assert self.optimizer is not None
@@ -178,11 +176,11 @@ class ParameterState:
         return gradient
 
 
-def mark(states: Iterable[ParameterState], gradients: Iterable[Any], holds: Holds) -> None:
+def mark(states: Iterable[ParameterState], gradients: Sequence[Any], holds: Holds) -> None:
     """Note what these gradients hold now."""
     serial = next(_serials)
-    for state, gradient in zip(states, gradients, strict=True):
-        state.holds, state.sealed_at = holds, None
+    for state, gradient, version in zip(states, gradients, versions(gradients), strict=True):
+        state.holds, state.version, state.is_sealed = holds, version, False
         state.serial = gradient.dpar_serial = serial
 
 
@@ -194,5 +192,11 @@ def not_plainly_global(states: Sequence[ParameterState]) -> list[ParameterState]
         state
         for state, gradient, serial in zip(states, gradients, serials, strict=True)
         if gradient is not None
-        and (serial != state.serial or state.holds not in GLOBAL or state.sealed_at is not None)
+        and (serial != state.serial or state.holds not in GLOBAL or state.is_sealed)
     ]
+
+
+def writes_to_means(states: Sequence[ParameterState]) -> list[int]:
+    """How often the program has written to each gradient since its exchange."""
+    pairs = zip(states, versions(list(map(gradient_of, states))), strict=True)
+    return [version - state.version if state.holds in GLOBAL else 0 for state, version in pairs]

@@ -161,7 +161,7 @@ class Reducer(NoReducer):
             gradient = gradient_of(each)
             if each.holds is Holds.LEFT_OVER:
                 each.unscatter(self._group.rank, self._group.size)
-            is_broken, each.sealed_at = each.is_seal_broken(gradient), None
+            is_broken, each.is_sealed = each.is_seal_broken(gradient), False
             if is_broken:
                 raise JobError(
                     f"the gradient of {each.name} was clipped or scaled before it was global "
@@ -185,7 +185,7 @@ class Reducer(NoReducer):
                 each.holds = Holds.LEFT_OVER
                 each.seal()
             else:
-                each.holds, each.sealed_at = unknown, None
+                each.holds, each.is_sealed = unknown, False
 
     def _on_gradient(self, parameter: Tensor) -> float | None:
         self._await_the_end()

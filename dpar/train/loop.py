@@ -174,7 +174,6 @@ class _Loop:
             )
         if not progress.steps:  # Its last step has been evaluated already.
             progress.start_epoch(self._job.train_loader.epoch)
-            self._check_drift_if_last()
             self._state.save()
 
     def _evaluate(self) -> None:

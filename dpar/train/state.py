@@ -46,6 +46,8 @@ class RunState:
 
     def save(self, metric: float | None = None) -> None:
         step = self.progress.step
+        if self._job.config.checks.drift_every_steps:  # Or a resume would carry on from rank 0's.
+            self._job.optimizer.check_drift()
         self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects)
 
     def mark(self, metric: float | None = None) -> None:

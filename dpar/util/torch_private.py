@@ -13,7 +13,12 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _global_optimizer_pre_hooks
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    _get_current_function_mode_stack,
+)
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
@@ -342,8 +347,11 @@ def is_about_to_accumulate() -> bool:
 
 
 def push_lasting_mode(mode: TorchFunctionMode) -> bool:
-    """Enter `mode` for this thread, unless it would outlast a mode's block and so upset that."""
-    is_free = not torch._C._len_torch_function_stack()
+    """Enter `mode` for this thread, unless it would outlast a mode's block and so upset that.
+
+    The default device's mode allows for it.
+    """
+    is_free = all(isinstance(each, DeviceContext) for each in _get_current_function_mode_stack())
     if is_free:
         torch._C._push_on_torch_function_stack(mode)
     return is_free

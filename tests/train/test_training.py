@@ -117,6 +117,10 @@ def drift_stops_the_job_and_names_the_parameter(comm):
         pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 3"),
     ):
         run.train("model.drift=true", "checks.drift_every_steps=3")
+    with folder(comm) as run:
+        with pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 2"):
+            run.train("model.drift=true", "checkpoint.every_steps=2")
+        assert not list(run.output.glob("checkpoints/*-step-*"))
 
 
 @suite.case(**two_ranks)

@@ -1,5 +1,6 @@
 """Loops that would part the replicas give one process's result, or a message with the cause."""
 
+import random
 import tempfile
 from contextlib import nullcontext
 
@@ -74,6 +75,37 @@ def a_term_added_in_place_in_one_step_is_named(comm):
         adding_a_term(Parallel(comm, shard=True), at=[2])
 
 
+@topic.case(ranks=[2], only=["mpi"], gpu=False)
+def a_term_that_recurs_between_the_checks_of_scattered_gradients_is_an_error(comm):
+    with sharded_gradients.as_a_large_model(), pytest.raises(MismatchError, match=GRADIENT):
+        adding_a_term(Parallel(comm, **MODES["scattered"]), at=[9, 13], steps=14)
+
+
+@topic.case(**ONCE, gpu=False)
+def passes_that_differ_bring_no_extra_checks(comm):
+    job, choose = Parallel(comm), random.Random(comm.rank)
+    experts = job.place(nn.ModuleList(nn.Linear(4, 3) for _ in range(6)))
+    optimizer = job.wrap(sgd(experts))
+    for step, (x, y) in enumerate(job.batches(15), 1):
+        with oracle.collectives_of(comm) as labels:
+            optimizer.zero_grad()
+            for expert in experts if step == 1 else choose.choices(experts, k=3):
+                job.loss(expert(x), y).backward()
+            nn.utils.clip_grad_norm_(experts.parameters(), 0.05)
+            optimizer.step()
+        assert ("comparing the weights" in labels) == (step in (1, 2, 4, 8))
+
+
+@topic.case(**ONCE, gpu=False)
+def ranks_that_a_signal_stops_at_different_updates_are_not_compared(comm):
+    with comm.split(0) as own:
+        model, optimizer = adding_a_term(Parallel(own), at=[], steps=4)
+        optimizer.zero_grad()
+        model[0].bias.sum().backward()
+        if own.rank == 0:
+            optimizer.step()
+
+
 @topic.case(ranks=[2], only=["mpi"])
 def the_same_term_on_every_rank_may_be_added_to_scattered_gradients(comm):
     def program(job):
@@ -105,12 +137,14 @@ def replicas_are_compared_before_a_save_and_at_the_end(comm, way):
     own.close()
 
 
-@topic.case(**ONCE, each=["loaded", "cast"])
+@topic.case(**ONCE, each=["loaded", "cast and cast back"])
 def after_training_one_rank_may_make_the_model_its_own(comm, change):
     with comm.split(0) as own:
         model, _ = adding_a_term(Parallel(own), at=[], steps=3)
         if own.rank == 0:
-            model.half() if change == "cast" else model.load_state_dict(mlp().state_dict())
+            model.load_state_dict(
+                mlp().state_dict()
+            ) if change == "loaded" else model.half().double()
 
 
 @topic.case(**ONCE, each=["as well", "never"])

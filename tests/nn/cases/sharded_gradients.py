@@ -157,6 +157,16 @@ def through_torchscript(model):
     return lambda x: scripted(x) * sum(each.square().sum() for each in model.parameters())
 
 
+def through_torchscript_after_one_look(model):
+    scripted, calls = torch.jit.script(model), []
+
+    def forward(x):
+        calls.append([each.norm() for each in model.parameters() if len(calls) == 1])
+        return scripted(x)
+
+    return forward
+
+
 def read_between_steps(model):
     def forward(x):
         twin, file = copy.deepcopy(model), io.BytesIO()
@@ -178,7 +188,13 @@ def compiled_after_some_steps(model):
 @topic.case(
     only=["mpi"],
     ranks=[2],
-    each=[through_a_new_alias, through_torchscript, read_between_steps, compiled_after_some_steps],
+    each=[
+        through_a_new_alias,
+        through_torchscript,
+        through_torchscript_after_one_look,
+        read_between_steps,
+        compiled_after_some_steps,
+    ],
 )
 def no_reader_sees_a_parameter_before_it_arrives(comm, reader):
     def program(job):
