@@ -72,6 +72,8 @@ class EarlyBuckets(Protocol):
     started: int
     is_paused: bool  # Inside no_sync(), so that only another rank's word can start one.
 
+    def count_ready(self) -> int: ...
+
     def catch_up(self, started: int) -> None: ...
 
 
@@ -259,7 +261,7 @@ class Group:
         next collective, so the host waits for no other rank. See schedule.py.
         """
         with self.guard:
-            schedule, early, nccl = self.schedule, self._early_buckets, self.nccl
+            schedule, early = self.schedule, self._early_buckets
             call = schedule.latest.expected
             started = early.started if early else 0
             if call is not None and call.label != label:
@@ -267,15 +269,15 @@ class Group:
             if call is not None and early and started < call.buckets and not early.is_paused:
                 early.catch_up(started := call.buckets)
             if call is not None and started == call.buckets:
-                schedule.latest, waiter = call, self.waiter
+                schedule.latest, schedule.is_learning, waiter = call, False, self.waiter
                 waiter.sequence += 1
                 waiter.collective = schedule.unchecked[waiter.sequence] = label
                 self.journal.record(waiter.sequence, label, _encode(label)[0])
             else:
-                self.begin(label)
-                if nccl is not None:
-                    schedule.learn(label, *buffer[1:3], early.started if early else 0)
-            (nccl.sum if nccl is not None else self.sum_on_gpu)(buffer, stream)
+                ready = self.begin(label, early.count_ready() if early else 0).high
+                if self.nccl is not None:
+                    schedule.learn(label, *buffer[1:3], max(ready, early.started if early else 0))
+            self.sum_on_gpu(buffer, stream)
 
     def sum_on_gpu(self, buffer: Buffer, stream: Any) -> None:
         """Of floats, in place, on a CuPy stream. The caller has called `begin`."""

@@ -31,12 +31,13 @@ class Schedule:
     def __init__(self) -> None:
         self.unchecked: dict[int, str] = {}  # The calls since the last check, by number.
         self.latest = self._checked = self._nowhere = _start()
+        self.is_learning = False  # The latest call was checked, so the next ones may be too.
         self._starts: dict[Hashable, Call] = {}
         self._size = 0
 
     def restart(self, key: Hashable) -> None:
         """A step begins, like the earlier ones that had this `key`. Only call it after a check."""
-        self.latest.expected = None
+        self.latest.expected, self.is_learning = None, False
         if self._size > _MOST_CALLS:
             self.forget()
         if key not in self._starts:
@@ -45,7 +46,7 @@ class Schedule:
 
     def learn(self, label: str, elements: int, dtype: np.dtype, buckets: int) -> None:
         """All the ranks have just checked this call."""
-        before, key = self.latest, (label, buckets)
+        before, key, self.is_learning = self.latest, (label, buckets), True
         if before is self._nowhere or self._size > _MOST_CALLS:
             self.latest = self._checked = self._nowhere
             return

@@ -26,8 +26,13 @@ _attributes_of = attrgetter("parameter.__dict__")
 class Hooks:
     """Calls `wake` at a pass's first gradient, then at the count that it returns, or never."""
 
-    def __init__(self, group: Group, wake: Callable[[Tensor], float | None]) -> None:
-        self._device, self._wake = group.gpu, wake
+    def __init__(
+        self,
+        group: Group,
+        wake: Callable[[Tensor], float | None],
+        expect_gradients: Callable[[], None],
+    ) -> None:
+        self._device, self._wake, self.expect_gradients = group.gpu, wake, expect_gradients
         self.gpu = None if group.gpu is None else group.gpu.index
         self._by_id: dict[int, ParameterState] = {}
         self._handles: dict[ParameterState, list[RemovableHandle]] = {}
@@ -62,9 +67,10 @@ class Hooks:
 
     def arrivals(self) -> dict[ParameterState, int]:
         """Those that this pass has reached, each with the count at its latest gradient."""
-        states = map(self._by_id.__getitem__, map(id, self._unsorted))
+        taken = self._unsorted[:]  # Parameters on the CPU are added by another thread.
+        del self._unsorted[: len(taken)]
+        states = map(self._by_id.__getitem__, map(id, taken))
         self._arrivals.update(zip(states, self._numbers, strict=False))
-        self._unsorted.clear()
         return self._arrivals
 
     def end_pass(self) -> None:

@@ -13,7 +13,7 @@ costs time but never correctness, because the mean of the ranks' `.grad` is righ
 import math
 from collections.abc import Callable, Set
 from enum import Enum, IntEnum, auto
-from itertools import count
+from itertools import count, takewhile
 from operator import is_
 
 import torch
@@ -62,6 +62,7 @@ class BucketState(Enum):
     WAITING = auto()
     IN_FLIGHT = auto()
     UNPACKED = auto()  # Its gradients have been overwritten with the mean.
+    ADDED_TO = auto()  # And autograd has added to them since.
     DISCARDED = auto()  # Its result is not used. If it has yet to leave, it sends zeros.
 
 
@@ -192,13 +193,21 @@ class Plan:
             self._start_next(bucket)
         return math.inf
 
+    def count_ready(self) -> int:
+        """How many could have left by now."""
+        ready = (each.ready_at <= self._hooks.count for each in self.buckets[: self._early])
+        return 0 if self.is_paused else sum(takewhile(bool, ready))
+
     def catch_up(self, started: int) -> None:
         """Start as many buckets as the other ranks have, whether or not they are ready."""
+        if self.started < started and not self.is_ending:
+            if current_backward_id() < 0:  # The other ranks' pass has failed.
+                self.discard(None)
+            else:  # It may be one of `autograd.grad`, which must not leave stand-ins behind.
+                self._hooks.expect_gradients()
         while self.started < started:
             bucket = self.buckets[self.started]
-            if current_backward_id() < 0 and not self.is_ending:  # The others' pass has failed.
-                bucket.state = BucketState.DISCARDED
-            elif bucket.state is BucketState.WAITING and not bucket.read():
+            if bucket.state is BucketState.WAITING and not bucket.read():
                 if self._overwrites and all(map(_can_take_a_mean, bucket.members)):
                     self.stand_ins += bucket.fill()
                 else:
@@ -210,18 +219,21 @@ class Plan:
         bucket = self._bucket_of.get(state) if self._overwrites else None
         if bucket is not None and bucket.state is not BucketState.WAITING:
             with self._group.selected():
-                bucket.finish(self._hooks.stream(), keep=bucket.is_intact())
+                stream, is_intact = self._hooks.stream(), bucket.is_intact()
+                bucket.finish(stream, keep=is_intact)
+            if bucket.state is BucketState.UNPACKED:
+                bucket.state = BucketState.ADDED_TO if is_intact else BucketState.DISCARDED
 
-    def discard(self, optimizer: OptimizerState) -> None:
-        """Its gradients are being zeroed, in a pass that has failed and never ended."""
+    def discard(self, optimizer: OptimizerState | None) -> None:
+        """A pass has failed, and the gradients of `optimizer`, or of all, are to be zeroed."""
         for each in self.buckets[: self._early]:
-            if each.members[0].optimizer is optimizer:
+            if optimizer in (None, each.members[0].optimizer):
                 each.state, each.gradients = BucketState.DISCARDED, []
 
     def is_repeated(self, paused: Set[ParameterState]) -> bool:
         """Whether this rank's pass, which has just ended, is the one that was planned."""
-        if self._overwrites:  # Another rank's backward may be waiting for one to free its memory.
-            self.catch_up(min(self._early, self._limit()))
+        if self._hooks.gpu is not None:  # Another rank's backward may be waiting for one of them.
+            self.catch_up(self._limit())
         arrivals = self._hooks.arrivals().keys()
         if (arrivals - paused if paused else arrivals) != self.reached or self.stand_ins:
             return False
@@ -277,9 +289,14 @@ class Plan:
                 each.parameter.grad = bucket.gradients[place] = gradient.clone()
 
     def _limit(self) -> int:
-        """How many buckets come before the next sum in the group's schedule."""
-        call = self._group.schedule.latest.expected
-        return self._early if call is None else call.buckets
+        """How many may leave before the next sum. Every rank starts those before it next waits.
+
+        Backward may therefore wait for any of them. That is not so ahead of a sum that is checked.
+        """
+        schedule = self._group.schedule
+        if (call := schedule.latest.expected) is not None:
+            return min(self._early, call.buckets)
+        return min(self._early, self._fitting) if schedule.is_learning else self._early
 
     def _overlap(self) -> Overlap:
         if not self._exchange.overlaps(self._hooks.gpu):

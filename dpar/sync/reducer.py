@@ -74,7 +74,10 @@ class Reducer(NoReducer):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group, self._label = group, group.shared(StepLabel)
-        self._layout, self._hooks = Layout(group), Hooks(group, self._on_gradient)
+        self._layout, self._hooks = (
+            Layout(group),
+            Hooks(group, self._on_gradient, self.expect_gradients),
+        )
         self._plan = Plan(group, self._hooks, self._layout)
         self._users: dict[ParameterState, set[OptimizerState]] = {}
         # Only those without users have weak references, since torch cannot swap a tensor with one.
@@ -189,8 +192,11 @@ class Reducer(NoReducer):
 
     def _on_gradient(self, parameter: Tensor) -> float | None:
         self._await_the_end()
-        can_overlap = self._overlaps and len(self._plan.buckets) != 1
-        return self._plan.advance(parameter) if can_overlap else None
+        if not self._overlaps or len(self._plan.buckets) == 1:
+            return None
+        if self._hooks.gpu is not None and parameter.is_cpu:  # The GPU's thread starts its buckets.
+            return 0
+        return self._plan.advance(parameter)
 
     def _before_gradient(self, state: ParameterState) -> None:
         self._plan.make_way(state)

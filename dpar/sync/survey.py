@@ -9,7 +9,6 @@ from dpar.sync.plan import BucketState, Plan
 
 # More flags for each gradient, beside those of `ParameterState.survey`.
 _PRESENT, _GONE, _UNPACKED, _DISCARDED = 8, 16, 32, 64
-_FATES = {None: 0, BucketState.UNPACKED: _UNPACKED, BucketState.DISCARDED: _DISCARDED}
 
 
 def survey_all_ranks(
@@ -24,7 +23,9 @@ def survey_all_ranks(
     mine = bytearray()
     for each in layout.states:
         found = 0 if each in stand_ins else each.survey()
-        flag = _FATES[fates.get(each)] | (_PRESENT if found else 0)
+        flag = _PRESENT if found else 0
+        if each in fates:
+            flag |= _DISCARDED if fates[each] is BucketState.DISCARDED else _UNPACKED
         if each.parameter is DROPPED:
             flag |= _GONE | (MISFIT if each in arrivals else 0)
         elif each not in paused and (each in arrivals or each.holds is Holds.LOCAL):

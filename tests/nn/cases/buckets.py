@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -219,6 +220,79 @@ def backward_may_wait_for_the_gpu_while_another_rank_skips_it(comm):
         return model
 
     overlap.assert_exact_in_buckets(comm, program)
+
+
+def normed_stack(job):
+    layers = [nn.Linear(4, 4) for _ in range(5)]
+    model = job.place(nn.Sequential(layers[0], nn.BatchNorm1d(4), *layers[1:]))
+    return model, job.wrap(sgd(model))
+
+
+@topic.case(**ON_NCCL, each=[1, 2])
+def backward_may_wait_for_the_gpu_while_a_rank_is_at_batch_norm_in_step(comm, step):
+    """In the first of these steps that sum is checked, and in the second it is not."""
+
+    def program(job):
+        model, optimizer = normed_stack(job)
+        when_backward_reaches(model[1], lambda gradient: gradient + 0 * gradient.sum().item())
+        for number, x in enumerate(torch.randn(4, 4, 4, dtype=torch.float64)):
+            optimizer.zero_grad()
+            hidden = model[:2](job.mine(x, step=2))
+            takes_head = torch.arange(4) < (2 if number == step else 4)
+            chosen = job.mine(takes_head, step=2)[:, None]
+            output = hidden + model[2:](hidden) * chosen if chosen.any() else hidden
+            job.mean(output.sin().sum(), len(output)).backward()
+            optimizer.step()
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(**ON_NCCL)
+def gradients_may_be_assigned_after_steps_that_overwrote_them(comm):
+    def program(job):
+        model, optimizer = normed_stack(job)
+        for step, x in enumerate(torch.randn(5, 4, 4, dtype=torch.float64)):
+            optimizer.zero_grad()
+            loss = model(job.mine(x, step=2)).sin().mean()
+            if step < 4:
+                loss.backward()
+            else:
+                gradients = torch.autograd.grad(loss, list(model.parameters()))
+                assert all(each.grad is None for each in model.parameters())
+                for each, gradient in zip(model.parameters(), gradients, strict=True):
+                    each.grad = gradient
+            optimizer.step()
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(**ON_NCCL)
+def a_model_may_have_parameters_on_the_cpu_too(comm):
+    def program(job):
+        on_gpu, on_cpu = job.place(mlp(nn.BatchNorm1d(6), nn.BatchNorm1d(6))), mlp().double()
+        model = nn.ModuleList([on_gpu, on_cpu])
+        job.train(lambda x: on_gpu(x) + on_cpu(x.cpu()).to(x), job.wrap(sgd(model)), 5)
+        return model
+
+    overlap.assert_exact_in_buckets(comm, program)
+
+
+@topic.case(**ON_NCCL)
+def a_retry_on_one_rank_that_drops_a_mean_is_refused(comm):
+    job, failures = Parallel(comm), iter([comm.rank])
+    with oracle.a_bucket_for_each_tensor(spare_bytes=70_000):
+        model = job.place(nn.Sequential(nn.Linear(4, 100, False), nn.Linear(100, 200, False)))
+        optimizer, x = job.wrap(sgd(model)), torch.ones(1, 4).to(model[0].weight)
+        model(x).sum().backward()
+        optimizer.step()
+        when_backward_reaches(model[0], lambda gradient: gradient * (1 // (1 - next(failures, 0))))
+        with pytest.raises(JobError, match="parameter 1 was zeroed or changed on some ranks"):
+            for _ in range(2):
+                model.zero_grad()
+                with suppress(ZeroDivisionError):
+                    model(x).sum().backward()
 
 
 @topic.case(only=["nccl"], ranks=[3], each=["whole", "sharded"])

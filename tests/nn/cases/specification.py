@@ -89,6 +89,7 @@ class Script:
 
     def __init__(self, comm, seed):
         self.comm, self.choose, self.has_norms = comm, random.Random(seed), seed % 2
+        self.period = 3 + seed % 3  # So surprises meet plans that are new, half learned and known.
 
     def model(self):
         torch.manual_seed(0)
@@ -101,7 +102,7 @@ class Script:
         kind, ranks = self.choose.choice(SURPRISES), range(self.comm.size)
         chosen = self.choose.sample(ranks, self.choose.randint(1, len(ranks)))
         self.place, self.keeps_tensors = self.choose.randrange(4), self.choose.random() < 0.3
-        if step % 3 or (self.has_norms and kind == "late"):
+        if step % self.period or (self.has_norms and kind == "late"):
             kind = None
         is_everyones = kind in ("fail", "unsynced", "by hand")
         return kind if is_everyones or self.comm.rank in chosen else None
@@ -132,7 +133,7 @@ def compare_surprises(comm, seed, **options):
     plain = torch.optim.SGD(naive.parameters(), lr=0.05)
     optimizer = torch.optim.SGD(fast.parameters(), lr=0.05)
     dpar.create_multi_node_optimizer(optimizer, comm, drift_every_steps=0, **options)
-    for step in range(1, 25):
+    for step in range(1, 26):
         surprise = script.draw(step)
         for model, its_optimizer in ((naive, plain), (fast, optimizer)):
             its_optimizer.zero_grad(set_to_none=not script.keeps_tensors)
