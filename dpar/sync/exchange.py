@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from dpar.comm.group import Group
+from dpar.kernels.cuda import is_capturing
 from dpar.sync.bucket import Bucket, Stream
 from dpar.sync.worker import Worker, start_workers
 
@@ -142,7 +143,7 @@ class Exchange:
 
 
 def _prepare(bucket: Bucket, stream: Stream) -> None:
-    if stream.ptr and stream.is_capturing():
+    if is_capturing(stream):
         raise RuntimeError(
             "dpar cannot exchange gradients while a CUDA graph is being captured. Keep "
             "backward(), step() and mean_gradients() out of the graph."

@@ -67,10 +67,10 @@ class Hooks:
 
     def arrivals(self) -> dict[ParameterState, int]:
         """Those that this pass has reached, each with the count at its latest gradient."""
-        taken = self._unsorted[:]  # Parameters on the CPU are added by another thread.
-        del self._unsorted[: len(taken)]
-        states = map(self._by_id.__getitem__, map(id, taken))
-        self._arrivals.update(zip(states, self._numbers, strict=False))
+        if taken := self._unsorted[:]:  # Parameters on the CPU are added by another thread.
+            del self._unsorted[: len(taken)]
+            states = map(self._by_id.__getitem__, map(id, taken))
+            self._arrivals.update(zip(states, self._numbers, strict=False))
         return self._arrivals
 
     def end_pass(self) -> None:

@@ -44,7 +44,8 @@ def survey_all_ranks(
             raise JobError(
                 f"the gradient of {each.name} was zeroed or changed on some ranks while its mean "
                 "was on the way, so part of the mean is lost. Change gradients after backward. "
-                "After a failed backward, call optimizer.zero_grad() on every rank.",
+                "After a failed backward, call optimizer.zero_grad() and then comm.barrier() on "
+                "every rank.",
                 on_every_rank=True,
             )
         if each in stand_ins and not flag & _PRESENT:
