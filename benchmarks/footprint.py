@@ -57,7 +57,7 @@ def _footprint(comm: Communicator, workload: Workload, rounds: int) -> Row:
 def _traced_bytes(step: Plain) -> tuple[int, int]:
     """What the first steps leave allocated, and how far above that a later one rises."""
     tracemalloc.start()
-    for _ in range(3):
+    for _ in range(4):  # The fifth has no drift check.
         step()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.reset_peak()
