@@ -1,13 +1,12 @@
 """Builds everything that a config describes, wired for N ranks."""
 
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 import dpar
 from dpar import Communicator, Loader
@@ -16,15 +15,14 @@ from dpar.train.averaging import MovingAverage
 from dpar.train.callbacks import Callbacks
 from dpar.train.compiling import CompiledForward
 from dpar.train.config import Config
+from dpar.train.data import Data
 from dpar.train.loss_scale import LossScale
 from dpar.train.objectives import Measured, Objective
-from dpar.train.sample_streams import UNSURE, Reopened, declared_kind, is_one_sample
-from dpar.train.samplers import build_sampler
 from dpar.train.stateful_metrics import MetricStates
-from dpar.train.streams import SAME_STREAM, StreamLoader
+from dpar.train.streams import StreamLoader
 from dpar.train.weights import load_initial_weights
-from dpar.util.batches import is_map_style, map_batch
-from dpar.util.seeding import random_state_kept, seed_all
+from dpar.util.batches import map_batch
+from dpar.util.seeding import seed_all
 from dpar.util.text import warn
 from dpar.util.torch_private import BatchNorm, has_step_hooks
 
@@ -41,14 +39,10 @@ class Job:
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
         together = comm.together
 
-        self.train_data, self.validation_data = together("reading the data", self._build_data)
-        self._samplers = together("building the sampler", self._build_samplers)
-        self.train_loader = self._loader(self.train_data, training=True)
-        together("checking the config", self._check_batches)
-        self.validation_loader = None
-        if self.validation_data is not None:
-            self.validation_loader = self._loader(self.validation_data, training=False)
-        self.steps_per_epoch = _steps_in(self.train_loader)
+        self.data = data = Data(config, comm)
+        self.train_data, self.validation_data = data.train, data.validation
+        self.train_loader, self.validation_loader = data.train_loader, data.validation_loader
+        self.steps_per_epoch = data.steps_per_epoch
         self.total_steps = config.total_steps(self.steps_per_epoch)
 
         self._forward: CompiledForward | None = None
@@ -87,7 +81,7 @@ class Job:
 
     @property
     def has_sampler(self) -> bool:
-        return bool(self._samplers)
+        return bool(self.data.samplers)
 
     @property
     def optimized_parameters(self) -> list[Tensor]:
@@ -127,55 +121,6 @@ class Job:
             return [*map_batch(cast, list(batch[:-1])), batch[-1]]  # Targets keep their precision.
         return map_batch(cast, batch)
 
-    def _build_data(self) -> tuple[Any, Any]:
-        with random_state_kept():  # A user's callable may split its data at random.
-            seed_all("cpu", self.config.seed)
-            torch.default_generator.manual_seed(self.config.seed)
-            return components.build_data(self.config, rank=self.comm.rank, size=self.comm.size)
-
-    def _build_samplers(self) -> dict[str, Any]:
-        """The sampler or the batch sampler, if there is one, as an argument of `create_loader`."""
-        config = self.config
-        named = {key: getattr(config.loader, key) for key in ("sampler", "batch_sampler")}
-        with random_state_kept():  # All ranks must build the same.
-            seed_all("cpu", config.seed, "sampler")
-            return {
-                key: build_sampler(component, self.train_data, config.batch_size)
-                for key, component in named.items()
-                if component is not None
-            }
-
-    def _samples_an_epoch(self) -> int:
-        """It is 0 unless it is known, and they are cut into batches of `batch_size`."""
-        source = self._samplers.get("sampler", self.train_data)
-        is_cut = is_map_style(self.train_data) and "batch_sampler" not in self._samplers
-        return len(source) if is_cut and isinstance(source, Sized) else 0
-
-    def _check_batches(self) -> None:
-        config, data = self.config, self.train_data
-        if isinstance(self.train_loader, StreamLoader):
-            whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
-            if whole and self.comm.size > 1 and not components.data_takes(config, "rank"):
-                raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
-            if config.micro_batches > 1:
-                raise config.error(
-                    "micro_batches", "a stream's batches cannot be split. Remove it."
-                )
-            if config.loader.batches_per_epoch:
-                raise config.error(
-                    "loader.batches_per_epoch", "a stream of batches must end its epochs itself."
-                )
-        elif not is_map_style(data):
-            if "shuffle" in config.loader.model_fields_set and config.loader.shuffle:
-                warn("loader.shuffle does nothing for a stream. Shuffle inside the stream.")
-        elif (
-            config.loader.drop_last
-            and 0 < (samples := self._samples_an_epoch()) < config.batch_size
-        ):
-            raise config.error(
-                "batch_size", f"with drop_last, {samples} samples give no batch. Lower it."
-            )
-
     def _check_logical_ranks(self) -> None:
         config, loaders = self.config, (self.train_loader, self.validation_loader)
         if any(isinstance(each, StreamLoader) for each in loaders):
@@ -191,49 +136,6 @@ class Job:
             )
         if self.objective.communicates:
             raise config.error("logical_ranks", f"a loss or metric that takes `comm` {why}")
-
-    def _loader(self, data: Any, *, training: bool) -> Loader | StreamLoader:
-        """Collective."""
-        config, options, comm = self.config, self.config.loader, self.comm
-        collate, is_stream = components.attribute_of(data, "collate_fn"), not is_map_style(data)
-
-        def build_again() -> Any:
-            train, validation = self._build_data()
-            return train if training else validation
-
-        if is_stream:
-            kind = comm.together("checking the config", lambda: declared_kind(config, data))
-            if kind != "samples":
-                knows_its_rank = components.data_takes(config, "rank")
-                batches = StreamLoader(
-                    data, build_again, comm, config.seed, knows_its_rank=knows_its_rank
-                )
-                if kind == "batches" or not self._begins_with_a_sample(batches):
-                    return batches
-                data = comm.together("reading the data", build_again)
-            if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
-                data = Reopened(build_again)
-        samplers = self._samplers if training else {}
-        return dpar.create_loader(
-            data,
-            comm,
-            None if "batch_sampler" in samplers else config.batch_size,
-            **samplers,
-            shuffle=training and options.shuffle and not (is_stream or samplers),
-            seed=config.seed,
-            batches_per_epoch=options.batches_per_epoch if training else None,
-            drop_last=training and options.drop_last,
-            collate_fn=collate,
-            num_workers=options.workers,
-            persistent_workers=True,
-        )
-
-    def _begins_with_a_sample(self, stream: StreamLoader) -> bool:
-        item = self.comm.together("reading the data", stream.first_item)
-        is_sample = all(self.comm.allgather_object(is_one_sample(self.config, item)))
-        if not is_sample and self.comm.rank == 0:
-            warn(UNSURE)
-        return is_sample
 
     def _run_first_sample(self) -> None:
         data, seed = self.train_data, self.config.seed
@@ -258,7 +160,7 @@ class Job:
         self.objective = Objective(config.loss, config.metrics, self.comm)
         if self.objective.loss_communicates and config.micro_batches > 1:
             warn("with micro_batches, a loss that takes `comm` sees one part of a batch at a time.")
-        samples = self._samples_an_epoch()
+        samples = self.data.samples_an_epoch()
         trial.try_one_sample(config, self.model, self.train_data, samples, self._run_first_sample)
         if config.init_weights is not None:
             load_initial_weights(self.model, config.init_weights)
@@ -271,15 +173,6 @@ class Job:
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:
         return (each.dtype for each in self.model.parameters() if each.is_floating_point())
-
-
-def _steps_in(loader: Loader | StreamLoader) -> int | None:
-    if isinstance(loader, StreamLoader):
-        return loader.steps_per_epoch
-    try:
-        return len(loader)
-    except TypeError:  # A stream need not know its length.
-        return None
 
 
 def _device_name(device: str) -> str:

@@ -10,6 +10,7 @@ from dpar.train.config import Config, dump_config
 from dpar.util.files import sync
 
 MODEL = "model.safetensors"
+LOSS = "loss.safetensors"
 ADAPTER = "adapter"
 METRICS = "metrics.jsonl"
 CONFIG = "config.resolved.yaml"
@@ -39,7 +40,7 @@ def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool =
 def require_unused(output: Path, *more: str) -> None:
     """Refuse to start a run that would overwrite one of the usual files, or one of `more`."""
     if not (output / CONFIG).exists():  # It is written first, and so marks the folder as dpar's.
-        for name in (MODEL, METRICS, DATA, STATUS, CURVES, TRACE, *more):
+        for name in (MODEL, LOSS, METRICS, DATA, STATUS, CURVES, TRACE, *more):
             if (output / name).exists():
                 raise InputError(f"a run would overwrite {output / name}. Choose another output.")
     metrics = output / METRICS

@@ -131,6 +131,8 @@ class Checkpoint(Section):
     """How many of the newest checkpoints to keep, beside the best."""
     window_mib: Count = 512
     """How much of its share a rank copies, to write later. It writes the rest at once."""
+    from_rank_0: list[str] = []
+    """Saved objects that differ by rank, for which rank 0's copy will do at another size."""
 
 
 class Checks(Section):
@@ -140,6 +142,12 @@ class Checks(Section):
     """Steps between checks that the ranks hold the same weights; 0 turns them off."""
     max_nonfinite_steps: PositiveCount = 25
     """Stop the job after this many steps in a row with a non-finite gradient."""
+    exactness: bool = True
+    """Refuse a job whose result depends on how its batches are split between the ranks."""
+    local_buffers: list[str] = []
+    """Globs of the buffers that are meant to differ between the ranks."""
+    data: bool = True
+    """Refuse data that differs between the ranks, and a resume that would not see the same data."""
 
 
 class Report(Section):

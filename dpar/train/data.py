@@ -1,0 +1,134 @@
+"""Builds the data that a config describes, and its loaders."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import dpar
+from dpar import Communicator, Loader
+from dpar.train import components
+from dpar.train.config import Config
+from dpar.train.sample_streams import UNSURE, Reopened, declared_kind, is_one_sample
+from dpar.train.samplers import build_sampler
+from dpar.train.streams import SAME_STREAM, StreamLoader
+from dpar.util.batches import is_map_style
+from dpar.util.seeding import random_state_kept, seed_all
+from dpar.util.text import warn
+
+
+class Data:
+    """The training and validation sets of `config`, and their loaders on this rank of `comm`."""
+
+    def __init__(self, config: Config, comm: Communicator) -> None:
+        """Collective."""
+        self._config, self._comm = config, comm
+        self.train, self.validation = comm.together("reading the data", self._build_data)
+        self.samplers = comm.together("building the sampler", self._build_samplers)
+        self.train_loader = self._loader(self.train, training=True)
+        comm.together("checking the config", self._check_batches)
+        self.validation_loader = None
+        if self.validation is not None:
+            self.validation_loader = self._loader(self.validation, training=False)
+        self.steps_per_epoch = _steps_in(self.train_loader)
+
+    def _build_data(self) -> tuple[Any, Any]:
+        with random_state_kept():  # A user's callable may split its data at random.
+            seed_all("cpu", self._config.seed)
+            torch.default_generator.manual_seed(self._config.seed)
+            return components.build_data(self._config, rank=self._comm.rank, size=self._comm.size)
+
+    def _build_samplers(self) -> dict[str, Any]:
+        """The sampler or the batch sampler, if there is one, as an argument of `create_loader`."""
+        config = self._config
+        named = {key: getattr(config.loader, key) for key in ("sampler", "batch_sampler")}
+        with random_state_kept():  # All ranks must build the same.
+            seed_all("cpu", config.seed, "sampler")
+            return {
+                key: build_sampler(component, self.train, config.batch_size)
+                for key, component in named.items()
+                if component is not None
+            }
+
+    def samples_an_epoch(self) -> int:
+        """It is 0 unless it is known, and they are cut into batches of `batch_size`."""
+        source = self.samplers.get("sampler", self.train)
+        is_cut = is_map_style(self.train) and "batch_sampler" not in self.samplers
+        return len(source) if is_cut and isinstance(source, Sized) else 0
+
+    def _check_batches(self) -> None:
+        config, data = self._config, self.train
+        if isinstance(self.train_loader, StreamLoader):
+            whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
+            if whole and self._comm.size > 1 and not components.data_takes(config, "rank"):
+                raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
+            if config.micro_batches > 1:
+                raise config.error(
+                    "micro_batches", "a stream's batches cannot be split. Remove it."
+                )
+            if config.loader.batches_per_epoch:
+                raise config.error(
+                    "loader.batches_per_epoch", "a stream of batches must end its epochs itself."
+                )
+        elif not is_map_style(data):
+            if "shuffle" in config.loader.model_fields_set and config.loader.shuffle:
+                warn("loader.shuffle does nothing for a stream. Shuffle inside the stream.")
+        elif (
+            config.loader.drop_last and 0 < (samples := self.samples_an_epoch()) < config.batch_size
+        ):
+            raise config.error(
+                "batch_size", f"with drop_last, {samples} samples give no batch. Lower it."
+            )
+
+    def _loader(self, data: Any, *, training: bool) -> Loader | StreamLoader:
+        """Collective."""
+        config, options, comm = self._config, self._config.loader, self._comm
+        collate, is_stream = components.attribute_of(data, "collate_fn"), not is_map_style(data)
+
+        def build_again() -> Any:
+            train, validation = self._build_data()
+            return train if training else validation
+
+        if is_stream:
+            kind = comm.together("checking the config", lambda: declared_kind(config, data))
+            if kind != "samples":
+                knows_its_rank = components.data_takes(config, "rank")
+                batches = StreamLoader(
+                    data, build_again, comm, config.seed, knows_its_rank=knows_its_rank
+                )
+                if kind == "batches" or not self._begins_with_a_sample(batches):
+                    return batches
+                data = comm.together("reading the data", build_again)
+            if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+                data = Reopened(build_again)
+        samplers = self.samplers if training else {}
+        return dpar.create_loader(
+            data,
+            comm,
+            None if "batch_sampler" in samplers else config.batch_size,
+            **samplers,
+            shuffle=training and options.shuffle and not (is_stream or samplers),
+            seed=config.seed,
+            batches_per_epoch=options.batches_per_epoch if training else None,
+            drop_last=training and options.drop_last,
+            collate_fn=collate,
+            num_workers=options.workers,
+            persistent_workers=True,
+        )
+
+    def _begins_with_a_sample(self, stream: StreamLoader) -> bool:
+        item = self._comm.together("reading the data", stream.first_item)
+        is_sample = all(self._comm.allgather_object(is_one_sample(self._config, item)))
+        if not is_sample and self._comm.rank == 0:
+            warn(UNSURE)
+        return is_sample
+
+
+def _steps_in(loader: Loader | StreamLoader) -> int | None:
+    if isinstance(loader, StreamLoader):
+        return loader.steps_per_epoch
+    try:
+        return len(loader)
+    except TypeError:  # A stream need not know its length.
+        return None
