@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dpar.comm.group import Group
 from dpar.comm.label import StepLabel
 from dpar.nn.fingerprints import differing, has_values
+from dpar.nn.local_buffers import LocalBuffers
 from dpar.sync.arriving import wait_for_all
 from dpar.sync.parameters import Holds, OptimizerState, writes_to_means
 from dpar.util.text import listing, warn
@@ -33,6 +34,10 @@ class Replicas:
         self._group, self.numbers = group, count()
         self.checks: dict[int, DriftCheck] = {}  # Ranks drop them at different times.
         group.end_checks.append(self.compare)
+
+    def local_buffers(self) -> set[Tensor]:
+        """The buffers of the optimizers' models that are meant to differ between ranks."""
+        return self._group.shared(LocalBuffers).tensors()
 
     def compare(self, is_common: Callable[[Tensor], bool | None] = lambda _: None) -> None:
         """Raise unless training has left every rank with the same weights. Collective.
@@ -151,7 +156,7 @@ class DriftCheck:
         rest = {each.name: each.parameter for each in self._optimizer.members}
         if model is not None:
             rest = {**dict(model.named_buffers()), **dict(model.named_parameters())}
-        known = set(trained.values())
+        known = {*trained.values(), *self._group.shared(LocalBuffers).tensors()}
         others = {n: t for n, t in rest.items() if t not in known and n not in self._reported}
         if found := differing(self._group, "the buffers", others):
             self._reported.update(found)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -16,6 +16,7 @@ from dpar.comm.arrays import numpy_dtype
 from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
+from dpar.nn.local_buffers import LocalBuffers
 from dpar.nn.logical.ranks import LogicalRanks
 from dpar.optim.replicas import require_supported_layers
 from dpar.optim.sharding import ELEMENT_WISE, TENSOR_WISE
@@ -64,6 +65,7 @@ def create_multi_node_optimizer(
     shard_gradients: bool = False,
     double_buffering: bool = False,
     drift_every_steps: int = 200,
+    local_buffers: Sequence[str] = (),
 ) -> "MultiNodeOptimizer":
     """Make `optimizer` data-parallel, in place, and return it. Collective.
 
@@ -83,6 +85,8 @@ def create_multi_node_optimizer(
         double_buffering: `step()` applies the previous step's gradient, while this one's travels.
         drift_every_steps: Steps between checks that the ranks hold the same parameters, buffers
             and gradients. The first steps are checked more often. 0 turns the checks off.
+        local_buffers: Globs for the names of `model`'s buffers that are meant to differ between
+            ranks. Those are neither copied from rank 0 nor compared.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -97,6 +101,10 @@ def create_multi_node_optimizer(
     if not (isinstance(drift_every_steps, int | np.integer) and drift_every_steps >= 0):
         raise ValueError(f"drift_every_steps must be 0 or more, not {drift_every_steps!r}")
     wire = _parse_wire_dtype(wire_dtype)
+    if globs := [local_buffers] if isinstance(local_buffers, str) else list(local_buffers or ()):
+        if model is None:
+            raise ValueError("local_buffers names buffers of the model, so pass model= too")
+        group_of(comm).shared(LocalBuffers).add(model, globs)
     if group_of(comm).logical_ranks:
         _adopt_for_logical_ranks(optimizer, comm, model, wire, shard_gradients, double_buffering)
     finish_optimizer_init(optimizer)

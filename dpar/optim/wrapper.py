@@ -15,6 +15,7 @@ from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.batch_norm import name_layers
+from dpar.nn.local_buffers import LocalBuffers
 from dpar.nn.mean import global_mean
 from dpar.optim.drift import DriftCheck, Replicas
 from dpar.optim.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
@@ -72,8 +73,8 @@ class Wrapper:
             require_supported_layers(model)
             name_layers(model)
             others = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-            optimized = set(self._parameters())
-            copy_from_rank_0({name: t for name, t in others.items() if t not in optimized}, comm)
+            left_out = {*self._parameters(), *group.shared(LocalBuffers).tensors()}
+            copy_from_rank_0({name: t for name, t in others.items() if t not in left_out}, comm)
         self._adopt_new_parameters()
         if isinstance(self._reducer, Reducer):
             self._reducer.after_backward[state] = self._drift.after_backward

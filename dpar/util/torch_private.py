@@ -279,6 +279,9 @@ class BufferSlot(NamedTuple):
     def set(self, tensor: torch.Tensor) -> None:
         self.module._buffers[self.key] = tensor
 
+    def is_persistent(self) -> bool:
+        return self.key not in getattr(self.module, "_non_persistent_buffers_set", ())
+
 
 def extra_states(model: torch.nn.Module) -> dict[str, Any]:
     """By their keys in `state_dict()`."""
@@ -289,14 +292,18 @@ def extra_states(model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def saved_buffers(model: torch.nn.Module) -> list[BufferSlot]:
-    """Those that `state_dict()` holds."""
+def buffer_slots(model: torch.nn.Module) -> list[BufferSlot]:
+    """All that are registered, even those that hold None."""
     return [
         BufferSlot(f"{path}.{key}".removeprefix("."), module, key)
         for path, module in model.named_modules(remove_duplicate=False)
-        for key, tensor in module._buffers.items()
-        if tensor is not None and key not in getattr(module, "_non_persistent_buffers_set", ())
+        for key, _ in module._buffers.items()  # TorchScript's table cannot be iterated.
     ]
+
+
+def saved_buffers(model: torch.nn.Module) -> list[BufferSlot]:
+    """Those that `state_dict()` holds."""
+    return [slot for slot in buffer_slots(model) if slot.get() is not None and slot.is_persistent()]
 
 
 def loads_as_torch_does(optimizer: torch.optim.Optimizer) -> bool:
