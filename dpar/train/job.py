@@ -65,6 +65,7 @@ class Job:
             shard_gradients=bool(config.shard) and not (reads_gradients or config.logical_ranks),
             double_buffering=config.double_buffering,
             drift_every_steps=0,  # The loop checks when it has caught up with the device.
+            local_buffers=config.checks.local_buffers,
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
         self.set_optimizer_mode(training=True)

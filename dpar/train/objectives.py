@@ -18,7 +18,7 @@ from dpar.train.config.lookup import classes_in, comes_from, find
 from dpar.train.config.signatures import parameters_of
 from dpar.train.measures import Sums
 from dpar.train.stateful_metrics import Outputs, StatefulMetric, has_state, outputs_for
-from dpar.util.batches import map_batch
+from dpar.util.batches import map_batch, map_output, tensors_in
 
 TARGET_KEYS = ("labels", "label", "target", "y")
 
@@ -182,8 +182,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
-    elif hasattr(value, "logits"):
-        yield from _tensors(value.logits)
+    else:
+        yield from tensors_in(getattr(value, "logits", value))
 
 
 def _samples_in(*values: Any) -> int | None:
@@ -274,7 +274,8 @@ class _Measure:
 
     def __call__(self, output: Any, target: Any, batch: Any, is_borrowed: bool) -> Sums:
         if self.takes_comm and is_borrowed:  # Or it would pass the sample on to the other ranks.
-            output, target, batch = map_batch(_no_rows, (output, target, batch))
+            output = map_output(_no_rows, output)
+            target, batch = map_batch(_no_rows, (target, batch))
         elif self.takes_comm:
             self._require_rows(output, _samples_in(target, batch))
         if self.kind is not None:

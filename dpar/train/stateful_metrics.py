@@ -20,7 +20,7 @@ from dpar.train.config import Component
 from dpar.train.config.lookup import comes_from
 from dpar.train.config.signatures import parameters_of
 from dpar.train.measures import logits_if_any, widen
-from dpar.util.batches import map_batch
+from dpar.util.batches import map_batch, map_output
 from dpar.util.text import warn
 
 _A_METERS_COUNT = ("n", "num", "count", "batch_size", "weight")
@@ -105,8 +105,12 @@ def outputs_for(
     """A copy of as little as `metrics` need."""
     if all(each.is_stock for each in metrics):
         output = logits_if_any(output)
-    needed = Outputs(output, target, batch if any(each.takes_batch for each in metrics) else None)
-    return map_batch(lambda tensor: tensor.detach().to("cpu", copy=True), needed)
+    batch = batch if any(each.takes_batch for each in metrics) else None
+    return Outputs(map_output(_on_cpu, output), *map_batch(_on_cpu, (target, batch)))
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 class MetricStates:

@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset
 
 from dpar.util.current_gpu import on_stream
@@ -42,26 +43,61 @@ def map_batch(
     """Apply `function` to every tensor and `other` to other values, keeping container types."""
     if isinstance(batch, torch.Tensor):
         return function(batch)
+    if type(batch) is dict:
+        return {key: map_batch(function, value, other) for key, value in batch.items()}
     if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the CPU.
         data, sizes, *orders = batch
         return tuple.__new__(PackedSequence, (function(data), sizes, *map_batch(function, orders)))
-    if isinstance(batch, Mapping):
-        fields = {key: map_batch(function, value, other) for key, value in batch.items()}
-        if not isinstance(batch, MutableMapping):
-            return fields
-        result = copy.copy(batch)
-        result.update(fields)
-        return result
     if isinstance(batch, list | tuple):
         items = [map_batch(function, item, other) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return getattr(batch, "_make", type(batch))(items)
+    # A dataclass that is a dict too, as a ModelOutput is, must be changed through its items.
+    if hasattr(type(batch), "__dataclass_fields__") and not isinstance(batch, dict):
         record = copy.copy(batch)
         for field in dataclasses.fields(batch):
             value = map_batch(function, getattr(batch, field.name), other)
             object.__setattr__(record, field.name, value)
         return record
+    if isinstance(batch, Mapping):
+        fields = {key: map_batch(function, value, other) for key, value in batch.items()}
+        return _with_items(batch, fields)
     return other(batch)
+
+
+def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
+    """A copy of `mapping` that holds `items`, or if it is read-only, the plain dict."""
+    try:
+        result = copy.copy(mapping)
+        if not isinstance(mapping, dict):  # The copy still shares the dict that it wraps.
+            attributes = getattr(result, "__dict__", {})
+            attributes |= {k: copy.copy(v) for k, v in attributes.items() if isinstance(v, dict)}
+        for key, value in items.items():
+            result[key] = value
+    except TypeError:
+        return items
+    return result
+
+
+def map_output(function: Callable[[torch.Tensor], Any], output: Any) -> Any:
+    """As `map_batch`, but also inside other objects, such as a language model's cache."""
+
+    def of_object(value: Any) -> Any:
+        with _InPlaceOfDeepcopy(function):
+            return copy.deepcopy(value)
+
+    return map_batch(function, output, of_object)
+
+
+class _InPlaceOfDeepcopy(TorchFunctionMode):
+    """Makes `copy.deepcopy` call `function` for each tensor that it meets."""
+
+    def __init__(self, function: Callable[[torch.Tensor], Any]) -> None:
+        self._function = function
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call is torch.Tensor.__deepcopy__:
+            return self._function(args[0])
+        return call(*args, **(kwargs or {}))
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
