@@ -49,6 +49,9 @@ class Predictor:
             self._inputs = ReadyInputs(path, data.get("input_shape"))
             data["input_shape"] = self._inputs.shape
         self.samples = len(self._inputs.names)
+        # The built-in readers fix the order of the samples, but a user's code may not.
+        is_named = config.inputs is not None and not isinstance(self._inputs.names, range)
+        self.order = [str(name) for name in self._inputs.names] if is_named else []
 
         seed_all(device, config.seed)  # As in training, which may have left random weights frozen.
         torch.manual_seed(config.seed)
@@ -228,8 +231,9 @@ def predict(comm: Communicator, arguments: argparse.Namespace) -> int:
     file = comm.on_rank_0("opening the output", lambda: PredictionFile(arguments.output, path))
     device = command.connect(config).device
     predictor = comm.together("loading", lambda: Predictor(config, run, path, device))
+    fix = "Give every rank the same one. In your own `inputs`, sort any set or list of files."
     comm.require_same(
-        "the input", [f"{predictor.samples} samples by {size}"], "Give every rank the same one."
+        "the input", [f"{predictor.samples} samples by {size}", *predictor.order], fix
     )
 
     def write(rows: list[Row], start: int) -> None:

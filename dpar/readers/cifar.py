@@ -12,7 +12,7 @@ from dpar.readers.files import check_array_size, list_folder, reading, require_f
 from dpar.readers.labels import labels_of_files
 from dpar.readers.options import Classes, ImageOptions
 from dpar.readers.source import ArraySource
-from dpar.readers.text import find_encoding, read_lines
+from dpar.readers.text import find_encoding, read_lines, refuse_guessed_names
 
 _PIXEL_BYTES = 3 * 32 * 32
 _ARCHIVE_FOLDERS = ("cifar-10-batches-bin", "cifar-100-binary")
@@ -88,7 +88,9 @@ def _find_folder(path: Path) -> Path:
 def _class_names(path: Path, count: int) -> Classes:
     if not path.exists():
         return count
-    names = [line.strip() for line in read_lines(path, find_encoding(path)) if line.strip()]
+    encoding = find_encoding(path)
+    names = [line.strip() for line in read_lines(path, encoding) if line.strip()]
+    refuse_guessed_names(path, encoding, None, names)
     if len(names) != count:
         raise InputError(f"{path} names {len(names)} classes, not {count}. Download it again.")
     return [*names]

@@ -9,15 +9,14 @@ import numpy as np
 from dpar import InputError
 from dpar.readers.columns import find_decimal, read_columns
 from dpar.readers.dataset import Part, Splits, assemble
-from dpar.readers.identifiers import identifier_doubts
+from dpar.readers.identifiers import refuse_identifiers
 from dpar.readers.labels import Labels, class_names
 from dpar.readers.numerals import Decimal
 from dpar.readers.options import Classes, Options, Task
 from dpar.readers.source import ArraySource
-from dpar.readers.table import Table, open_table
-from dpar.readers.text import find_encoding
+from dpar.readers.table import Table, open_table, refuse_doubtful_header
+from dpar.readers.text import find_encoding, refuse_guessed_names
 from dpar.readers.written_labels import written_labels
-from dpar.util.text import warn
 
 _SAME_COLUMNS = "Give it the columns of the training table."
 
@@ -28,10 +27,12 @@ def read_csv(
     label: str | int | list[str | int] = "label",
     features: list[str | int] | None = None,
     ignore: list[str | int] | None = None,
+    keep: list[str | int] | None = None,
     task: Task = "classification",
     classes: Classes = None,
     validation_path: Path | None = None,
     header: bool = True,
+    header_row: int | None = None,
     delimiter: str | None = None,
     decimal: Decimal | None = None,
     encoding: str | None = None,
@@ -41,10 +42,12 @@ def read_csv(
     targets = [str(name) for name in (label if isinstance(label, list) else [label])]
     if not targets or (len(targets) > 1 and task != "regression"):
         raise InputError("`label` must name one column, or several with `task: regression`.")
+    if header_row is not None and not header:
+        raise InputError("`header_row` contradicts `header: false`. Remove one of them.")
 
-    def opened(path: Path, trusted: list[str] | None = None) -> Table:
+    def opened(path: Path, expected: list[str], row: int | None = None) -> Table:
         found = find_encoding(path, encoding)
-        return open_table(path, found, delimiter, header=header, expected=targets, trusted=trusted)
+        return open_table(path, found, delimiter, header=header, expected=expected, header_row=row)
 
     def part(
         table: Table, classes: Classes, usual: Decimal | None
@@ -61,19 +64,29 @@ def read_csv(
         else:
             content = read_columns(table, inputs, outputs[0], mark or ".")
             labels = written_labels(content.texts, where, classes, mark or ".")
+            if isinstance(labels.values, list) and not isinstance(classes, list):
+                refuse_guessed_names(table.path, table.encoding, encoding, labels.values)
         values = content.numbers[:, : len(inputs)]
         return Part(table.path, ArraySource(values, str(table.path)), labels), values, mark
 
-    table = opened(path)
+    table = opened(path, targets, header_row)
+    if header and header_row is None:
+        refuse_doubtful_header(table, targets)
     names = _feature_names(table, targets, features, ignore)
+    kept = [table.columns[i] for i in table.find([str(n) for n in keep or []], "Correct `keep`.")]
+    if unused := [name for name in kept if name not in names]:
+        raise InputError(f"`keep` lists {unused[0]!r}, which is not a feature. Remove it there.")
     train, values, mark = part(table, classes, None)
+    if features is None:
+        refuse_identifiers(path, names, values, ignore or [], kept)
     validation = None
     if validation_path is not None:
-        other = opened(validation_path, table.columns)
+        # A sample may hold the label's name, but not every name of the training table.
+        other = opened(validation_path, names + targets)
         known: Classes = None if task == "regression" else [*class_names(train.labels, classes)]
         validation, _, _ = part(other, known, mark if other.delimiter == table.delimiter else None)
     saved_as = {"header": header, "delimiter": table.delimiter, "decimal": mark}
-    training, held_out = assemble(
+    return assemble(
         "csv",
         train,
         validation,
@@ -84,12 +97,6 @@ def read_csv(
         labels=targets,
         table={**saved_as, "encoding": encoding, "width": len(table.columns)},
     )
-    training.doubts += table.doubts
-    if features is None:
-        training.doubts += identifier_doubts(path, names, values, ignore or [])
-    for doubt in training.doubts:
-        warn(doubt)
-    return training, held_out
 
 
 def load_table_inputs(path: Path, description: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

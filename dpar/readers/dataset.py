@@ -1,7 +1,7 @@
 """The data set that every reader returns, and its assembly from samples and labels."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from dpar import InputError
+from dpar.readers.fingerprints import array_content, fingerprint
 from dpar.readers.labels import Labels, class_indices, class_names, regression_targets
 from dpar.readers.options import Classes, ImageOptions, Task
 from dpar.readers.source import ArraySource, Source
@@ -42,7 +43,6 @@ class LabelledDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     transform: Transform
     description: dict[str, Any]
     augment: bool = False
-    doubts: list[str] = field(default_factory=list)  # What the reader warned of, as sentences.
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)
@@ -90,6 +90,7 @@ def assemble(
         rows, held_out = split_rows(len(targets), fraction, targets if names else None)
     source = train.source
     transform = plan_transform(source, np.arange(len(source)) if rows is None else rows, options)
+    was_measured = transform.mean is not None and options.get("mean") is None
     description = {
         "reader": reader,
         "task": task,
@@ -100,6 +101,9 @@ def assemble(
         "layout": source.layout,
         **asdict(transform),
         **details,
+        "fingerprint": fingerprint(
+            source.content(was_measured=was_measured), array_content(targets)
+        ),
     }
     augment = bool(transform.crop or transform.flip)
     training = LabelledDataset(source, targets, rows, transform, description, augment)
@@ -121,6 +125,8 @@ def assemble(
             f"{validation.origin} has {theirs}, but {train.origin} has {ours}. "
             "Save both in the same form."
         )
+    contents = validation.source.content(), array_content(other_targets)
+    description["validation_fingerprint"] = fingerprint(*contents)
     return training, LabelledDataset(validation.source, other_targets, None, transform, description)
 
 

@@ -1,4 +1,4 @@
-"""Whether a row that holds the label's name is a table's header, or one of its samples.
+"""Whether a row that holds the label's name is surely a table's header, or may be a sample.
 
 A word above a column of numbers marks a header. Only rows without one need a closer look, as
 headers may be numbers too: 0, 1, 2, or years, or wavelengths.
@@ -7,56 +7,43 @@ headers may be numbers too: 0, 1, 2, or years, or wavelengths.
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Literal
 
 from dpar.readers.numerals import is_missing, parse_features
 
-Verdict = Literal["header", "data", "either"]
 
-
-def judge_row(
+def may_be_sample(
     row: list[str],
     label: int,
     above: list[list[str]],
     below: list[list[str]],
     recurs: Callable[[int], bool],
-) -> Verdict:
-    """What `row` is, whose cell at the position `label` equals the `label` option.
+) -> bool:
+    """Judge `row`, whose cell at the position `label` equals the `label` option.
 
     `above` and `below` are rows near it. `recurs` tells whether its cell at a position stands in
     that column of a different row too, anywhere in the file.
     """
     below = [other for other in below if len(other) == len(row) and other != row]
     if not _resembles(row, below or above):
-        return "header"
+        return False
     numbers = {i: value for i, cell in enumerate(row) if (value := _value(cell)) is not None}
-    fits = [_fits(row[i], [other[i] for other in below]) for i in numbers]
-    steps = [b - a for a, b in pairwise(numbers.values())]
-    series = len(steps) > 1 and steps[0] != 0 and len(set(steps)) == 1
-    first = next(iter(numbers.values()))
-
+    words = [i for i, cell in enumerate(row) if cell and i not in numbers]
+    if any(map(recurs, words)):  # Then it is a class or a category, not a name.
+        return True
+    fits = all(_fits(row[i], [other[i] for other in below]) for i in numbers)
     if label in numbers:
-        if words := [i for i, cell in enumerate(row) if i not in numbers and cell]:
-            return "data" if any(map(recurs, words)) else "header"
         # A greater number, such as a year, was meant as neither a column's number nor a class.
-        if not all(fits) or numbers[label] > max(len(row), 9):
-            return "header"
-        numbering = first in (0, 1) and (series or steps == [1])
-        return "either" if numbering else "data"
+        return fits and not words and numbers[label] <= max(len(row), 9)
+    follows_a_sample = any(_resembles(other, [row]) for other in above)
+    return follows_a_sample or (fits and not _are_in_order(list(numbers.values())))
 
-    ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-    stands_out = 2 * sum(fits) < len(fits) or (ordered and len(numbers) > 5)
-    if any(_resembles(other, [row]) for other in above):
-        return "either" if (stands_out or series) and not recurs(label) else "data"
-    if recurs(label):
-        counts = all(step == 1 for step in steps)
-        by_pandas = counts and first == 0 and (series or row[label].lower() == "label")
-        years = counts and 1800 <= first <= 2100
-        return "either" if stands_out or by_pandas or years else "data"
-    # What is left may be a first sample that is the only one of its class.
-    if not all(fits) or not any(value % 1 for value in numbers.values()):
-        return "header"
-    return "header" if ordered and (series or stands_out) else "either"
+
+def _are_in_order(numbers: list[float]) -> bool:
+    """As columns' names are. A few measurements are often in order by chance."""
+    rise = all(a < b for a, b in pairwise(numbers))
+    if len(numbers) > 5:
+        return rise or all(a > b for a, b in pairwise(numbers))
+    return rise and not any(number % 1 for number in numbers)
 
 
 def _resembles(row: list[str], others: list[list[str]]) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dpar.readers.ambiguity import refuse_as_ambiguous
 from dpar.readers.labels import abridged
 
 _HEAD_ROWS = 256
-_FEWEST_ROWS = 8  # Fewer numbers may differ, or count up, by chance.
+_FEWEST_ROWS = 8  # Fewer numbers may count up by chance.
 _THING = (
     "(row|line|record|entry|item|sample|case|obs|observation|instance|serial|seq|s|sl|sr|subject"
     "|patient|participant|person|passenger|customer|client|user|student|employee|member|account"
@@ -20,37 +21,37 @@ _NUMBER = "(id|idx|index|no|nr|num|number|code|key)"
 _NAME = re.compile(
     rf"(.* )?(id|uid|identifier)|id .*|row|record|serial|{_NUMBER}|(.* )?{_THING}( ?{_NUMBER})+"
 )
-_PLAIN_IN_YAML = re.compile(
-    r"(?!(true|false|null|yes|no|on|off)$)[^\W\d]\w*( \w+)*|0|[1-9][0-9]*", re.I
-)
 
 
-def identifier_doubts(
-    origin: object, names: list[str], values: np.ndarray, ignored: Sequence[str | int]
-) -> list[str]:
-    """One warning for all such columns of `values`, or none. `ignored` is the user's option."""
+def refuse_identifiers(
+    origin: object,
+    names: list[str],
+    values: np.ndarray,
+    ignore: Sequence[str | int],
+    kept: list[str],
+) -> None:
+    """Refuse all such columns of `values` at once, but those `kept`. `ignore` is the option."""
     found = [name for name, column in zip(names, values.T, strict=True) if _is_id(name, column)]
-    if len(found) in (0, len(names)):  # With no other feature, the numbers are what was meant.
-        return []
+    if len(found) == len(names):  # With no other feature, a counter is what was meant.
+        found = list(filter(_is_id_name, found))
+    if not (found := [name for name in found if name not in kept]):
+        return
     shown = abridged([repr(name) for name in found])
-    option = ", ".join(_in_yaml(str(name)) for name in [*ignored, *found])
     subject, them = (
         (f"column {shown} seems", "it") if len(found) == 1 else (f"columns {shown} seem", "them")
     )
-    return [
-        f"{origin}: {subject} only to number or identify the rows, but the model learns from "
-        f"{them}. Set `ignore: [{option}]` to leave {them} out, or list the columns to use in "
-        "`features`."
-    ]
+    refuse_as_ambiguous(
+        f"{origin}: {subject} only to number or identify the rows, which may give the label away. "
+        f"Set `ignore: {_in_yaml([*ignore, *found])}` to leave {them} out, or "
+        f"`keep: {_in_yaml([*kept, *found])}` to learn from {them}."
+    )
 
 
 def _is_id(name: str, column: np.ndarray) -> bool:
     # The first rows rule out nearly every real feature, so few columns are read in full.
     if not _mostly_distinct(column[:_HEAD_ROWS], 0.5) or not _mostly_distinct(column, 0.8):
         return False
-    if len(column) < _FEWEST_ROWS:
-        return len(column) > 3 and _is_id_name(name) and bool((np.diff(column) == 1).all())
-    return _is_id_name(name) or _counts_rows(column)
+    return _is_id_name(name) or (len(column) >= _FEWEST_ROWS and _counts_rows(column))
 
 
 def _mostly_distinct(column: np.ndarray, share: float) -> bool:
@@ -82,7 +83,5 @@ def _counts_rows(column: np.ndarray) -> bool:
     return bool(ties >= 6 and span <= 20 * rows and low <= span / 4)
 
 
-def _in_yaml(name: str) -> str:
-    if _PLAIN_IN_YAML.fullmatch(name):
-        return name
-    return json.dumps(name, ensure_ascii=not name.isprintable())
+def _in_yaml(names: list[str | int]) -> str:
+    return json.dumps(names, ensure_ascii=not "".join(map(str, names)).isprintable())

@@ -13,7 +13,7 @@ from dpar.readers.files import require_folder
 from dpar.readers.images import EXTENSIONS, Folder, ImageSource, Mode
 from dpar.readers.labels import class_names
 from dpar.readers.options import Classes, ImageOptions
-from dpar.readers.text import clean, find_encoding, read_lines
+from dpar.readers.text import clean, find_encoding, read_lines, refuse_guessed_names
 from dpar.readers.written_labels import written_labels
 
 # Paths and labels may both hold spaces, so the path ends at its extension or its closing quote.
@@ -46,14 +46,16 @@ def read_image_list(
     """A list of images, whose paths are relative to `root` or else to the list."""
 
     def part(file: Path, classes: Classes) -> Part:
-        folder = root or file.parent
-        listed = scan_list(file, folder, find_encoding(file, encoding))
+        folder, found = root or file.parent, find_encoding(file, encoding)
+        listed = scan_list(file, folder, found)
 
         def where(row: int) -> str:
             return f"{file}, line {listed.lines[row]}"
 
         cells = [_label(rest, where(row)) for row, rest in enumerate(listed.rests)]
         labels = written_labels(cells, where, classes, ".")
+        if isinstance(labels.values, list) and not isinstance(classes, list):
+            refuse_guessed_names(file, found, encoding, labels.values)
         source = ImageSource(Folder(folder), listed.names, mode, options.get("resize"))
         return Part(file, source, labels)
 

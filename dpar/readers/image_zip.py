@@ -3,6 +3,7 @@
 import io
 import os
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Unpack
@@ -64,6 +65,10 @@ class _Archive:
 
     def where(self, name: str) -> str:
         return f"{self.path}/{name}".rstrip("/")
+
+    def content(self, names: list[str]) -> Iterator[bytes]:
+        members = self.opened()[1]  # The archive's index has a checksum of each file.
+        yield b"".join(members[name].CRC.to_bytes(4, "little") for name in names)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": {}}

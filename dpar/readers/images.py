@@ -1,5 +1,8 @@
 """Image files, decoded when a sample is asked for."""
 
+import os
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Literal, Protocol
 
@@ -7,6 +10,7 @@ import numpy as np
 
 from dpar import InputError
 from dpar.readers.files import MAX_IMAGE_PIXELS, reading, stray
+from dpar.readers.fingerprints import evenly_spaced
 from dpar.readers.options import Size
 from dpar.readers.source import Layout
 from dpar.readers.transform import height_and_width
@@ -24,6 +28,8 @@ _UNREADABLE_EXTENSIONS = ("heic", "heif", "jxl", "jp2", "svg", "psd", "dcm", "dn
 # Pillow knows more, but some of them start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _SIZE_PROBES = 32
+# Asking the disk about each of a million files would delay every start.
+_HASHED_SIZES, _HASHED_FILES, _HASHED_FILE_BYTES = 2000, 128, 2**18
 
 
 class Store(Protocol):
@@ -32,6 +38,9 @@ class Store(Protocol):
     def open(self, name: str) -> IO[bytes]: ...
 
     def where(self, name: str) -> str: ...
+
+    def content(self, names: list[str]) -> Iterator[bytes]:
+        """Buffers to hash, which tell as much of these files as is cheap to learn."""
 
 
 class Folder:
@@ -45,6 +54,14 @@ class Folder:
 
     def where(self, name: str) -> str:
         return str(self.path / name)
+
+    def content(self, names: list[str]) -> Iterator[bytes]:
+        for name in evenly_spaced(names, _HASHED_SIZES):
+            with reading(file := os.path.join(self.path, name)):
+                yield os.path.getsize(file).to_bytes(8, "little")
+        for name in evenly_spaced(names, _HASHED_FILES):
+            with reading(self.where(name)), self.open(name) as image:
+                yield image.read(_HASHED_FILE_BYTES)
 
 
 class ImageSource:
@@ -76,6 +93,16 @@ class ImageSource:
                 )
             sample[...] = pixels
         return samples
+
+    def content(self, *, was_measured: bool = False) -> Iterator[bytes]:
+        # Without the folder that holds them all, which a list names anew when the data moves.
+        first, last = self.names[0], self.names[-1]
+        folder = os.path.dirname(first)
+        while folder.strip("/") and not last.startswith(f"{folder}/"):
+            folder = os.path.dirname(folder)
+        names = "\n".join(["", *self.names]).replace(f"\n{folder}/", "\n")
+        yield unicodedata.normalize("NFC", names).encode("utf-8", "surrogatepass")
+        yield from self.store.content(self.names)
 
     def _decode(self, name: str) -> np.ndarray:
         from PIL import Image, ImageOps

@@ -7,11 +7,14 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from dpar import InputError
+from dpar.readers.fingerprints import array_content, evenly_spaced
 
 Layout = Literal["NHW", "NHWC", "NCHW", "raw"]
 
 _CHUNK_VALUES = 2**18
 _SCAN_AT_START_BYTES = 2**30
+# How much of a mapped file is hashed, if nothing else reads it at the start.
+_HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**18
 
 
 class Source(Protocol):
@@ -25,6 +28,9 @@ class Source(Protocol):
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """The samples at `rows`, in their stored type."""
+
+    def content(self, *, was_measured: bool = False) -> Iterator[Any]:
+        """Buffers to hash: all the stored samples, or as much of them as is cheap to read."""
 
 
 class ArraySource:
@@ -57,6 +63,7 @@ class ArraySource:
         self._reload = reload
         self._array: np.ndarray | None = array
         self._length = len(array)
+        self._is_mapped = isinstance(array.base, np.memmap)
         self.shape = self._arranged().shape[1:]
         # A large mapped file is checked as it is read, so that the job starts at once.
         self._unchecked = array.dtype.kind == "f"
@@ -73,6 +80,20 @@ class ArraySource:
         if self._unchecked:
             require_finite(samples, lambda i: f"{self.origin}, sample {rows[i]}")
         return samples
+
+    def content(self, *, was_measured: bool = False) -> Iterator[np.ndarray]:
+        array = self._arranged()
+        was_read = (
+            was_measured or array.dtype.kind == "f"
+        ) and array.nbytes <= _SCAN_AT_START_BYTES
+        if was_read or not self._is_mapped:
+            yield from array_content(array)
+            return
+        values = array.ravel("K")  # A view, in the order of the file.
+        step = _BLOCK_BYTES // values.itemsize
+        starts = evenly_spaced(range(0, len(values), step), _HASHED_BLOCKS)
+        for block in (*(values[start : start + step] for start in starts), values[-step:]):
+            yield from array_content(block)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | ({"_array": None} if self._reload else {})

@@ -4,14 +4,14 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 from dpar import InputError
-from dpar.readers.header import Verdict, judge_row
+from dpar.readers.ambiguity import refuse_as_ambiguous
+from dpar.readers.header import may_be_sample
 from dpar.readers.labels import abridged
 from dpar.readers.numerals import parse_number
 from dpar.readers.text import clean, read_lines
@@ -24,7 +24,6 @@ _HEAD_ROWS = 100
 _JUDGED_CELLS = 5000  # How much of the table a doubtful header is compared with.
 _INDEX_COLUMN = re.compile(r"Unnamed: \d+")  # How pandas saves its index a second time.
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
-_NO_HEADER = "`header: false` and give `label` as a column number, counted from 1"
 
 
 @dataclass
@@ -36,7 +35,6 @@ class Table:
     delimiter: str
     columns: list[str]  # Empty names for unnamed columns; "1", "2", ... without a header.
     header_row: int  # 0 without a header.
-    doubts: list[str] = field(default_factory=list)
 
     def rows(self) -> Iterator[Row]:
         """The data rows, each with one cell a column."""
@@ -130,95 +128,98 @@ def open_table(
     *,
     header: bool | None,
     expected: Sequence[str],
-    trusted: list[str] | None = None,
+    header_row: int | None = None,
 ) -> Table:
     """Find a table's header and, unless it is given, its delimiter.
 
-    The header is the row with the `expected` names. With `header=None`, there may be none. With
-    `header=True`, they name labels, and a sample that holds them is refused; `trusted` is a header
-    that needs no such check.
+    The header is at `header_row`, or else is the row with the `expected` names. With
+    `header=None`, there may be none.
     """
     if delimiter == "\\t":
         delimiter = "\t"
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"`delimiter` is {delimiter!r}. Give one character, not a quote.")
-    heads = {mark: _head(path, encoding, mark) for mark in delimiter or _DELIMITERS}
+    heads = {
+        mark: _head(path, encoding, mark, header_row or 1) for mark in delimiter or _DELIMITERS
+    }
+    if header_row is not None:
+        heads = {
+            mark: head[:1] for mark, head in heads.items() if head and head[0][0] == header_row
+        }
+        if not heads:
+            raise InputError(f"{path} has nothing in row {header_row}. Correct `header_row`.")
     wanted = {_fold(name) for name in expected}
     for mark, head in heads.items() if header is not False and wanted else ():
         # A title may hold a wanted name too, but is narrower than the table.
         width = max(_usual_width(head), 2 if header else 1)
         wide = [(number, names) for number, cells in head if len(names := _names(cells)) >= width]
-        if all(map(_is_number, wanted)):
-            wide = [row for row in wide[:1] if len(wanted) > 3 or _counts_up(row[1])]
+        if all(map(_is_number, wanted)):  # A sample may hold a few such names by chance.
+            wide = [
+                (number, names)
+                for number, names in wide[:1]
+                if header_row or len(wanted) > 3 or _counts_up(names) or _lists(names, expected)
+            ]
         for number, names in wide:
             if wanted <= set(map(_fold, names)):
-                table = Table(path, encoding, mark, names, number)
-                if header and names != trusted:
-                    _check_header(table, head, expected[0])
-                return table
+                return Table(path, encoding, mark, names, number)
 
     mark = next((mark for mark, head in heads.items() if _usual_width(head) > 1), delimiter or ",")
-    head, width = heads[mark], _usual_width(heads[mark])
+    head = heads.get(mark, [])
+    width = _usual_width(head)
     if not width:
         raise InputError(f"{path} holds no table. Save it again as CSV.")
     # A header that is one name short is still the header.
     least = min(width, max(2, width - 1))
     number, names = next((n, _names(cells)) for n, cells in head if len(_trimmed(cells)) >= least)
-    if header and any(_is_number(name) for name in wanted.intersection(names)):
-        raise InputError(
-            f"{path}, row {number}: this looks like data, not the columns' names, so the file "
-            f"seems to have no header. Set {_NO_HEADER}, or add a header of names."
-        )
+    table = Table(path, encoding, mark, names, number)
     if header is None:
-        header = not any(map(_is_value, names))
-        if not header and "label" in map(_fold, names):
-            header = _judge(Table(path, encoding, mark, names, number), head, "label") != "data"
+        header = not any(map(_is_value, names)) or (
+            "label" in map(_fold, names) and not _may_be_sample(table, "label")
+        )
     if header:
-        return Table(path, encoding, mark, names, number)
+        return table
     return Table(path, encoding, mark, [str(position + 1) for position in range(width)], 0)
 
 
-def _check_header(table: Table, head: list[Row], label: str) -> None:
-    """Refuse a sample that was taken for the header because one of its cells equals `label`."""
-    verdict, place = _judge(table, head, label), f"{table.path}, row {table.header_row}"
-    if verdict == "either":
-        table.doubts.append(
-            f"{place} is read as the header, but may be a sample. If the file has no header, set "
-            f"{_NO_HEADER}. If it has one, give a column a name that is not a number."
-        )
-    if verdict != "data":
+def refuse_doubtful_header(table: Table, labels: list[str]) -> None:
+    """Refuse a header that may be a sample, one of whose cells happens to equal a label's name."""
+    label, row = labels[0], table.header_row
+    if _fold(label) not in map(_fold, table.columns):
+        return  # Table.find says so.
+    is_odd = all(map(_is_number, labels)) and len(labels) <= 3 and not _counts_up(table.columns)
+    if not is_odd and not _may_be_sample(table, label):
         return
-    position = _position(table, label)
-    top = next(names for _, cells in head if len(names := _names(cells)) == len(table.columns))
-    problem = f"{place}: {label!r} is a value in column {position + 1}, not a column's name"
-    if not any(map(_is_value, top)):
-        raise InputError(
-            f"{problem}. Set `label` to one of {abridged(top)}. If the file has no header, set "
-            f"{_NO_HEADER}."
-        )
-    raise InputError(
-        f"{problem}, so the file seems to have no header. Set {_NO_HEADER}, or add a header of "
-        "names."
+    above = [
+        _names(cells) for n, cells in _head(table.path, table.encoding, table.delimiter) if n < row
+    ]
+    top = next((names for names in above if len(names) == len(table.columns)), None)
+    names_above = top is not None and not any(map(_is_value, top))
+    refuse_as_ambiguous(
+        f"{table.path}, row {row} has {label!r} in column {_position(table, label) + 1}, but may "
+        f"be a sample and not the header. If it is the header, set `header_row: {row}`. If the "
+        "file has none, set `header: false` and give `label` as a column number, counted from 1."
+        + (f" Or set `label` to one of {abridged(top)}." if top and names_above else "")
     )
 
 
-def _judge(table: Table, head: list[Row], label: str) -> Verdict:
+def _may_be_sample(table: Table, label: str) -> bool:
     row = table.columns
 
-    @cache
+    def records() -> Iterator[Row]:
+        return _records(table.path, table.encoding, table.delimiter, strict=False)
+
     def recurs(position: int) -> bool:
         return any(
             clean(cells[position]) == row[position] and _names(cells) != row
-            for _, cells in _records(table.path, table.encoding, table.delimiter, strict=False)
+            for _, cells in records()
             if len(cells) > position
         )
 
-    # The head may end at this row.
-    records = _records(table.path, table.encoding, table.delimiter, strict=False)
-    later = (cells for number, cells in records if number > table.header_row)
+    earlier = takewhile(lambda record: record[0] < table.header_row, records())
+    later = (cells for number, cells in records() if number > table.header_row)
+    above = [_names(cells) for _, cells in earlier]
     below = [_names(cells) for cells in islice(later, max(10, _JUDGED_CELLS // len(row)))]
-    above = [_names(cells) for number, cells in head if number < table.header_row]
-    return judge_row(row, _position(table, label), above, below, recurs)
+    return may_be_sample(row, _position(table, label), above, below, recurs)
 
 
 def _position(table: Table, label: str) -> int:
@@ -242,8 +243,9 @@ def _records(path: Path, encoding: str, delimiter: str, *, strict: bool) -> Iter
             ) from None
 
 
-def _head(path: Path, encoding: str, delimiter: str) -> list[Row]:
-    return list(islice(_records(path, encoding, delimiter, strict=False), _HEAD_ROWS))
+def _head(path: Path, encoding: str, delimiter: str, first_row: int = 1) -> list[Row]:
+    records = _records(path, encoding, delimiter, strict=False)
+    return list(islice((record for record in records if record[0] >= first_row), _HEAD_ROWS))
 
 
 def _usual_width(head: list[Row]) -> int:
@@ -278,6 +280,11 @@ def _counts_up(names: list[str]) -> bool:
     """Whether the numbers among these names run as 0, 1, 2 do, which data seldom does."""
     numbers = [parse_number(name, ".") for name in names if _is_number(name)]
     return all(a is not None and a + 1 == b for a, b in pairwise(numbers))
+
+
+def _lists(names: list[str], expected: Sequence[str]) -> bool:
+    """Whether a row has the `expected` names in that order."""
+    return [name for name in names if name in expected] == list(expected)
 
 
 def _fold(name: str) -> str:

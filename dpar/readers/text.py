@@ -4,11 +4,11 @@ import codecs
 import math
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dpar import InputError
+from dpar.readers.ambiguity import refuse_as_ambiguous
 from dpar.readers.files import MAX_TEXT_BYTES, check_size, reading, require_file
 
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
@@ -46,10 +46,22 @@ def find_encoding(path: Path, given: str | None = None, *, trained: str | None =
     match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if match is None or (given and not match.bom):
         return given or trained or "UTF-8"  # If it is wrong, read_lines names the line.
-    if match.encoding == "cp1252" and not trained:
-        message = f"{path} is not UTF-8: reading it as Windows-1252."
-        warnings.warn(f"{message} Set `encoding` to confirm or change it.", stacklevel=1)
     return match.encoding
+
+
+def refuse_guessed_names(path: Path, found: str, given: str | None, names: Iterable[str]) -> None:
+    """Refuse class names that are right only if the encoding that was `found` is the file's own.
+
+    Nearly any file is valid Windows-1252. Its numbers read the same in the other code pages, but
+    its accented letters do not.
+    """
+    is_guessed = found == "cp1252" and given is None
+    if is_guessed and (name := next((name for name in names if not name.isascii()), None)):
+        refuse_as_ambiguous(
+            f"{path} is not UTF-8. Read as Windows-1252, it has the class {name[:60]!r}. If that "
+            "is spelled right, set `encoding: cp1252`. If not, set `encoding` to the file's own, "
+            "such as cp1250, cp1251 or shift_jis. Or save the file as UTF-8."
+        )
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:

@@ -51,12 +51,17 @@ def test_untidy_tables_give_the_clean_result(read, collated, form):
     assert train.description["features"] == ["a", "größe"]
 
 
-def test_windows_1252_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="Windows-1252"):
-        assert read(CLEAN.encode("cp1252"))[0].description["classes"] == ["big dog", "café"]
+def test_windows_1252_needs_confirming_only_where_it_spells_a_class(read):
+    with pytest.raises(InputError, match=r"class 'café'.*`encoding: cp1252`"):
+        read(CLEAN.encode("cp1252"))
+    for options in ({"encoding": "cp1252"}, {"classes": ["big dog", "café"]}):
+        found = read(CLEAN.encode("cp1252"), **options)[0].description
+        assert found["fingerprint"] == read(CLEAN)[0].description["fingerprint"]
+        assert found["classes"] == ["big dog", "café"]
+    plain = CLEAN.replace("café", "cat").replace("1200", "1\xa0200")
+    assert read(plain.encode("cp1252"))[0].description == read(plain)[0].description
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
@@ -67,7 +72,6 @@ def test_windows_1252_is_read_with_a_warning(read):
         ("utf-16-le", ["ÉTÉ", "犬"]),
         ("utf-16-be", ["µg/m³", "à"]),
         ("utf-32", ["ÉTÉ", "犬"]),
-        ("cp1252", ["½", "à"]),
     ],
 )
 def test_text_that_is_unlike_prose_keeps_its_encoding(read, encoding, names):
@@ -83,7 +87,7 @@ def test_a_byte_order_mark_overrules_the_option(read):
 @pytest.mark.parametrize(("name", "encoding"), [("кошка", "cp1251"), ("ねこ", "shift_jis")])
 def test_other_encodings_are_not_guessed(tmp_path, read, name, encoding):
     content = f"{name},label\n1,cat\n2,{name}\n".encode(encoding)
-    with pytest.warns(UserWarning, match=r"t\.csv is not UTF-8.*Set `encoding`"):
+    with pytest.raises(InputError, match=r"t\.csv is not UTF-8.*set `encoding` to the file's own"):
         read(content)
     description = read(content, encoding=encoding)[0].description
     assert description["classes"] == ["cat", name]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from dpar import InputError
@@ -36,13 +37,13 @@ def save(tmp_path):
     ids=lambda value: str(value)[:30],
 )
 def test_a_sample_is_not_taken_for_the_header(save, content, label, row):
-    message = rf"row {row}: .*seems to have no header. Set `header: false` .*a column number"
+    message = rf"row {row} .*may be a sample.*`header_row: {row}`.*`header: false` .*column number"
     with pytest.raises(InputError, match=message):
         READERS["csv"](path=save(content), label=label)
 
 
 def test_a_class_given_as_the_label_below_a_real_header(save):
-    with pytest.raises(InputError, match=r"row 2: .* Set `label` to one of a, b, species"):
+    with pytest.raises(InputError, match=r"row 2 .* set `label` to one of a, b, species"):
         READERS["csv"](path=save("a,b,species\n" + FLOWERS), label="setosa")
 
 
@@ -60,7 +61,7 @@ def test_a_class_given_as_the_label_below_a_real_header(save):
 def test_numbers_may_name_the_columns(save, collated, head, label, features):
     train, _ = READERS["csv"](path=save(f"{head}\n0.5,1.5,1\n2.5,0.5,0\n"), label=label)
     x, y = collated(train)
-    assert (train.description["features"], train.doubts) == (features, [])
+    assert train.description["features"] == features
     assert (x.tolist(), y.tolist()) == ([[0.5, 1.5], [2.5, 0.5]], [1, 0])
 
 
@@ -70,11 +71,24 @@ def test_years_may_head_numbers_like_them(save, collated):
     assert collated(train)[1].tolist() == [[1999], [2021]]
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as the header")
-@pytest.mark.parametrize("head", ["a,b,label", "400,410,label", "0,1,label"])
-def test_a_class_may_share_the_name_of_its_column(save, head):
-    train, _ = READERS["csv"](path=save(f"{head}\n" + FLOWERS.replace("setosa", "label")))
+@pytest.mark.parametrize(("head", "row"), [("a,b,label", None), ("400,410,label", 1)])
+def test_a_class_may_share_the_name_of_its_column(save, head, row):
+    path = save(f"{head}\n" + FLOWERS.replace("setosa", "label"))
+    train, _ = READERS["csv"](path=path, header_row=row)
     assert (len(train), train.description["classes"]) == (4, ["label", "other"])
+
+
+@pytest.mark.parametrize(
+    "head", ["0,1,2,label", "1,2,3,label", "0.1,0.2,0.3,0.4,0.5,0.6,label", "6,5,4,3,2,1,label"]
+)
+def test_names_in_order_may_head_numbers_like_them(save, head):
+    values = np.random.default_rng(0).integers(0, 9, (20, head.count(","))) / (
+        1 + 9 * ("." in head)
+    )
+    rows = "".join(
+        f"{','.join(map('{:g}'.format, x))},{'ab'[i % 2]}\n" for i, x in enumerate(values)
+    )
+    assert len(READERS["csv"](path=save(f"{head}\n{rows}"))[0]) == 20
 
 
 @pytest.mark.parametrize(
@@ -82,23 +96,46 @@ def test_a_class_may_share_the_name_of_its_column(save, head):
     [
         ("1,2,3,4\n2,1,5,3\n3,3,1,4\n", 4),
         ("0,1\n1,0\n3,1\n", 1),
+        ("9,7,5\n2,1,3\n3,3,4\n", 5),
         ("0.5,0.1,0.9,label\n0.3,0.2,0.7,a\n0.6,0.4,0.8,b\n", "label"),
         ("5.5,2.5,rare\n5.1,3.5,a\n4.9,3.0,b\n", "rare"),
+        ("5,2,rare\n4,3,a\n6,1,b\n", "rare"),
     ],
 )
-def test_a_row_that_may_be_either_is_the_header_with_a_warning(save, content, label):
-    with pytest.warns(UserWarning, match="row 1 is read as the header.*`header: false`"):
-        train, _ = READERS["csv"](path=save(content), label=label)
-    assert (len(train), len(train.doubts)) == (2, 1)
+def test_a_row_that_may_be_either_is_refused_and_both_answers_work(save, content, label):
+    path, first = save(content), content.split("\n")[0].split(",")
+    with pytest.raises(InputError, match=r"row 1 .*`header_row: 1`.*`header: false`"):
+        READERS["csv"](path=path, label=label)
+    assert len(READERS["csv"](path=path, header=False, label=len(first))[0]) == 3
+    train, _ = READERS["csv"](path=path, label=label, header_row=1)
+    assert (len(train), train.description["features"]) == (2, first[:-1])
+    for width in (len(first), len(first) - 1):  # With and without the label's column.
+        lines = [",".join(line.split(",")[:width]) for line in content.split()]
+        if width > 1:
+            assert read_inputs(save("\n".join(lines), "new.csv"), train.description).names == [2, 3]
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as the header")
-def test_a_validation_table_is_checked_unless_it_has_the_training_header(save):
-    path = save("1,2,label\n0.5,1.5,label\n2.5,0.5,other\n")
+def test_the_header_row_counts_as_an_editor_does(save, collated):
+    path = save("Title\n\n" + "3;1;2\n" * 150 + "9;7;5\n2;1;0\n3;4;1\n")
+    train, _ = READERS["csv"](path=path, label=5, header_row=153)
+    assert collated(train)[0].tolist() == [[2, 1], [3, 4]]
+    for options, message in [
+        ({"header_row": 2}, "nothing in row 2"),
+        ({"header_row": 0}, "nothing in row 0"),
+        ({"header_row": 3}, "no column '5'. Its columns are: 3, 1, 2"),
+        ({"header_row": 3, "header": False}, "contradicts"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            READERS["csv"](path=path, label=5, **options)
+
+
+def test_a_validation_table_needs_the_training_names(save):
+    options = {"path": save("1,2,label\n0.5,1.5,label\n2.5,0.5,other\n"), "header_row": 1}
     rows = "3,1,other\n2,2,label\n"
-    with pytest.raises(InputError, match=r"v\.csv, row 2: .*no header"):
-        READERS["csv"](path=path, validation_path=save(rows, "v.csv"))
-    assert len(READERS["csv"](path=path, validation_path=save("1,2,label\n" + rows, "v"))[1]) == 2
+    with pytest.raises(InputError, match=r"v\.csv has no column .*of the training table"):
+        READERS["csv"](**options, validation_path=save(rows, "v.csv"))
+    titled = save("Held out\n2,1,label\n" + rows, "v.csv")
+    assert len(READERS["csv"](**options, validation_path=titled)[1]) == 2
 
 
 def test_prediction_loses_no_row_to_a_class_called_label(save, read_arrays, pixels):

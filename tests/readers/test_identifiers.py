@@ -1,10 +1,10 @@
 import csv
 import re
-import warnings
 
 import numpy as np
 import pytest
 
+from dpar import InputError
 from dpar.readers import READERS
 from tests.support.configs import make_config
 
@@ -25,11 +25,7 @@ def read(tmp_path):
         columns = {**columns, "length": rows % 7 + 0.5, "label": rows % 2}
         with (tmp_path / "t.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([columns] * header + [*zip(*columns.values(), strict=True)])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            train, _ = READERS["csv"](path=tmp_path / "t.csv", header=header, **options)
-        assert [str(warning.message) for warning in caught] == train.doubts
-        return train
+        return READERS["csv"](path=tmp_path / "t.csv", header=header, **options)[0]
 
     return read
 
@@ -54,11 +50,12 @@ IDENTIFIERS = {
 
 
 @pytest.mark.parametrize("kind", IDENTIFIERS)
-def test_an_identifier_is_named_and_kept(read, collated, kind):
+def test_an_identifier_is_refused_and_both_answers_work(read, collated, kind):
     name, values = IDENTIFIERS[kind]
-    train = read({name: values})
-    (doubt,) = train.doubts
-    assert f"t.csv: column {name!r} seems" in doubt
+    with pytest.raises(InputError, match=f"t.csv: column {name!r} seems.*`ignore: .*`keep: "):
+        read({name: values})
+    assert read({name: values}, ignore=[name]).description["features"] == ["length"]
+    train = read({name: values}, keep=[name.swapcase()])
     assert collated(train)[0][:, 0].tolist() == values.tolist()
     assert train.description == read({name: values}, features=[name, "length"]).description
 
@@ -72,7 +69,6 @@ FEATURES = {
     "days of the month": ("day", COUNTER % 31 + 1),
     "categories": ("category_id", drawn(12, repeats=True)),
     "tiny": ("rooms", COUNTER[:5] + 1),
-    "tiny categories": ("category_id", np.array([3, 1, 7, 2, 9])),
     **{
         name: (name, drawn(10**6))
         for name in ["price", "width", "humid", "valid", "heat_index", "Reynolds number", "NO"]
@@ -81,30 +77,40 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("kind", FEATURES)
-def test_real_features_raise_no_doubt(read, kind):
-    assert read(dict([FEATURES[kind]])).doubts == []
+def test_real_features_are_not_refused(read, kind):
+    assert read(dict([FEATURES[kind]])).description["features"] == [FEATURES[kind][0], "length"]
 
 
-def test_chosen_columns_raise_no_doubt(read):
-    assert read({"Id": COUNTER}, features=["Id", "length"]).doubts == []
-    assert read({"x": COUNTER}, ignore=["length"]).doubts == []
+def test_the_only_feature_may_count_unless_it_is_named_as_an_identifier(read):
+    assert read({"x": COUNTER}, ignore=["length"]).description["features"] == ["x"]
+    with pytest.raises(InputError, match="'Id' seems"):
+        read({"Id": COUNTER}, ignore=["length"])
 
 
-def test_one_warning_has_them_all_and_what_is_ignored_already(read):
-    (doubt,) = read({"Id": COUNTER, "note": COUNTER, "row": COUNTER}, ignore=["note"]).doubts
-    assert "columns 'Id', 'row' seem" in doubt
-    assert "`ignore: [note, Id, row]`" in doubt
+def test_one_refusal_has_them_all_and_what_is_set_already(read):
+    columns = dict.fromkeys(["Id", "note", "day", "row"], COUNTER)
+    with pytest.raises(InputError, match="columns 'Id', 'row' seem") as refusal:
+        read(columns, ignore=["note"], keep=["day"])
+    options = ['ignore: ["note", "Id", "row"]', 'keep: ["day", "Id", "row"]']
+    assert re.findall("`(.*?)`", str(refusal.value)) == options
+    with pytest.raises(InputError, match="`keep` lists 'Id', which is not a feature"):
+        read(columns, ignore=["Id"], keep=["Id"])
 
 
 def test_a_table_without_a_header_gets_the_number(read):
-    (doubt,) = read({"a": COUNTER % 3, "b": COUNTER}, header=False, label=4).doubts
-    assert "`ignore: [2]`" in doubt
+    with pytest.raises(InputError, match=r'`ignore: \["2"\]`'):
+        read({"a": COUNTER % 3, "b": COUNTER}, header=False, label=4)
 
 
 def test_the_option_can_be_pasted(tmp_path, read):
     names = ["No", "null", "#", "a, b", "x: [1]", 'a "b"', "007", "1e3", "7", "番号", "a\\b", "*"]
     columns = dict.fromkeys(names, COUNTER)
-    (option,) = re.findall("`(ignore: .*?)`", read(columns).doubts[0])
-    config = make_config(tmp_path, data=f"{{name: csv, path: t.csv, {option}}}")
-    train = read(columns, ignore=config.resolved()["data"]["ignore"])
-    assert (train.description["features"], train.doubts) == (["length"], [])
+    with pytest.raises(InputError) as refusal:
+        read(columns)
+    answers = re.findall("`(.*?)`", str(refusal.value))
+    for option, features in zip(answers, (["length"], [*names, "length"]), strict=True):
+        data = make_config(tmp_path, data=f"{{name: csv, path: t.csv, {option}}}").resolved()[
+            "data"
+        ]
+        key = option.partition(":")[0]
+        assert read(columns, **{key: data[key]}).description["features"] == features

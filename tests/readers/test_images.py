@@ -168,3 +168,12 @@ def test_workers_read_archives_and_maps(tmp_path, tree, read_arrays, method, wor
     dataset = ConcatDataset([archive, mapped] * 20)
     for x, y in DataLoader(dataset, 4, num_workers=workers, multiprocessing_context=method):
         torch.testing.assert_close((x, y), tuple(map(torch.from_numpy, tree)), rtol=0, atol=0)
+
+
+def test_a_list_of_images_does_not_guess_how_a_class_is_spelled(tmp_path, save_image, pixels):
+    save_image("a.png", pixels(2, 2))
+    (path := tmp_path / "list.txt").write_text("a.png cat\na.png kočka\n", "cp1250")
+    with pytest.raises(InputError, match=r"'koèka'.*`encoding`"):
+        READERS["image_list"](path=path)
+    train, _ = READERS["image_list"](path=path, encoding="cp1250")
+    assert train.description["classes"] == ["cat", "kočka"]

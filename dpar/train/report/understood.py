@@ -14,10 +14,8 @@ _MOST_SHOWN = 30
 def understood(job: Job, counts: dict[str, Counter[Any]]) -> list[str]:
     """Lines on the features, the split, the classes in each part of it, and the run's length."""
     data = job.train_data
-    is_read = isinstance(data, LabelledDataset)
-    lines = _columns(data.description) if is_read else []
-    lines += [f"split: {_split(job)}", *_classes(job, counts), f"run: {_length(job)}"]
-    return lines + [f"warning: {each}" for each in (data.doubts if is_read else [])]
+    lines = _columns(data.description) if isinstance(data, LabelledDataset) else []
+    return [*lines, f"split: {_split(job)}", *_classes(job, counts), f"run: {_length(job)}"]
 
 
 def _columns(description: dict[str, Any]) -> list[str]:
