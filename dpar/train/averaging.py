@@ -46,6 +46,11 @@ class MovingAverage:
     def copy_to_model(self) -> None:
         copy_all(self.weights, self._averages)
 
+    def statistics(self) -> dict[str, Tensor]:
+        """The averages of batch norm's running statistics."""
+        pairs = zip(self.weights, self._averages, strict=True)
+        return {self._names[w]: average for w, average in pairs if not isinstance(w, nn.Parameter)}
+
     def state_dict(self) -> dict[str, Tensor]:
         """Empty until the first update."""
         pairs = zip(self.weights, self._averages, strict=True)

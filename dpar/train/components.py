@@ -124,20 +124,31 @@ def _outputs(data: Any) -> int | None:
     return None
 
 
-def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
-    """The plain optimizer, over the parameters that require a gradient."""
+def build_optimizer(config: Config, model: nn.Module, loss: nn.Module | None = None) -> Optimizer:
+    """The plain optimizer, over the model's and the loss's parameters that require a gradient."""
     component = config.optimizer
     factory = find(component, classes_in(torch.optim, Optimizer))
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    of_loss = {} if loss is None else dict(loss.named_parameters("loss"))
+    trainable = [
+        p for p in dict.fromkeys([*model.parameters(), *of_loss.values()]) if p.requires_grad
+    ]
     if not trainable:
         raise config.model.error("the model has no parameters to train.")
-    wants_model = next(iter(parameters_of(factory)), None) == "model"
-    optimizer = call(component, factory, model if wants_model else trainable)
+    if next(iter(parameters_of(factory)), None) == "model":
+        optimizer = call(component, factory, model, offered={} if loss is None else {"loss": loss})
+    else:
+        optimizer = call(component, factory, trainable)
     if not isinstance(optimizer, Optimizer):
         kind = type(optimizer).__name__
         raise component.error(f"{component.name} returned {kind}, not a torch.optim.Optimizer.")
     if needed := _required_arguments(type(optimizer).step):
         raise component.error(f"{component.name} needs a {needed[0]} to step. Choose another.")
+    # Not in a group of their own: that would miss the settings and the schedule given by group.
+    members = {each for group in optimizer.param_groups for each in group["params"]}
+    for name, parameter in of_loss.items():
+        if parameter.requires_grad and parameter not in members:
+            optimizer.param_groups[-1]["params"].append(parameter)
+            optimizer.param_groups[-1].get("param_names", []).append(name)
     return optimizer
 
 

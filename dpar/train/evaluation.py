@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dpar.train.stateful_metrics import MetricStates
 from dpar.train.tally import Tally, means, tally_parts
 from dpar.util.seeding import random_state_kept
 from dpar.util.text import warn
+from dpar.util.torch_private import buffer_slots
 
 _LONG_STREAM = 1000
 
@@ -27,7 +29,7 @@ def use_final_weights(job: Job) -> None:
 
 def changes_weights(job: Job) -> bool:
     """Whether `evaluating` may. A layer with an `eval()` of its own may merge its weights."""
-    kinds: set[Any] = set(map(type, job.model.modules()))
+    kinds: set[Any] = set(map(type, job.modules.modules()))
     has_own_modes = any((k.train, k.eval) != (nn.Module.train, nn.Module.eval) for k in kinds)
     return job.average is not None or job.optimizer_has_modes or has_own_modes
 
@@ -79,9 +81,40 @@ def validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] |
     """The `val_` entries of a row, or None if `goes_on` says no after a batch. Collective."""
     if job.validation_loader is None:
         return {}
-    if job.comm.size > 1 and not job.config.logical_ranks:
-        # Unsynchronised statistics differ, and rank 0's are what is saved.
-        dpar.copy_from_rank_0(dict(job.model.named_buffers()), job.comm)
+    with _buffers_as_exported(job):
+        return _validate(job, goes_on)
+
+
+@contextmanager
+def _buffers_as_exported(job: Job) -> Iterator[None]:
+    """A block with rank 0's buffers, after which each rank has its own again, as they were.
+
+    A buffer whose shape differs between the ranks, as a hidden state's may, stays the rank's own.
+    """
+    globs = job.config.checks.local_buffers
+    slots = [  # Any other is a cache, which may have to stay in step with a plain attribute.
+        slot
+        for slot in buffer_slots(job.modules)
+        if slot.is_persistent() or any(fnmatchcase(slot.name, glob) for glob in globs)
+    ]
+    own = [slot.get() for slot in slots]
+    named = {slot.name: each for slot, each in zip(slots, own, strict=True) if each is not None}
+    kept = {each: each.detach().to("cpu", copy=True) for each in set(named.values())}
+    if job.comm.size > 1:
+        shapes = job.comm.allgather_object({name: each.shape for name, each in named.items()})
+        alike = {n: t for n, t in named.items() if all(s.get(n) == t.shape for s in shapes)}
+        dpar.copy_from_rank_0(alike, job.comm)
+    yield
+    for slot, each in zip(slots, own, strict=True):
+        slot.set(each)
+    for each, values in kept.items():
+        if each.shape != values.shape:
+            each.data = values.to(each.device)
+        elif each.layout is not torch.strided or not torch.equal(each.cpu(), values):
+            each.detach().copy_(values)
+
+
+def _validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] | None:
     tally, states = Tally(), MetricStates(job.objective.stateful, job.comm)
     sums = torch.zeros(2 * len(job.measure_names), dtype=torch.float64, device=job.comm.device)
     for parts in validation_steps(job, in_parts=True):

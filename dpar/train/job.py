@@ -17,24 +17,28 @@ from dpar.train.compiling import CompiledForward
 from dpar.train.config import Config
 from dpar.train.data import Data
 from dpar.train.loss_scale import LossScale
+from dpar.train.loss_state import ModelAndLoss
 from dpar.train.objectives import Measured, Objective
 from dpar.train.stateful_metrics import MetricStates
 from dpar.train.streams import StreamLoader
 from dpar.train.weights import load_initial_weights
 from dpar.util.batches import map_batch
 from dpar.util.seeding import seed_all
-from dpar.util.text import warn
 from dpar.util.torch_private import BatchNorm, has_step_hooks
 
 _AUTOCAST = {"bf16": torch.bfloat16, "mixed16": torch.float16}
 
 
 class Job:
-    """The data, model, optimizer and schedule of `config`, on this rank of `comm`."""
+    """The data, model, optimizer and schedule of `config`, on this rank of `comm`.
 
-    def __init__(self, config: Config, comm: Communicator) -> None:
-        """Collective."""
-        self.config, self.comm = config, comm
+    Attributes:
+        modules: All that is trained: the model, with the loss if that has parameters or buffers.
+    """
+
+    def __init__(self, config: Config, comm: Communicator, *, copies_loss: bool = False) -> None:
+        """Collective. With `copies_loss`, a loss that the user's file has built is not changed."""
+        self.config, self.comm, self._copies_loss = config, comm, copies_loss
         self.device_type = torch.device(comm.device).type
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
         together = comm.together
@@ -51,14 +55,14 @@ class Job:
         if config.logical_ranks:
             together("checking the config", self._check_logical_ranks)
         elif config.sync_batchnorm:
-            dpar.convert_batchnorm(self.model, comm)
+            dpar.convert_batchnorm(self.modules, comm)
         else:
             warnings.filterwarnings("ignore", "batch norm is not synchronised")
         reads_gradients = self.step_runs_users_code or bool(config.callbacks)
         dpar.create_multi_node_optimizer(
             self.optimizer,
             comm,
-            model=self.model,
+            model=self.modules,
             wire_dtype=config.wire_dtype,
             shard=config.shard,
             # The config refuses double_buffering with shard.
@@ -69,7 +73,7 @@ class Job:
         )
         self.scaler = LossScale(comm.device, enabled=config.precision == "mixed16")
         self.set_optimizer_mode(training=True)
-        self.average = MovingAverage(self.model, config.ema.decay) if config.ema else None
+        self.average = MovingAverage(self.modules, config.ema.decay) if config.ema else None
         self.train_metrics = MetricStates(self.objective.stateful, comm)
         if config.compile is not False:
             self._forward = together("compiling", lambda: CompiledForward(config, self.model))
@@ -129,7 +133,9 @@ class Job:
                 "logical_ranks", "cannot cut a stream's ready batches. Give it single samples."
             )
         why = "needs all the parts of a batch at once, but a rank runs its parts one after another."
-        if config.sync_batchnorm and any(isinstance(m, BatchNorm) for m in self.model.modules()):
+        self.objective.set_loss_mode(training=True)
+        layers = [*self.model.modules(), *(m for m in self.modules.modules() if m.training)]
+        if config.sync_batchnorm and any(isinstance(each, BatchNorm) for each in layers):
             raise config.error(
                 "logical_ranks",
                 f"synchronised batch norm {why} Set `sync_batchnorm: false`, and each part gets "
@@ -158,19 +164,29 @@ class Job:
             raise config.error(
                 "precision", "mixed16 cannot train float16 weights. Set `dtype: float32`."
             )
-        self.objective = Objective(config.loss, config.metrics, self.comm)
-        if self.objective.loss_communicates and config.micro_batches > 1:
-            warn("with micro_batches, a loss that takes `comm` sees one part of a batch at a time.")
+        self.objective = objective = Objective(
+            config.loss, config.metrics, self.comm, copies_loss=self._copies_loss
+        )
+        objective.place_loss(self.comm.device, self.dtype)
+        loss = objective.loss_module
+        self.modules = self.model if loss is None else ModelAndLoss(self.model, loss)
+        if objective.communicates and config.micro_batches > 1 and config.checks.exactness:
+            raise config.error(
+                "micro_batches",
+                "a loss or metric that takes `comm` would compare the samples of one part of a "
+                "batch at a time, so the result would depend on the parts. Remove micro_batches, "
+                "or accept that with `checks.exactness: false`.",
+            )
         samples = self.data.samples_an_epoch()
-        trial.try_one_sample(config, self.model, self.train_data, samples, self._run_first_sample)
+        trial.try_one_sample(config, self.modules, self.train_data, samples, self._run_first_sample)
         if config.init_weights is not None:
             load_initial_weights(self.model, config.init_weights)
-        self.optimizer: Any = components.build_optimizer(config, self.model)
+        self.optimizer: Any = components.build_optimizer(config, self.model, loss)
         # The user's code may then read whole gradients, and must not run on a skipped step.
         self.step_runs_users_code = has_step_hooks(self.optimizer) or "step" in vars(self.optimizer)
         self.first_rates = [components.rate_of(each) for each in self.optimizer.param_groups]
         self.schedule = components.build_schedule(config, self.optimizer, self.total_steps)
-        trial.try_saving(self.model, self.optimizer, self.schedule)
+        trial.try_saving(self.modules, self.optimizer, self.schedule)
 
     def _floating_dtypes(self) -> Iterator[torch.dtype]:
         return (each.dtype for each in self.model.parameters() if each.is_floating_point())

@@ -1,5 +1,6 @@
 """Running the model on a batch, and summing the loss and the metrics over it."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dpar import Communicator, InputError
-from dpar.train import measures
+from dpar.train import measures, probabilities
 from dpar.train.config import Component
 from dpar.train.config.arguments import call, checked_options
 from dpar.train.config.lookup import classes_in, comes_from, find
@@ -19,6 +20,7 @@ from dpar.train.config.signatures import parameters_of
 from dpar.train.measures import Sums
 from dpar.train.stateful_metrics import Outputs, StatefulMetric, has_state, outputs_for
 from dpar.util.batches import map_batch, map_output, tensors_in
+from dpar.util.torch_private import buffer_slots
 
 TARGET_KEYS = ("labels", "label", "target", "y")
 
@@ -42,15 +44,26 @@ class Measured(dict[str, Sums]):
 
 
 class Objective:
-    """A loss and metrics. `metrics=None` takes the usual metric of the loss."""
+    """A loss and metrics. `metrics=None` takes the usual metric of the loss.
+
+    Attributes:
+        loss_module: Holds the parameters and buffers of the user's loss, if it has any.
+    """
 
     def __init__(
         self,
         loss: Component,
         metrics: Mapping[str, Component] | None = None,
         comm: Communicator | None = None,
+        *,
+        copies_loss: bool = False,
     ) -> None:
-        self._loss = _Measure(loss, comm)
+        self._loss = _Measure(loss, comm, copies=copies_loss)
+        module = self._loss.module if self._loss.kind is None else None
+        tensors = [] if module is None else [*module.parameters(), *buffer_slots(module)]
+        self.loss_module = module if tensors else None
+        layers = [] if module is None else module.modules()
+        self._is_training, self._always_in_eval = True, [m for m in layers if not m.training]
         if self._loss.kind == "accuracy":
             raise loss.error("accuracy has no gradient. List it under `metrics`.")
         if metrics is None:
@@ -66,7 +79,7 @@ class Objective:
             if (metric := _metric_with_state(item, self._loss.ignore_index)) is not None:
                 self.stateful[name] = StatefulMetric(item, metric, self._loss.kind)
             else:
-                self._means[name] = _Measure(_inherit(item, loss), comm)
+                self._means[name] = _Measure(_inherit(item, loss), comm, self._loss.kind)
         means = [self._loss, *self._means.values()]
         self.loss_communicates = self._loss.takes_comm
         self.communicates = any(each.takes_comm for each in means)
@@ -92,6 +105,7 @@ class Objective:
         if isinstance(inputs, dict) and "labels" in batch and _builds_decoder_inputs(model):
             inputs["labels"] = target
         output = _run(model, inputs, forward)
+        self.set_loss_mode(training=getattr(model, "training", True))
         measured = Measured(loss=self._loss(output, target, batch, is_borrowed))
         with torch.no_grad():
             for name in self.metric_names:
@@ -103,6 +117,20 @@ class Objective:
         if self.stateful and not is_borrowed:
             measured.outputs = outputs_for(self.stateful.values(), output, target, batch)
         return measured
+
+    def place_loss(self, device: str, dtype: torch.dtype) -> None:
+        """Move `loss_module` to the model's device and dtype, but to float32 at least."""
+        if self.loss_module is not None:
+            self.loss_module.to(device, torch.promote_types(dtype, torch.float32))
+            self._loss.is_placed = True
+
+    def set_loss_mode(self, *, training: bool) -> None:
+        """What the loss has built in eval mode, such as a teacher, stays so."""
+        if self._loss.module is not None and training != self._is_training:
+            self._is_training = training
+            self._loss.module.train(training)
+            for each in self._always_in_eval:
+                each.training = False
 
     def predict(self, model: nn.Module, inputs: Any) -> Tensor:
         return predict(model, inputs)
@@ -199,6 +227,7 @@ def _metric_with_state(component: Component, ignore_index: int | None) -> Any:
     if ":" not in component.name:
         return None
     found = find(component, {})
+    component = probabilities.without_option(component)
     if has_state(found) and not isinstance(found, type):
         if component.options:
             raise component.error(f"{component.name} is already built, so it takes no options.")
@@ -228,6 +257,18 @@ def _makes_a_metric(function: Any, options: Mapping[str, Any]) -> bool:
     return not has_room and all(p.name in options or p.default is not p.empty for p in parameters)
 
 
+def _module_of(function: Any) -> nn.Module | None:
+    """The callable itself, or else a module of what is trainable among its attributes."""
+    if isinstance(function, nn.Module):
+        return function
+    holder = nn.Module()
+    for name, value in getattr(function, "__dict__", {}).items():
+        weights = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(each, nn.Parameter) and each.requires_grad for each in weights):
+            setattr(holder, name, value)
+    return holder if [*holder.parameters()] else None
+
+
 def _no_rows(tensor: Tensor) -> Tensor:
     return tensor[:0] if tensor.ndim else tensor
 
@@ -235,7 +276,14 @@ def _no_rows(tensor: Tensor) -> Tensor:
 class _Measure:
     """One loss or metric that is a mean, in any of the forms that a config can name."""
 
-    def __init__(self, component: Component, comm: Communicator | None) -> None:
+    def __init__(
+        self,
+        component: Component,
+        comm: Communicator | None,
+        loss: str | None = None,
+        *,
+        copies: bool = False,
+    ) -> None:
         torch_losses = {k: v for k, v in classes_in(nn, nn.Module).items() if k.endswith("Loss")}
         factory = find(component, measures.MEASURES | torch_losses)
         self._component = component
@@ -251,17 +299,26 @@ class _Measure:
             component = replace(component, options=options)
             factory = _CLASSIFICATION.get(self.kind, factory)
 
+        self._prepare = None
+        if inspect.isfunction(factory) and probabilities.is_classifier(factory):
+            name = f"{component.options.get('task', '')} {factory.__name__}".strip()
+            thresholds = component.options.get("thresholds")
+            self._prepare = probabilities.Probabilities(component, name, thresholds, loss)
+            component = probabilities.without_option(component)
+
         is_class = isinstance(factory, type)
         offered = {} if comm is None else {"comm": comm}
         function = call(component, factory, offered=offered) if is_class else factory
-        self._module = function if isinstance(function, nn.Module) else None
+        function = copy.deepcopy(function) if copies and not is_class else function
+        self.module = _module_of(function)
         self.ignore_index: int | None = None
         if isinstance(function, measures.CrossEntropy):
             self.ignore_index = function.ignore_index
+        self.is_placed = False
         self._placement: tuple[torch.device, torch.dtype] | None = None
         if not callable(function):
             raise component.error(f"instances of {component.name} cannot be called.")
-        signature = function if self._module is None else self._module.forward
+        signature = function.forward if isinstance(function, nn.Module) else function
         self._options = checked_options(
             replace(component, options={}) if is_class else component, signature, 2, offered
         )
@@ -286,6 +343,8 @@ class _Measure:
                 )
             if self.kind in _ELEMENTWISE:
                 output, target = measures.aligned(output, target)
+        if self._prepare is not None:
+            output, target = self._prepare(output, target)
         self._follow(output)
         result = self._function(output, batch if self.takes_batch else target, **self._options)
 
@@ -321,8 +380,9 @@ class _Measure:
         if placement == self._placement:
             return
         self._placement = placement
-        if self._module is not None:
-            self._module.to(*placement)
+        # An optimizer may hold its parameters, and then the job has placed it for good.
+        if self.module is not None and not (self.is_placed and [*self.module.parameters()]):
+            self.module.to(*placement)
         for name, option in self._options.items():
             if isinstance(option, Tensor) and option.is_floating_point():
                 self._options[name] = option.to(*placement)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from dpar import Checkpointer, Loader
-from dpar.train import evaluation, identity, output, weights
+from dpar import Checkpointer, Loader, copy_from_rank_0
+from dpar.train import evaluation, identity, output, probabilities, weights
 from dpar.train.job import Job
+from dpar.train.loss_state import SavedLoss
 from dpar.train.progress import Progress
 from dpar.train.unfreezing import TrainedParameters
 
@@ -22,8 +24,11 @@ class RunState:
         self.trained = TrainedParameters(job)
         if not config.callbacks:
             self.trained.note_trained()
+        loss = job.objective.loss_module
+        self._loss = None if loss is None else SavedLoss(loss)
         self._objects = {  # They load in this order.
             "model": job.model,
+            "loss": loss,
             "trained": self.trained if config.callbacks else None,
             "optimizer": job.optimizer,
             "scheduler": job.schedule,
@@ -48,14 +53,30 @@ class RunState:
         step = self.progress.step
         if self._job.config.checks.drift_every_steps:  # Or a resume would carry on from rank 0's.
             self._job.optimizer.check_drift()
-        self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects)
+        self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects_to_save())
+
+    def _objects_to_save(self) -> dict[str, Any]:
+        """Where only rank 0's counts, all save that, so that the run resumes at any size."""
+        job, comm, objects = self._job, self._job.comm, dict(self._objects)
+        for name in ("metrics", "progress"):  # A row holds its rank's own timings.
+            if objects[name] is not None:
+                state = None if comm.rank else objects[name].state_dict()
+                objects[name] = comm.broadcast_object(state)
+        if job.average is not None and (
+            job.config.checks.local_buffers or not job.config.sync_batchnorm
+        ):
+            copy_from_rank_0(job.average.statistics(), comm)
+        if self._loss and not comm.allreduce(np.array(self._loss.is_worth_saving()), "max"):
+            del objects["loss"]
+        return objects
 
     def mark(self, metric: float | None = None) -> None:
         """If the job fails before the checkpointer's next `unmark`, a survivor saves this state."""
         if not self.is_marked:
             return
         steady = {**self._objects, "run": self._identity}
-        changing = {name: steady.pop(name) for name in ("model", "loader", "callbacks", "progress")}
+        names = "model", "loss", "loader", "callbacks", "progress"
+        changing = {name: steady.pop(name) for name in names}
         self._checkpointer.mark(self.progress.step, steady, metric=metric, **changing)
 
     def export(self) -> int | None:
@@ -70,9 +91,13 @@ class RunState:
         _set_mode(job.model, training=job.validation_loader is None)
         only = self.trained.ever if config.export == "trained" else None
         state = job.model.state_dict()  # On every rank, since the user's may be collective.
-        job.comm.on_rank_0(
-            "saving the model", lambda: weights.export(job.model, state, self.folder, only)
-        )
+
+        def write() -> None:
+            weights.export(job.model, state, self.folder, only)
+            if self._loss is not None:
+                self._loss.export(self.folder, self.trained.ever, only is not None)
+
+        job.comm.on_rank_0("saving the model", write)
         job.model.eval()
         return step
 
@@ -82,16 +107,26 @@ class RunState:
 
         def check(states: dict[str, Any]) -> None:
             self._take_saved_mode(states)
+            self._fill_in_loss(states, optimizer)
             if optimizer is not None and "trained" in states:
                 self.trained.drop_groups_added_since(states["trained"])
 
-        objects = {"model": job.model, "optimizer": optimizer, "ema": job.average}
-        return self._checkpointer.restore(check, best=True, **objects)
+        objects = {name: self._objects[name] for name in ("model", "loss", "ema")}
+        return self._checkpointer.restore(check, best=True, **objects, optimizer=optimizer)
 
     def _check(self, states: dict[str, Any]) -> None:
+        if "run" in states:
+            probabilities.add_options(states["run"]["config"], self._job.config)
         identity.require_same_run(self._job, self._identity, states)
         self._take_saved_mode(states)
+        self._fill_in_loss(states, self._job.optimizer)
         states.setdefault("metrics", {})  # An earlier release took every metric for a mean.
+
+    def _fill_in_loss(self, states: dict[str, Any], optimizer: Any) -> None:
+        if self._loss is not None and "loss" not in states:
+            self._loss.fill_in(states, optimizer)
+            if "trained" in states:
+                states["trained"]["frozen"] += self.trained.frozen_in_loss()
 
     def _take_saved_mode(self, states: dict[str, Any]) -> None:
         """The release whose progress has no `epoch` saved in eval mode, once it validated."""

@@ -5,9 +5,11 @@ metric sees the batches that one process would see.
 """
 
 import copy
+import pickle
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,10 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from dpar import Checkpointer, Communicator, InputError
+from dpar.train import probabilities
 from dpar.train.config import Component
 from dpar.train.config.lookup import comes_from
 from dpar.train.config.signatures import parameters_of
 from dpar.train.measures import logits_if_any, widen
+from dpar.train.probabilities import Probabilities
 from dpar.util.batches import map_batch, map_output
 from dpar.util.text import warn
 
@@ -54,21 +58,29 @@ class StatefulMetric:
     """The config's `metric`, which is only ever copied. `loss` is the kind of the run's loss."""
 
     def __init__(self, component: Component, metric: Any, loss: str | None) -> None:
-        self.component, self._metric, self._loss = component, metric, loss
+        self.component, self._metric = component, metric
         self.takes_batch = list(parameters_of(metric.update))[1:2] == ["batch"]
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
         self.is_stock = comes_from(type(metric).update, "torchmetrics")
-        # Wrappers and sums of metrics hold the ones that tell.
-        kinds = [type(each) for each in _parts(metric).values() if has_state(each)]
-        kinds = [k for k in kinds if k.update.__module__.startswith("torchmetrics.classification")]
-        self._classifies = bool(kinds)
-        self._is_binary = any(kind.__name__.startswith("Binary") for kind in kinds)
+        self._prepare: dict[str, Probabilities] = {}
+        for path, part in (parts := _parts(metric)).items():
+            if name := probabilities.name_if_classifier(part):
+                thresholds, is_direct = getattr(part, "thresholds", None), _is_direct(path, parts)
+                self._prepare[path] = Probabilities(
+                    component, name, thresholds, loss, is_direct=is_direct
+                )
+        if not self._prepare and probabilities.without_option(component) != component:
+            raise component.error(
+                "is only for torchmetrics' classification metrics. Remove it.", probabilities.OPTION
+            )
 
     def new(self) -> Any:
         metric = copy.deepcopy(self._metric)
-        for part in _parts(metric).values():
+        for path, part in _parts(metric).items():
             if hasattr(part, "distributed_available_fn"):  # It must not wait for the other ranks.
                 part.distributed_available_fn = lambda: False
+            if path in self._prepare:  # Here, since a wrapper may hold metrics of several kinds.
+                part.update = partial(_update_prepared, part.update, self._prepare[path])
         metric.reset()
         return metric
 
@@ -79,24 +91,23 @@ class StatefulMetric:
         if not (self.is_stock and isinstance(output := logits_if_any(output), Tensor)):
             return output, target
         output = widen(output)
-        if not isinstance(target, Tensor):
-            return output, target
-        if output.shape[1:] == (1,) and target.ndim == 1:
-            output = output[:, 0]
-        return self._for_classes(output, target) if self._classifies else (output, target)
+        is_column = output.shape[1:] == (1,) and isinstance(target, Tensor) and target.ndim == 1
+        return output[:, 0] if is_column else output, target
 
-    def _for_classes(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """torchmetrics would take a batch of logits that lie in [0, 1] for probabilities."""
-        if self._loss in ("crossentropy", "nll"):
-            if target.is_floating_point():  # Mixed or smoothed.
-                target = target.argmax(1)
-            output = output.softmax(1)
-            target = target.reshape(output[:, 0].shape)
-            if self._is_binary and output.shape[1] == 2:
-                output = output[:, 1]
-        elif self._loss in ("bcewithlogits", "binarycrossentropywithlogits"):
-            output = output.sigmoid()
-        return output, target.round().long() if target.is_floating_point() else target
+
+def _update_prepared(
+    update: Any, prepare: Probabilities, preds: Any, target: Any, *args: Any, **kwargs: Any
+) -> None:
+    update(*prepare(preds, target), *args, **kwargs)
+
+
+def _is_direct(path: str, parts: Mapping[str, Any]) -> bool:
+    """Whether the metrics that hold this one hand it the scores as they come."""
+    holders = (each for key, each in parts.items() if path.startswith(f"{key}."))
+    methods = (
+        getattr(each, name, None) for each in holders for name in ("update", "transform_pred")
+    )
+    return all(each is None or comes_from(each, "torchmetrics") for each in methods)
 
 
 def outputs_for(
@@ -124,6 +135,7 @@ class MetricStates:
     def reset(self) -> None:
         self._states = {name: metric.new() for name, metric in self._metrics.items()}
         self._is_empty = True
+        self._lost: set[str] = set()  # A checkpoint could not hold their state.
 
     def gather(self, parts: Sequence[Outputs | None]) -> list[Outputs]:
         """A global batch for `update`, from this rank's parts; None had no sample. Collective."""
@@ -156,6 +168,12 @@ class MetricStates:
 
     def _value(self, name: str, may_be_too_few: bool) -> float | None:
         if self._is_empty:
+            return None
+        if name in self._lost:
+            warn(
+                f"train_{name} has no value in this row, because a checkpoint could not hold the "
+                "metric's state. Keep that in tensors, numbers, lists and dicts."
+            )
             return None
         with self._blaming(name):
             try:
@@ -191,18 +209,25 @@ class MetricStates:
     def state_dict(self) -> dict[str, Any]:
         if self._is_empty:
             return {}
-        return {
-            name: {path: _attributes(name, part) for path, part in _parts(state).items()}
-            for name, state in self._states.items()
-        }
+        return {name: self._state_of(name) for name in self._states}
+
+    def _state_of(self, name: str) -> dict[str, Any] | None:
+        """None if something that a checkpoint cannot hold has changed, as a tokenizer does not."""
+        saved, new = {}, _parts(self._metrics[name].new())
+        for path, part in _parts(self._states[name]).items():
+            saved[path], others = _attributes(part)
+            if not all(_are_equal(v, getattr(new.get(path), k, None)) for k, v in others.items()):
+                return None
+        return None if name in self._lost else saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._is_empty = not saved
         if saved:  # torchmetrics does not count the updates from before a resume.
             warnings.filterwarnings("ignore", ".* was called before the ``update``")
-        for name, parts in saved.items():
+        self._lost = {name for name, parts in saved.items() if parts is None}
+        for name in saved.keys() - self._lost:
             for path, part in _parts(self._states[name]).items():
-                for key, value in parts[path].items():
+                for key, value in saved[name][path].items():
                     if isinstance(present := getattr(part, key, None), dict):
                         present.update(value)  # A defaultdict must stay one.
                     else:
@@ -235,15 +260,18 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, nn.Module) or (has_state(value) and not isinstance(value, type))
 
 
-def _attributes(name: str, part: Any) -> dict[str, Any]:
-    """Few metrics have a `state_dict()` that holds their state, so this goes by attributes."""
+def _attributes(part: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that a checkpoint can hold, and the others. Few metrics have a full `state_dict()`."""
     found = dict(part.named_buffers(recurse=False)) if isinstance(part, nn.Module) else {}
-    passed_over = _MODULES_OWN
+    passed_over, others = _MODULES_OWN, {}
     if hasattr(part, "metric_state"):
         from torchmetrics import SumMetric
 
-        found |= part.metric_state
+        # A collection's is that of its members, and reading it brings them all up to date.
+        state = part.metric_state
+        found |= {} if isinstance(part, nn.ModuleDict) else state
         is_stock = comes_from(type(part), "torchmetrics")
+        is_stock |= isinstance(part, nn.ModuleDict)
         passed_over = frozenset(vars(part if is_stock else SumMetric()))
     for key, value in getattr(part, "__dict__", {}).items():
         if key in passed_over or _is_part(value) or callable(value):
@@ -252,10 +280,12 @@ def _attributes(name: str, part: Any) -> dict[str, Any]:
             Checkpointer.require_savable(metric={key: value})
             found[key] = value
         except TypeError:
-            if not isinstance(value, torch.device):
-                warn(
-                    f"a checkpoint cannot hold the attribute {key!r} of the metric {name!r}. If it "
-                    f"changes, the first train_{name} after a resume is wrong. Keep the state in "
-                    "tensors, numbers, lists and dicts."
-                )
-    return found
+            others[key] = value
+    return found, others
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    try:
+        return pickle.dumps(one) == pickle.dumps(other)
+    except (AttributeError, TypeError, pickle.PicklingError):
+        return False

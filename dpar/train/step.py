@@ -42,7 +42,7 @@ class Stepper:
 
     def __init__(self, job: Job, before_update: Callable[[], None] = lambda: None) -> None:
         self._job, self._before_update = job, before_update
-        self._statistics = RunningStatistics(job.model)
+        self._statistics = RunningStatistics(job.modules)
         self._readback = Readback()
         self._unread_outputs: deque[list[Outputs]] = deque()  # They count if their step is applied.
         self.follow_optimizer()

@@ -20,7 +20,7 @@ class TrainedParameters:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._by_name = dict(job.model.named_parameters())
+        self._by_name = dict(job.modules.named_parameters())
         self._names = {each: name for name, each in self._by_name.items()}
         self._first_groups = len(job.optimizer.param_groups)
         self._rates = list(job.first_rates)  # Each group's, before a schedule changed it.
@@ -81,6 +81,11 @@ class TrainedParameters:
     def _apply_flags(self) -> None:
         for each, flag in zip(self._names, self._flags, strict=True):
             each.requires_grad_(flag)
+
+    def frozen_in_loss(self) -> list[str]:
+        """The names of the loss's parameters that it builds frozen."""
+        of_loss = self._frozen_at_first.difference(self._job.model.parameters())
+        return [name for name, each in self._by_name.items() if each in of_loss]
 
     def drop_groups_added_since(self, state: Mapping[str, Any]) -> None:
         """So that the optimizer can go back to the checkpoint that `state` is from."""

@@ -8,16 +8,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from dpar import InputError, MismatchError
 from dpar.train.check import check
 from dpar.train.job import Job
+from dpar.train.objectives import Objective
 from dpar.train.verification import verify
+from tests.support.oracle import with_logical_ranks
 from tests.support.suite import Suite
 from tests.train import recipe_job, user_job
 from tests.train.folders import Folder, folder, three_ranks, two_ranks
-from tests.train.recipe_job import Averaging, Plain
+from tests.train.recipe_job import Averaging, NetAndCentres, Plain
 from tests.train.runs import assert_weights, rows, weights
 
 suite = Suite(__file__)
@@ -35,6 +38,7 @@ THIRDS = [*STEPS, "eval_every_steps=3"]
 THIRDS_AT = [3, 4, 6, 8, 9, 10]
 AVERAGING = [f"optimizer={own('Averaging')}", "shard=tensors"]
 FROZEN = f"model={own('frozen_conv')}"
+CENTRES = f"loss={own('Centres')}"
 MEDIAN = f"metrics={{median: {own('MedianScore')}}}"
 
 
@@ -42,7 +46,15 @@ def assert_run(run, plain, steps, exported=None):
     assert [row["step"] for row in rows(run.output)] == steps
     found = [[row["train_loss"], row["val_loss"]] for row in rows(run.output)]
     np.testing.assert_allclose(found, plain.losses(steps), rtol=0, atol=1e-9)
-    assert_weights(run.output, plain.models[exported or steps[-1]])
+    expected = plain.models[exported or steps[-1]].state_dict()
+    torch.testing.assert_close(exported_by(run), dict(expected), rtol=0, atol=1e-9)
+
+
+def exported_by(run):
+    """The model's weights, and any of the loss."""
+    file = run.output / "loss.safetensors"
+    of_loss = load_file(file) if file.exists() else {}
+    return weights(run.output) | {f"loss.{name}": each for name, each in of_loss.items()}
 
 
 def cosine(step):
@@ -128,6 +140,21 @@ RECIPES = {
         [f"model={own('Pair')}", f"loss={own('OwnRows')}"],
         {"kind": recipe_job.Pair, "loss": recipe_job.contrastive},
     ),
+    "a loss's weights, sharded, clipped and averaged": (
+        [CENTRES, "shard=true", "clip_grad_norm=0.5", "ema.decay=0.7", "schedule=cosine"],
+        {"kind": NetAndCentres, "clip": 0.5, "decay": 0.7, "factor": cosine},
+    ),
+    "a loss's weights, schedule-free and beside unfreezing": (
+        [CENTRES, FROZEN, f"callbacks=[{own('Unfreeze', step=2)}]", *AVERAGING],
+        {**unfreeze(2), "kind": partial(NetAndCentres, ["conv"]), "optimizer": Averaging},
+    ),
+    "a loss's weights, scaled, in micro-batches, by an optimizer of the model": (
+        [
+            *(CENTRES, "micro_batches=2", f"optimizer={own('of_the_model')}"),
+            *("precision=mixed16", "dtype=null", f"model={own('in_float64', norm='none')}"),
+        ],
+        {"kind": partial(NetAndCentres, norm="none")},
+    ),
 }
 
 
@@ -140,7 +167,11 @@ def a_recipe_equals_plain_pytorch_across_a_stop(comm, name):
         assert_run(run, Plain(10, **options), THIRDS_AT)
 
 
-@suite.case(only=["nccl"], ranks=[3], each=["ema", "unfrozen by itself", "contrastive"])
+ON_GPUS = ["ema", "unfrozen by itself", "contrastive"]
+ON_GPUS += ["a loss's weights, sharded, clipped and averaged"]
+
+
+@suite.case(only=["nccl"], ranks=[3], each=ON_GPUS)
 def a_recipe_equals_plain_pytorch_on_gpus(comm, name):
     overrides, options = RECIPES[name]
     with folder(comm) as run:
@@ -156,6 +187,7 @@ EVERYTHING = [
     "loader.sampler=balanced",
     "schedule=cosine",
     MEDIAN,
+    CENTRES,
 ]
 
 
@@ -168,7 +200,7 @@ def a_recipe_resumes_bit_for_bit_wherever_it_stops(comm, name):
         for call in (1, 1, 1, 2, 4, 2, 4, 1, 2):
             broken.stop_at_call(call, *overrides)
         broken.train(*overrides)
-        assert_weights(broken.output, weights(unbroken.output), tolerance=0)
+        torch.testing.assert_close(exported_by(broken), exported_by(unbroken), rtol=0, atol=0)
         assert rows(broken.output) == rows(unbroken.output)
         comm.barrier()
         assert calls(broken) == calls(unbroken)
@@ -178,11 +210,114 @@ def a_recipe_resumes_bit_for_bit_wherever_it_stops(comm, name):
 def early_stopping_exports_the_best_steps_averaged_weights(comm, name):
     overrides, options = RECIPES[name]
     best = ["early_stopping.patience_epochs=2", "best={metric: train_loss, mode: max}"]
-    late = [FROZEN, f"callbacks=[{own('Unfreeze', step=6)}]"]
+    late = [FROZEN, f"callbacks=[{own('Unfreeze', step=6)}]", CENTRES, "clip_grad_norm=1"]
+    options = {**options, **unfreeze(6), "clip": 1, "kind": partial(NetAndCentres, ["conv"])}
     with folder(comm) as run:
         for _ in range(2):
             run.train(*STEPS, *overrides, *best, *late)
-            assert_run(run, Plain(10, **options, **unfreeze(6)), [4, 8, 10], exported=4)
+            assert_run(run, Plain(10, **options), [4, 8, 10], exported=4)
+
+
+@suite.case(**three_ranks)
+def a_loss_with_weights_keeps_its_bits_under_logical_ranks(comm):
+    overrides = [*STEPS, CENTRES, "model.norm=none", "logical_ranks=4"]
+    overrides += [f"optimizer={own('with_a_group_for_the_loss')}"]
+
+    def optimizer(parameters):
+        groups = [{"params": parameters[:-1]}, {"params": parameters[-1:], "lr": 0.2}]
+        return torch.optim.SGD(groups, 0.05, momentum=0.9)
+
+    plain = Plain(10, kind=partial(NetAndCentres, norm="none"), optimizer=optimizer)
+    with with_logical_ranks(comm, 4) as ranks, folder(ranks) as run, folder(ranks) as fewer:
+        run.train(*overrides)
+        assert_run(run, plain, [4, 8, 10])
+        with ranks.split(comm.rank // 2) as pair:
+            if pair.size > 1:
+                Folder(pair, fewer.path).train(*overrides)
+        ranks.barrier()
+        torch.testing.assert_close(exported_by(fewer), exported_by(run), rtol=0, atol=0)
+
+
+@suite.case(**three_ranks, each=["sharded", "with a callback"])
+def a_run_that_did_not_train_its_loss_resumes_and_does(comm, variant):
+    overrides = [*STEPS, CENTRES, "shard=true"]
+    options = {"after_step": lambda *_: None}
+    if variant == "with a callback":  # Its group comes after the loss's place.
+        overrides, options = [*STEPS, CENTRES, *RECIPES["unfrozen by itself"][0][:2]], unfreeze(2)
+
+    class AsReleased(Objective):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            self.loss_module = None
+
+    def after_step(step, model, optimizer):
+        options["after_step"](step, model, optimizer)
+        if step == 4:
+            optimizer.add_param_group({"params": model.loss.centres.requires_grad_()})
+
+    with folder(comm) as run:
+        with mock.patch("dpar.train.job.Objective", AsReleased):
+            run.train(*overrides, "max_steps=4")
+        run.train(*overrides)
+        kind = partial(NetAndCentres, ["loss", "conv"] if "kind" in options else ["loss"])
+        assert_run(run, Plain(10, kind=kind, after_step=after_step), [4, 8, 10])
+
+
+@suite.case(**three_ranks)
+def a_losss_buffers_are_saved_only_if_they_change(comm):
+    def saved_objects(run):
+        states = sorted(run.output.glob("checkpoints/*/state.json"))
+        return json.loads(states[-1].read_text())["objects"]
+
+    centred = recipe_job.Centred().double()
+    plain = Plain(10, loss=lambda *pair: centred(*pair).mean())
+    with folder(comm) as run, folder(comm) as constant:
+        run.stop_at_call(8, *THIRDS, f"loss={own('Centred')}")
+        run.train(*THIRDS, f"loss={own('Centred')}")
+        expected = plain.models[10].state_dict() | {"loss.centre": centred.centre}
+        torch.testing.assert_close(exported_by(run), dict(expected), rtol=0, atol=1e-9)
+        for steps in (4, 8):
+            constant.train(*STEPS, f"loss={own('Centred', rate=0)}", f"max_steps={steps}")
+        assert_run(constant, Plain(8), [4, 8])
+        assert "loss" in saved_objects(run) and "loss" not in saved_objects(constant)
+    with folder(comm) as run, pytest.raises(MismatchError, match=r"loss\.centre"):
+        run.train(*STEPS, f"loss={own('Centred', comm=None)}")
+
+
+@suite.case(**gpus_too)
+def evaluating_uses_rank_0s_buffers_and_leaves_each_rank_its_own(comm):
+    overrides = [*STEPS, f"model={own('Remembering')}", "checks.local_buffers=[hidden_*]"]
+    overrides += ["checks.exactness=false"]
+    with folder(comm) as often, folder(comm) as seldom:
+        often.train(*overrides, "eval_every_steps=1")
+        seldom.train(*overrides)
+        assert_weights(often.output, weights(seldom.output), tolerance=0)
+        model = recipe_job.Remembering().double().eval()
+        model.load_state_dict(weights(often.output))
+        x, y = user_job.tensors(recipe_job.HELD_OUT, 1)
+        expected = F.cross_entropy(model(x.double()), y).item()
+        assert rows(often.output)[-1]["val_loss"] == pytest.approx(expected, abs=1e-9)
+
+
+@suite.case(**three_ranks)
+def what_only_rank_0_keeps_resumes_on_fewer_ranks(comm):
+    overrides = [*STEPS, MEDIAN, "sync_batchnorm=false", "ema.decay=0.7", "checks.exactness=false"]
+    with folder(comm) as run, comm.split(comm.rank // 2) as pair:
+        run.stop_at_call(9, *overrides)
+        if pair.size > 1:
+            Folder(pair, run.path).train(*overrides)
+            assert [row["step"] for row in rows(run.output) if row["train_median"]] == [4, 8, 10]
+
+
+@suite.case(**two_ranks, gpu=False)
+def a_stored_run_may_gain_from_logits_but_not_change_it(comm):
+    metric = "{name: 'torchmetrics.classification:MulticlassAUROC', num_classes: 3}"
+    overrides = [*STEPS, f"metrics={{m: {metric}}}"]
+    with folder(comm) as run:
+        run.train(*overrides, "max_steps=1")
+        run.train(*overrides, "max_steps=2", "metrics.m.from_logits=true")
+        with pytest.raises(InputError, match=r"metrics\.m\.from_logits: true -> false"):
+            run.train(*overrides, "metrics.m.from_logits=false")
 
 
 @suite.case(**one_and_three)
@@ -428,11 +563,12 @@ def check_shows_what_was_understood(comm):
             (run.path / "t.csv").write_text(f"Id,length,label\n{table}")
         comm.barrier()
         data = f"data={{name: csv, path: {run.path}/t.csv, validation_fraction: 0.2}}"
-        with pytest.warns(UserWarning, match="'Id'"):
-            run.call(check, data, "model=mlp", MEDIAN, "best.metric=val_median")
+        with pytest.raises(InputError, match="'Id'"):
+            run.call(check, data, "model=mlp")
+        run.call(check, data, "data.ignore=[Id]", "model=mlp", MEDIAN, "best.metric=val_median")
         lines = [" ".join(line.split()) for line in run.printed.splitlines()]
         assert lines[3:11] == [
-            "features (2): Id, length",
+            "features (1): length",
             "label: label, for classification",
             "split: 8 of 40 samples are held out for validation, the same share of each class",
             "classes (2):",
@@ -441,7 +577,6 @@ def check_shows_what_was_understood(comm):
             "b 8 2",
             "run: 8 steps, 4 to an epoch; the best checkpoint has the highest val_median",
         ]
-        assert "ignore: [Id]" in lines[11]
 
         unsure = [f"metrics={{m: {own('Undirected')}}}", "best.metric=train_m"]
         with pytest.warns(UserWarning, match="its lowest value counts as the best"):
@@ -466,6 +601,7 @@ REFUSED = [
     ),
     ([f"model={own('Pair', shape=[1])}", f"loss={own('contrastive')}"], r"with \.squeeze"),
     ([f"model={own('Pair', shape=[3, 1])}", f"loss={own('contrastive')}"], "a shared matrix"),
+    ([*RECIPES["contrastive"][0], "micro_batches=2"], "`checks.exactness: false`"),
     (["compile={backnd: eager}"], "Did you mean 'backend'"),
     (["compile={backend: nothing}"], "torch.compile refuses this"),
 ]

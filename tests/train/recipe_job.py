@@ -50,6 +50,10 @@ def frozen_conv(**options):
     return model
 
 
+def in_float64(**options):
+    return Net(**options).double()
+
+
 class Compilable(Net):
     """Without Net's count of calls, each of which would be compiled anew."""
 
@@ -306,6 +310,80 @@ class OwnRows(nn.Module):
         return F.cross_entropy(scores, partners, reduction="none")
 
 
+class Centres(nn.Module):
+    """A loss with weights to train, a frozen layer in eval mode, and a mode of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(3, 3))
+        self.fixed = nn.BatchNorm1d(3).requires_grad_(False).eval()
+
+    def scores(self, output):
+        return self.fixed(output @ self.centres) * (2 if self.training else 1)
+
+    def forward(self, output, target):
+        return F.cross_entropy(self.scores(output), target)
+
+
+class NetAndCentres(Net):
+    """For the plain loop: the same as Net with the loss Centres."""
+
+    def __init__(self, frozen=(), **options):
+        super().__init__(**options)
+        self.loss = Centres()
+        for name in frozen:
+            self.get_submodule(name).requires_grad_(False)
+
+    def train(self, mode=True):
+        super().train(mode).loss.fixed.eval()
+        return self
+
+    def forward(self, x):
+        return self.loss.scores(super().forward(x))
+
+
+def of_the_model(model):
+    return torch.optim.SGD([{"params": model.named_parameters(), "lr": 0.05}], 1, momentum=0.9)
+
+
+def with_a_group_for_the_loss(model, loss):
+    groups = [{"params": loss.centres, "lr": 0.2}, {"params": model.parameters()}]
+    return torch.optim.SGD(groups, 0.05, momentum=0.9)
+
+
+class Centred(nn.Module):
+    """Only buffers. As in DINO, the centre follows the outputs, if `rate` is above 0."""
+
+    def __init__(self, comm=None, rate=0.5):
+        super().__init__()
+        self.comm, self.rate = comm, rate
+        self.register_buffer("centre", torch.ones(3))
+
+    def forward(self, output, target):
+        losses = F.cross_entropy(output - self.centre, target, reduction="none")
+        whole = output if self.comm is None else dpar.global_cat(output, self.comm)
+        self.centre = self.centre.lerp(whole.detach().mean(0), self.rate)
+        return losses
+
+
+class Remembering(Net):
+    """Has two hidden states, one of them with a row for each of this rank's samples."""
+
+    def __init__(self):
+        super().__init__(norm="none")
+        self.register_buffer("hidden_mean", torch.zeros(3))
+        self.register_buffer("hidden_rows", None, persistent=False)
+
+    def forward(self, x):
+        output = super().forward(x) + self.hidden_mean
+        if self.hidden_rows is not None and self.training:
+            output = output + self.hidden_rows.mean(0)
+        if self.training:
+            self.hidden_mean.copy_(output.detach().mean(0) / 2)
+        self.hidden_rows = output.detach() / 4
+        return output
+
+
 def shuffled():
     for epoch in itertools.count():
         order = torch.from_numpy(np.random.RandomState([0, 0, epoch]).permutation(SAMPLES))
@@ -326,6 +404,7 @@ class Plain:
         decay=None,
         after_step=lambda step, model, optimizer: None,
         loss=F.cross_entropy,
+        clip=None,
     ):
         torch.manual_seed(0)
         model, (x, y) = kind().double(), tensors(SAMPLES, 0)
@@ -341,12 +420,14 @@ class Plain:
             optimizer.zero_grad()
             output = model(x[indices].double())
             loss(output, y[indices]).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
             self.seen.append((output, y[indices]))
             average.update_parameters(model)
             getattr(optimizer, "eval", list)()
             self.models[step] = copy.deepcopy(average.module if decay else model).eval()
-            self.models[step].norm.num_batches_tracked.fill_(step)
+            getattr(self.models[step].norm, "num_batches_tracked", torch.zeros(())).fill_(step)
             after_step(step, model, optimizer)
 
     def held_out(self, step):

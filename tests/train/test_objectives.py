@@ -184,3 +184,25 @@ def test_a_loss_of_the_batch_needs_no_target():
 def test_misfits_are_named(name, output, target, message):
     with pytest.raises(InputError, match=message):
         objective(name)(IDENTITY, (output, target))
+
+
+class Tempered:
+    """No module, but it has a weight."""
+
+    def __init__(self):
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def __call__(self, output, target):
+        return F.mse_loss(self.scale * output, target)
+
+
+TEMPERED = Tempered()
+
+
+def test_the_weights_of_a_loss_that_is_no_module_are_found_and_may_be_copied():
+    loss = Component(f"{__name__}:TEMPERED")
+    assert Objective(loss).loss_module.scale is TEMPERED.scale
+    copied = Objective(loss, copies_loss=True)
+    copied(IDENTITY, (torch.ones(1), torch.zeros(1)))["loss"][0].backward()
+    assert (copied.loss_module.scale.grad, TEMPERED.scale.grad) == (2, None)
+    assert objective("cross_entropy", weight=WEIGHT).loss_module is None

@@ -1,5 +1,8 @@
 """Metrics with state on one rank. recipe_cases.py has them on several, inside a run."""
 
+from collections import deque
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +72,45 @@ class WithoutForward(nn.Module):
         self.count = 0
 
 
+class PassesOn(Wrapped):
+    def __init__(self):
+        self.inner, self.constant = torchmetrics.F1Score("binary"), Path("cannot be saved")
+
+    def update(self, output, target):
+        self.inner.update(output, target)
+
+
+class Converts(PassesOn):
+    def __init__(self, from_logits):
+        super().__init__()
+
+    def update(self, output, target):
+        self.inner.update(output.sigmoid(), target)
+
+
+class Latest(WithoutForward):
+    def update(self, output, target):
+        self.count += len(output)
+        self.latest.append(output)
+
+    def reset(self):
+        self.count, self.latest = 0, deque()
+
+
+class Collection(torchmetrics.MetricCollection):
+    def __init__(self):
+        alike = torchmetrics.F1Score("binary"), torchmetrics.Recall("binary")  # They share a state.
+        super().__init__([*alike, torchmetrics.MeanSquaredError()])
+
+    def compute(self):
+        return sum(super().compute().values())
+
+
+def transformed():
+    f1 = torchmetrics.F1Score("binary")
+    return torchmetrics.wrappers.LambdaInputTransformer(f1, transform_pred=torch.sigmoid)
+
+
 def composed():
     return torchmetrics.F1Score("binary") * 1
 
@@ -81,8 +123,8 @@ def stock(name, **options):
     return Component(f"torchmetrics.classification:{name}", options)
 
 
-def own(name):
-    return Component(f"{__file__}:{name}")
+def own(name, **options):
+    return Component(f"{__file__}:{name}", options)
 
 
 def value(metric, loss, output, target, folder, **options):
@@ -101,7 +143,6 @@ def value(metric, loss, output, target, folder, **options):
     return states.compute(**options)["m"]
 
 
-@pytest.mark.filterwarnings("error:a checkpoint cannot hold")
 @pytest.mark.parametrize(
     ("metric", "loss", "output", "target", "expected"),
     [
@@ -110,6 +151,24 @@ def value(metric, loss, output, target, folder, **options):
         (stock("BinaryF1Score"), "cross_entropy", TWO_SCORES, torch.eye(2)[LABELS] * 0.8 + 0.1, F1),
         (own("composed"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
         (own("with_defaults"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
+        (stock("BinaryF1Score", from_logits=True), "mse", LOGITS, LABELS.double(), F1),
+        (stock("BinaryF1Score", from_logits=False), "mse", LOGITS.sigmoid(), LABELS, F1),
+        (stock("BinaryF1Score"), "BCELoss", LOGITS.sigmoid(), LABELS, F1),
+        (stock("BinaryAUROC"), "mse", LOGITS, LABELS, AUROC),
+        (stock("BinaryAUROC"), "mse", (LOGITS - 20).sigmoid().float(), LABELS, AUROC),
+        (own("with_defaults", from_logits=True), "mse", LOGITS, LABELS, F1),
+        (own("PassesOn", from_logits=True), "mse", LOGITS, LABELS, F1),
+        (own("Converts", from_logits=True), "mse", LOGITS, LABELS, F1),
+        (own("transformed"), "BCEWithLogitsLoss", LOGITS, LABELS, F1),
+        (
+            own("Collection"),
+            "BCEWithLogitsLoss",
+            LOGITS,
+            LABELS,
+            F1
+            + sklearn.recall_score(LABELS, LOGITS > 0)
+            + sklearn.mean_squared_error(LABELS, LOGITS),
+        ),
         (own("WithoutForward"), "mse", LOGITS, LOGITS, 11),
         (own("Wrapped"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
         (own("WithLists"), "BCEWithLogitsLoss", LOGITS, LABELS, AUROC),
@@ -142,6 +201,70 @@ def test_the_value_is_scikit_learns_across_a_checkpoint(
 def test_results_that_are_no_number_are_not_averaged(metric, tmp_path):
     with pytest.raises(InputError, match="must return a number"):
         value(metric, "BCEWithLogitsLoss", LOGITS, LABELS, tmp_path)
+
+
+FUNCTION = "torchmetrics.functional:accuracy"
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (stock("BinaryAccuracy"), "`from_logits: true` or `from_logits: false`"),
+        (stock("BinaryAUROC", thresholds=5), "must know whether"),
+        (own("composed"), "must know whether"),
+        (own("Collection"), "must know whether"),
+        (Component(FUNCTION, {"task": "binary"}), "must know whether"),
+        (stock("BinaryAccuracy", from_logits=False), "not probabilities"),
+        (own("PassesOn"), "not probabilities"),
+        (stock("BinaryAccuracy", from_logits="perhaps"), "true or false"),
+        (Component("torchmetrics:R2Score", {"from_logits": True}), "only for"),
+    ],
+)
+def test_nothing_is_guessed_of_logits(metric, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        value(metric, "mse", LOGITS, LABELS, tmp_path)
+
+
+def test_a_function_of_torchmetrics_gets_probabilities_too():
+    metric = Component(FUNCTION, {"task": "binary", "from_logits": True})
+    measured = Objective(Component("mse"), {"m": metric})(nn.Identity(), (LOGITS[20:], LABELS[20:]))
+    assert measured["m"] == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("task", ["Binary", "Multiclass", "Multilabel"])
+def test_a_metric_is_refused_just_if_logits_and_probabilities_give_other_values(task):
+    random = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(40, 3, generator=random, dtype=torch.float64)
+    labels = (logits + torch.randn(40, 3, generator=random) > 0).long()
+    logits, labels, options = {
+        "Binary": (logits[:, 0], labels[:, 0], {}),
+        "Multiclass": (logits, labels.argmax(1), {"num_classes": 3}),
+        "Multilabel": (logits, labels, {"num_labels": 3}),
+    }[task]
+    scores = logits.softmax(1) if task == "Multiclass" else logits.sigmoid()
+    # Between 0 and 1, and in the same order, so torchmetrics takes them as they are.
+    squeezed = logits / 40 + 0.75
+    compared = 0
+    for name in (n for n in dir(torchmetrics.classification) if n.startswith(task)):
+        try:
+            kind = getattr(torchmetrics.classification, name)
+            one, other = (float(kind(**options)(each, labels)) for each in (scores, squeezed))
+        except (TypeError, ValueError, RuntimeError):  # It needs more options, or is no number.
+            continue
+        compared += 1
+        try:
+            Objective(Component("mse"), {"m": stock(name, **options)})
+        except InputError:
+            assert one != other, name
+        else:
+            assert one == pytest.approx(other), name
+    assert compared > 12
+
+
+def test_state_that_a_checkpoint_cannot_hold_gives_no_value(tmp_path):
+    with pytest.warns(UserWarning, match="train_m has no value"):
+        assert value(own("Latest"), "mse", LOGITS, LOGITS, tmp_path) is None
 
 
 def test_too_few_training_samples_only_warn(tmp_path):
