@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +33,9 @@ class Checkpointer:
     `best="max"`). A rank copies up to `window_mib` of its share of a checkpoint, to write in the
     background, and writes the rest before `save` returns.
 
+    On the same number of ranks, each gets back what it saved. On another, an object that differed
+    between the ranks is an InputError, unless its name is in `from_rank_0`: then all get rank 0's.
+
     Attributes:
         can_rescue: Whether `mark` has any effect. It takes `dpar.run -n` and a second rank, and
             becomes false if a mark finds state that no survivor would have.
@@ -46,6 +49,7 @@ class Checkpointer:
         keep: int = 3,
         best: Literal["min", "max"] = "min",
         window_mib: float = 512,
+        from_rank_0: Collection[str] = (),
     ) -> None:
         if not (isinstance(keep, int) and keep >= 1):
             raise ValueError(f"keep must be 1 or more, not {keep!r}")
@@ -53,6 +57,9 @@ class Checkpointer:
             raise ValueError(f'best must be "min" or "max", not {best!r}')
         if not (isinstance(window_mib, int | float) and window_mib >= 0):
             raise ValueError(f"window_mib must be 0 or more, not {window_mib!r}")
+        if isinstance(from_rank_0, str) or not all(isinstance(each, str) for each in from_rank_0):
+            raise ValueError(f"from_rank_0 must be a list of objects' names, not {from_rank_0!r}")
+        self._from_rank_0 = set(from_rank_0)
         self._comm, self._group, self._window = comm, group_of(comm), Window(window_mib * 2**20)
         store = self._store = None if comm.rank else Store(Path(directory).absolute(), keep, best)
         # In rounds, because finding that a lock is stale can take longer than the ranks' timeout.
@@ -80,6 +87,8 @@ class Checkpointer:
         self._comm.on_rank_0("checking the checkpoints' folder", self._ready_to_write)
         wait_for_all()
         found = contents.collect(self._comm, _present(objects))
+        if self._rescue is not None:
+            self._rescue.note_differences(found, objects)
         save = self._pending.save = Save(self._comm.rank, self._store, int(step), _score(metric))
         save.start(self._comm, found, self._window)
         self._is_pausing = supervision.current is not None and supervision.current.wants_pause
@@ -100,8 +109,8 @@ class Checkpointer:
         """Note what `save` would write now, so that a survivor can write it if the job fails.
 
         Call it at the end of every step. It copies what is small, and lasts until an optimizer
-        among the `objects` begins its next step. Those in `steady`, by name, are not read at all
-        unless the job fails: call `unmark` before you change one.
+        among the `objects` begins its next step. Those in `steady`, by name, are read only at the
+        first mark: they must stay alike on all ranks, and call `unmark` before you change one.
         """
         steady = _present(dict(steady or {}))
         self._check_arguments(step, {**objects, **steady})
@@ -130,11 +139,11 @@ class Checkpointer:
         """
         self._finish_saving("restoring a checkpoint")
         self.unmark()
-        reader = open_checkpoint(self._comm, self._store, best=best)
+        reader = open_checkpoint(self._comm, self._store, _present(objects), best=best)
         if reader is None:
             return None
         wait_for_all()
-        restoring.restore(self._comm, reader, check, _present(objects))
+        restoring.restore(self._comm, reader, check, _present(objects), self._from_rank_0)
         self._holds_another_run = False
         if not best:
             self._pending.saved_step = reader.step
@@ -148,9 +157,10 @@ class Checkpointer:
             Encoder().encode(contents.state_of(name, each), name)
 
     def require_directory(self) -> None:
-        """On rank 0, raise JobError if this job no longer holds its directory. Not collective.
+        """On rank 0, raise JobError unless this job holds its directory and can save there.
 
-        Call it before you write files of your own beside the checkpoints.
+        Call it at the start of a job that will save, and before you write files of your own beside
+        the checkpoints. Not collective.
         """
         if self._store is not None and not self._closed:
             self._store.require_held()
@@ -243,7 +253,8 @@ class Checkpointer:
         def land() -> JobError | None:
             if save is None or store is None:
                 return None
-            if problem := next(filter(None, problems), None):
+            # Rank 0's may only say that another rank has failed.
+            if problem := next(filter(None, reversed(problems)), None):
                 save.abandon()
             save.join()
             problem = problem or save.problem

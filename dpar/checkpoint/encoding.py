@@ -85,7 +85,9 @@ class Encoder:
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, list):
                 return items
-            return {"tuple" if isinstance(value, tuple) else "set": items}
+            if isinstance(value, set):  # Each process has an order of its own for strings.
+                return {"set": sorted(items, key=repr)}
+            return {"tuple": items}
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, torch.dtype):
@@ -130,9 +132,14 @@ def tag_for(name: str, tensor: Tensor) -> TensorTag:
     return {"tensor": name, "dtype": _name(tensor.dtype), "shape": list(tensor.shape)}
 
 
+def is_tag(value: Any) -> bool:
+    """Whether an encoded value stands for a tensor."""
+    return isinstance(value, dict) and "tensor" in value
+
+
 def tags_in(value: Any) -> Iterator[TensorTag]:
     """Those of all the tensors in an encoded value, or in a list of them."""
-    if isinstance(value, dict) and "tensor" in value:
+    if is_tag(value):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:

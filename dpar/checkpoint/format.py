@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, load_file
 from torch import Tensor
 
 from dpar.checkpoint.encoding import TensorTag, tag_for, tags_in
-from dpar.checkpoint.pieces import Part, Piece
+from dpar.checkpoint.pieces import Part, Piece, bytes_of
 from dpar.errors import InputError
 from dpar.util import files
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _STATE, _CHECKSUMS = "manifest.json", "state.json", "SHA256SUMS"
 _VERSION_1_TENSORS = "tensors.safetensors"
 _TENSOR_FILE = re.compile(r"[\w-]+\.safetensors")
@@ -40,7 +39,8 @@ class Outline(NamedTuple):
 
 def tags_of(state: Any) -> Iterator[TensorTag]:
     """Those of all the tensors in a checkpoint's `state`."""
-    return tags_in([*state["objects"].values(), state["random"], state.get("ranks")])
+    differences = state.get("differences", {})
+    return tags_in([*state["objects"].values(), state["random"], *differences.values()])
 
 
 def write_part(path: Path, part: Part) -> None:
@@ -48,10 +48,15 @@ def write_part(path: Path, part: Part) -> None:
     files.save_tensors({_key(piece): piece.values for piece in part}, path)
 
 
-def read_part(path: Path) -> Part:
-    """The pieces map the file, so they take memory only as they are read."""
+def part_as_bytes(part: Part) -> bytes:
+    """What `write_part` would write."""
+    return files.tensors_as_bytes({_key(piece): piece.values for piece in part})
+
+
+def read_part(path: Path, data: bytes | None = None) -> Part:
+    """The pieces map the file, so they take memory only as they are read, unless `data` has it."""
     pieces = []
-    for key, values in load_file(path).items():
+    for key, values in (load_file(path) if data is None else load(data)).items():
         if path.name == _VERSION_1_TENSORS:
             pieces.append(Piece.of(key, values))
         else:
@@ -64,6 +69,9 @@ def holds_exactly(path: Path, part: Part) -> bool:
     """Whether the file has these pieces, bit for bit, and nothing else."""
     try:
         stored = load_file(path)
+        with safe_open(path, "pt") as file:
+            if file.metadata() != files.TENSORS_METADATA:
+                return False
     except (OSError, RuntimeError, SafetensorError):
         return False
     return len(stored) == len(part) and all(
@@ -80,7 +88,9 @@ def checksum(path: Path) -> str:
 def write_outline(folder: Path, outline: Outline) -> None:
     """Complete a folder whose files of tensors are on the disk, and return once all of it is."""
     step, metric, tensor_files = outline.step, outline.metric, sorted(outline.checksums)
-    manifest = {"format_version": VERSION, "step": step, "metric": metric, "files": tensor_files}
+    # Version 3 adds only `differences`, which a reader of version 2 would pass over.
+    version = 3 if "differences" in outline.state else 2
+    manifest = {"format_version": version, "step": step, "metric": metric, "files": tensor_files}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     (folder / _STATE).write_text(json.dumps(outline.state, allow_nan=False) + "\n")
     sums = {name: checksum(folder / name) for name in (_MANIFEST, _STATE)} | outline.checksums
@@ -103,9 +113,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
         case {"format_version": 1, "step": int(), "metric": None | float()}:
             return manifest | {"files": [_VERSION_1_TENSORS]}
-        case {"format_version": 2, "step": int(), "metric": None | float(), "files": [*names]} if (
-            all(_TENSOR_FILE.fullmatch(str(name)) for name in names)
-        ):
+        case {
+            "format_version": 2 | 3,
+            "step": int(),
+            "metric": None | float(),
+            "files": [*names],
+        } if all(_TENSOR_FILE.fullmatch(str(name)) for name in names):
             return manifest
     raise DamagedError(f"{_MANIFEST} lacks a version, step, metric or list of files")
 
@@ -114,11 +127,11 @@ def read_outline(folder: Path) -> Outline:
     """Or DamagedError. The files of tensors have yet to be verified."""
     manifest = read_manifest(folder)
     with _finding_damage():
-        lines = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
-        recorded = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        recorded = recorded_checksums(folder)
         for name in (_MANIFEST, _STATE):
             _require_checksum(folder / name, recorded.get(name, ""))
         state = json.loads((folder / _STATE).read_bytes())
+        _turn_ranks_into_differences(state)
         checksums = {name: recorded.get(name, "") for name in manifest["files"]}
         if manifest["format_version"] == 1:  # Its tags lack the dtype and the shape.
             (folder / _VERSION_1_TENSORS).stat()
@@ -128,11 +141,29 @@ def read_outline(folder: Path) -> Outline:
     return Outline(manifest["step"], manifest["metric"], state, checksums)
 
 
+def recorded_checksums(folder: Path) -> dict[str, str]:
+    """By the file's name."""
+    lines = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
+    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+
+
 def verify_part(path: Path, expected_checksum: str) -> set[str]:
     """The names of the tensors that the file has pieces of, or DamagedError."""
     with _finding_damage():
         _require_checksum(path, expected_checksum)
         return {piece.name for piece in read_part(path)}
+
+
+def _turn_ranks_into_differences(state: dict[str, Any]) -> None:
+    """Versions 1 and 2 may have `ranks`: each rank's own buffers, by object name and key."""
+    for rank, buffers in enumerate(state.pop("ranks", [])):
+        for place, tensor in buffers["dict"]:
+            name, key = place["tuple"]
+            keys = [each for each, _ in state["objects"][name]["dict"]]
+            differences = state.setdefault("differences", {})
+            entry = differences.setdefault(name, {"rank_0_will_do": True, "changes": {}})
+            change = ["dict", keys.index(key), 1], tensor
+            entry["changes"].setdefault(str(rank), []).append(list(change))
 
 
 @contextmanager
@@ -158,9 +189,4 @@ def _same_bits(stored: Tensor, live: Tensor) -> bool:
     if (stored.dtype, stored.shape) != (live.dtype, live.shape):
         return False
     words = np.int64 if stored.nbytes % 8 == 0 else np.uint8
-    one, other = (
-        each.cpu().resolve_neg().contiguous().as_strided([each.numel()], [1]).view(torch.uint8)
-        for each in (stored, live)
-    )
-    # After `numpy()`, the live tensor could never be resized.
-    return np.array_equal(np.from_dlpack(one).view(words), np.from_dlpack(other).view(words))
+    return np.array_equal(bytes_of(stored).view(words), bytes_of(live).view(words))

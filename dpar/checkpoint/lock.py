@@ -109,6 +109,10 @@ class FolderLock:
         """A new name in the workspace."""
         return self.workspace / secrets.token_hex(8)
 
+    def leftover_path(self) -> Path:
+        """A new name beside the workspace. The next job removes whatever is left under it."""
+        return self._directory / f"job-{secrets.token_hex(8)}.partial"
+
     def release(self) -> None:
         with no_release:
             self.users -= 1

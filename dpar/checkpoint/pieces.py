@@ -63,6 +63,18 @@ def size_of(pieces: Iterable[Piece]) -> int:
     return sum(piece.values.nbytes for piece in pieces)
 
 
+def bytes_of(values: Tensor) -> np.ndarray:
+    """The elements in order. They are copied unless they lie so in host memory already."""
+    is_plain = type(values) is Tensor and values.is_cpu and not values.is_neg()
+    if not (is_plain and values.is_contiguous()):
+        room = torch.empty(
+            values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda
+        )
+        values = room.copy_(values)
+    # After `numpy()`, the live tensor could never be resized.
+    return np.from_dlpack(values.as_strided([values.numel()], [1]).view(torch.uint8))
+
+
 def into_parts(pieces: Iterable[Piece], most_bytes: int) -> list[Part]:
     """The pieces in order, cut where needed, in runs of at most `most_bytes`."""
     parts: list[Part] = []

@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dpar.checkpoint import pieces
 from dpar.checkpoint.contents import Contents
 from dpar.checkpoint.pieces import Part, into_parts, size_of
 
@@ -39,12 +38,7 @@ def plan(contents: Contents, rank: int, own_bytes: Sequence[int], can_write: Seq
         if writer == rank:
             mine += part
 
-    # These files do not depend on the ranks, so that a resized job finds them again. They are
-    # dealt out afresh, since comparing one takes far less time than writing one.
+    # These are dealt out afresh, since comparing one takes far less time than writing one.
     queue = [(0, index) for index in loads]
-    parts = (part for group in contents.untrained for part in into_parts(group, pieces.PART_BYTES))
-    frozen = {}
-    for number, part in enumerate(parts):
-        if give_to_least_loaded(part) == rank:
-            frozen[f"frozen-{number:04d}.safetensors"] = part
+    frozen = {n: part for n, part in contents.frozen.items() if give_to_least_loaded(part) == rank}
     return Job(sorted(writers), mine, frozen)

@@ -70,16 +70,21 @@ def of_this_rank(comm: Communicator) -> dict[str, np.ndarray]:
 def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:
     """Load what `gather` gave. Collective.
 
-    On another number of ranks, generators that the program keeps equal or apart stay so.
+    On another number of ranks, a generator that is alike on all ranks now, or was so then, gets
+    rank 0's state on all. The others stay apart.
     """
     current = gather(comm)
     for name, generator in _generators(comm.device).items():
         if name not in saved[0]:
             continue
-        equal_now = all(np.array_equal(each[name], current[0][name]) for each in current)
-        if len(saved) != comm.size and equal_now:
+        is_shared = _is_alike(current, name) or (len(saved) > 1 and _is_alike(saved, name))
+        if len(saved) != comm.size and is_shared:
             generator.set(saved[0][name])
         elif comm.rank < len(saved):
             generator.set(saved[comm.rank][name])
         else:
             generator.seed(derive_seed(saved[0][name].tobytes(), comm.rank))
+
+
+def _is_alike(ranks: list[dict[str, np.ndarray]], name: str) -> bool:
+    return all(np.array_equal(each[name], ranks[0][name]) for each in ranks)

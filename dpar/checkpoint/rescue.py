@@ -19,13 +19,15 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from dpar.checkpoint import format, lock, random_state
+from dpar.checkpoint import contents, format, lock, random_state
 from dpar.checkpoint.encoding import Encoder
 from dpar.checkpoint.pieces import PART_BYTES, into_parts
 from dpar.checkpoint.saving import Pending, file_name
 from dpar.checkpoint.snapshot import Snapshot
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
+from dpar.data.loader import Loader
+from dpar.optim.drift import Replicas
 from dpar.optim.sharding import Sharding
 from dpar.optim.wrapper import has_gradients_in_flight
 from dpar.util import files
@@ -70,7 +72,8 @@ class Rescue:
         self._offered: _Mark | None = None
         self._first: Snapshot | None = None
         self._marked_step = 0
-        self._is_like_rank_0 = True
+        self._own_state = ""  # What the ranks have ever been seen to differ in.
+        self._has_local_buffers = bool(group_of(comm).shared(Replicas).local_buffers())
         self._changing = threading.Lock()
         self._hooks: dict[Optimizer, RemovableHandle] = {}
         # Another rank's generator can be saved only if it never moves, or moves with this rank's.
@@ -94,6 +97,9 @@ class Rescue:
         for each in objects.values():
             if isinstance(each, Optimizer) and each not in self._hooks:
                 self._hooks[each] = each.register_step_pre_hook(lambda *_: self.withdraw())
+        if self._first is None:
+            everything = {**objects, **steady}
+            self.note_differences(contents.collect(comm, everything), everything)
         snapshot, mine = Snapshot(steady, objects), random_state.of_this_rank(comm)
         self._first = self._first or snapshot
         known = self._random[comm.rank]
@@ -110,8 +116,14 @@ class Rescue:
         check = partial(group_of(comm).check, f"marking step {step}")
         if check(has_drawn).high:
             self._give_up(self._lost_stream())
-        own = hash((snapshot.checksum, snapshot.writes - self._first.writes))
-        self._is_like_rank_0 = not check(own).differ or comm.rank == 0
+        if check(hash((snapshot.hash.intdigest(), snapshot.writes - self._first.writes))).differ:
+            self._own_state = self._own_state or "state"
+
+    def note_differences(self, found: contents.Contents, objects: Mapping[str, Any]) -> None:
+        """A survivor has only its own copy, so it saves nothing once the ranks have differed."""
+        for name in found.state.get("differences", ()):
+            if not isinstance(objects.get(name), Loader):  # Any rank's gives the same position.
+                self._own_state = self._own_state or name
 
     def withdraw(self) -> None:
         """Call it before changing what the mark has not copied."""
@@ -140,14 +152,18 @@ class Rescue:
             raise NoRescueError("the survivors were in the middle of an update or a callback")
         if not self._can_write:
             raise NoRescueError(f"no survivor can write to {self._workspace.parent}")
-        if not self._is_like_rank_0:
-            raise NoRescueError("rank 0 is lost, and had saved state that the others lack")
         mark.snapshot.require_intact()
-        if not self._comm.logical_ranks and self._first is not None:
+        assert self._first is not None
+        if not self._comm.logical_ranks or self._has_local_buffers:
             with self._on_another_stream():
                 name = mark.snapshot.local_buffer_changed_since(self._first)
             if name is not None:
-                raise NoRescueError(f"a rank's own {name} is lost. {_USE_LOGICAL_RANKS}")
+                fix = "" if self._has_local_buffers else f". {_USE_LOGICAL_RANKS}"
+                raise NoRescueError(f"a rank's own {name} is lost{fix}")
+        if self._own_state:
+            raise NoRescueError(f"a rank's own {self._own_state} is lost")
+        if mark.snapshot.large_tensors != self._first.large_tensors:
+            raise NoRescueError("a large tensor has changed, and a rank's own copy may be lost")
         return mark.step
 
     def save(self) -> None:
@@ -225,6 +241,8 @@ def _obstacle_in(*objects: Any) -> str:
             return "a shard of the optimizer's state is lost"
         if isinstance(each, Optimizer) and has_gradients_in_flight(each):
             return "the gradient that double_buffering had in flight is lost"
+        if isinstance(each, Optimizer) and not hasattr(each, "check_drift"):
+            return "an optimizer is not wrapped, so a rank's own weights may be lost"
     return ""
 
 

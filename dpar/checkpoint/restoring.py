@@ -1,18 +1,21 @@
 """Loads a checkpoint into the program's objects, one object at a time."""
 
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpar.checkpoint import random_state, rank_state
+from dpar.checkpoint import differences, random_state
+from dpar.checkpoint.encoding import empty_for, entries, is_tag
 from dpar.checkpoint.reading import Reader
 from dpar.checkpoint.rooms import Rooms
 from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
 from dpar.util.optimizers import load_optimizer_state
+from dpar.util.torch_private import saved_buffers
 
 _UNREAD = object()
 
@@ -20,13 +23,14 @@ _UNREAD = object()
 class SavedStates(dict[str, Any]):
     """The dict that `check` sees. It reads an object's state only when that is asked for."""
 
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(dict.fromkeys(reader.state["objects"], _UNREAD))
-        self._reader = reader
+    def __init__(self, reader: Reader, encoded: Mapping[str, Any]) -> None:
+        super().__init__(dict.fromkeys(encoded, _UNREAD))
+        self._reader, self._encoded = reader, encoded
+        self.given_out: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if super().__getitem__(name) is _UNREAD:
-            self[name] = self._reader.read(self._reader.state["objects"][name])
+            self[name] = self.given_out[name] = self._reader.read(self._encoded[name])
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
@@ -56,13 +60,19 @@ def restore(
     reader: Reader,
     check: Callable[[dict[str, Any]], object] | None,
     targets: dict[str, Any],
+    from_rank_0: Collection[str],
 ) -> None:
     """Collective, although the ranks need not restore the same objects."""
     label = f"restoring step {reader.step}"
+    is_resized = len(reader.state["random"]) != comm.size
+    encoded = differences.objects_of(reader.state, 0 if is_resized else comm.rank)
 
     def examine() -> dict[str, Any]:
         try:
-            states = _after_check(reader, check)
+            states, saved_names = _after_check(reader, encoded, check)
+            if is_resized:
+                restored = [saved_names.get(name, name) for name in targets]
+                _require_alike(reader, [n for n in restored if n not in from_rank_0], comm.size)
             if missing := [name for name in targets if name not in states]:
                 raise InputError(
                     f"the checkpoint holds no {missing[0]!r}, only {', '.join(map(repr, states))}. "
@@ -76,21 +86,20 @@ def restore(
         return states
 
     states = comm.together(label, examine)
-    buffers = rank_state.read(comm, reader, targets)
-    reader.serve()
 
     # A scheduler may set the learning rate as it loads, so it must come after its optimizer.
     mine = [(hasattr(each, "optimizer"), name) for name, each in targets.items()]
     everyones = dict.fromkeys(each for rank in comm.allgather_object(mine) for each in rank)
     for _, name in sorted(everyones, key=lambda each: each[0]):
         state = None
+        if isinstance(targets.get(name), nn.Module) and name in encoded:
+            _resize_own_buffers(targets[name], name, encoded[name], reader.state)
         if name in targets and states[name] is _UNREAD:
-            rooms = Rooms(targets[name], reader.state["objects"][name], group_of(comm))
+            rooms = Rooms(targets[name], encoded[name], group_of(comm))
             state = reader.read(rooms.encoded, rooms.pieces)
         elif name in targets:
             state = states.pop(name)
         reader.serve()
-        rank_state.put_into(state, name, buffers, comm.rank)
         comm.together(label, partial(_load, name, targets.get(name), state))
 
     generators = reader.read(reader.state["random"])
@@ -99,16 +108,50 @@ def restore(
 
 
 def _after_check(
-    reader: Reader, check: Callable[[dict[str, Any]], object] | None
-) -> dict[str, Any]:
-    """The states by name, with any changes that `check` has made. Most are still `_UNREAD`."""
-    lazy = SavedStates(reader)
+    reader: Reader, encoded: Mapping[str, Any], check: Callable[[dict[str, Any]], object] | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The states by name, with any changes that `check` has made. Most are still `_UNREAD`.
+
+    Also the name under which each was saved, if `check` has read it and so may have renamed it.
+    """
+    lazy = SavedStates(reader, encoded)
     if check is not None:
         check(lazy)
-    states, reference = lazy.as_they_stand(), weakref.ref(lazy)
+    states, given_out, reference = lazy.as_they_stand(), lazy.given_out, weakref.ref(lazy)
+    saved_names = {new: old for new in states for old in given_out if states[new] is given_out[old]}
     del lazy
     kept = reference()  # If `check` has kept the dict, this is the last chance to read for it.
-    return states if kept is None else dict(kept)
+    return states if kept is None else dict(kept), saved_names
+
+
+def _require_alike(reader: Reader, names: list[str], size: int) -> None:
+    """Raise unless rank 0's copy of each of these objects can stand for every rank's."""
+    found, saved_size = reader.state.get("differences", {}), len(reader.state["random"])
+    if unlike := [name for name in names if name in found and not found[name]["rank_0_will_do"]]:
+        raise InputError(
+            f"the {saved_size} ranks that saved step {reader.step} each had their own "
+            f"{' and '.join(map(repr, unlike))}, and this job has {size}. Resume on {saved_size} "
+            f"ranks. Or, if rank 0's copy will do for all, pass from_rank_0={unlike} to the "
+            f"Checkpointer; for the train command, set `checkpoint.from_rank_0: "
+            f"[{', '.join(unlike)}]`."
+        )
+
+
+def _resize_own_buffers(model: nn.Module, name: str, encoded: Any, state: Any) -> None:
+    """A buffer whose shape differed between the ranks, such as a cache, takes its saved shape."""
+    if name not in state.get("differences", {}):
+        return
+
+    def shape_in(model_state: Any, key: str) -> list[int] | None:
+        return tag["shape"] if is_tag(tag := entries(model_state).get(key)) else None
+
+    saved, ranks = entries(encoded), range(len(state["random"]))
+    for slot in saved_buffers(model):
+        buffer, tag = slot.get(), saved.get(slot.name)
+        if type(buffer) is Tensor and is_tag(tag) and list(buffer.shape) != tag["shape"]:
+            models = (differences.objects_of(state, rank).get(name) for rank in ranks)
+            if any(shape_in(each, slot.name) != tag["shape"] for each in models):
+                slot.set(empty_for(tag, device=buffer.device))
 
 
 def _load(name: str, target: Any, state: Any) -> None:

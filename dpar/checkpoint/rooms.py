@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpar.checkpoint.encoding import TensorTag, dtype_of, empty_for, entries, memory_of
+from dpar.checkpoint.encoding import TensorTag, dtype_of, empty_for, entries, is_tag, memory_of
 from dpar.checkpoint.pieces import Piece
 from dpar.checkpoint.shards import sharding_of
 from dpar.comm.group import Group
@@ -77,4 +77,4 @@ def _fits(tag: TensorTag, tensor: Tensor) -> bool:
 
 
 def _tag(value: Any) -> TensorTag | None:
-    return value if isinstance(value, dict) and "tensor" in value else None
+    return value if is_tag(value) else None

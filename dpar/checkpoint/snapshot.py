@@ -5,17 +5,17 @@ stay as they are until the next update begins, and the snapshot is dropped then.
 """
 
 import copy
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpar.checkpoint.contents import state_of
-from dpar.checkpoint.encoding import Encoder
+from dpar.checkpoint.encoding import Encoder, memory_of
 from dpar.data.loader import Loader
 from dpar.nn.batch_norm import MultiNodeBatchNormalization
 from dpar.nn.logical.buffers import LARGEST_ELEMENTS
@@ -28,7 +28,7 @@ class Snapshot:
 
     def __init__(self, steady: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
         self._objects, self._copies = {**objects, **steady}, dict[str, Any]()
-        self.checksum = 0  # Of the values that a program might keep on rank 0 alone.
+        self.hash = xxhash.xxh3_64()  # Of the small values in which the ranks may differ.
         self._weights: list[Tensor] = []
         self._others: list[Tensor] = []  # Large tensors that are not weights.
         self.local_buffers: dict[str, Tensor] = {}  # Each rank may update these in its own way.
@@ -53,6 +53,11 @@ class Snapshot:
     def require_intact(self) -> None:
         if versions(self._weights + self._others) != self._versions:
             raise NoRescueError("the program has written to the weights since that step")
+
+    @property
+    def large_tensors(self) -> object:
+        """Changes when a large tensor that is not a weight is written to, or replaced."""
+        return list(map(memory_of, self._others)), self._versions[len(self._weights) :]
 
     def local_buffer_changed_since(self, earlier: "Snapshot") -> str | None:
         """The name of one, if there is any."""
@@ -96,7 +101,7 @@ class Snapshot:
                 return value
             value = value.detach().clone()
             if compare:
-                self._note(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                self.hash.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             return value
         if isinstance(value, Mapping):
             twin = copy.copy(value) if isinstance(value, dict) else dict(value)
@@ -107,8 +112,7 @@ class Snapshot:
             items = [self._copy(each, compare=compare) for each in value]
             return items if isinstance(value, list) else tuple(items)
         if compare:
-            self._note(value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode())
+            self.hash.update(
+                value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
+            )
         return value.copy() if isinstance(value, np.ndarray | set) else value
-
-    def _note(self, data: bytes | memoryview) -> None:
-        self.checksum = zlib.crc32(data, self.checksum)

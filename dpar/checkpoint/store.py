@@ -10,14 +10,16 @@ from pathlib import Path
 
 from dpar.checkpoint import format
 from dpar.checkpoint.lock import lock_for
+from dpar.checkpoint.probe import try_a_save
 from dpar.errors import InputError, JobError, RetryableError
 from dpar.util import files
 from dpar.util.text import say
 
 # A serial number orders them, because one step can be saved twice.
 _NAME = re.compile(r"(\d+)-step-\d+(\.damaged|\.partial)?")
-_CAN_STILL_BE_READ = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
-_MAY_PASS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN)
+_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+# ENOENT comes of another job that is taking the folder at the same moment.
+_MAY_PASS = errno.ENOENT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN
 
 
 class Store:
@@ -38,14 +40,16 @@ class Store:
             self.directory.mkdir(parents=True, exist_ok=True)
             if not self.lock.try_to_take():
                 return False
+            try_a_save(self.lock.scratch_path(), self.lock.leftover_path())
         except OSError as error:
-            if not (os.path.isdir(self.directory) and error.errno in _CAN_STILL_BE_READ):
-                may_pass = os.path.isdir(self.directory) or error.errno in _MAY_PASS
-                raise (RetryableError if may_pass else InputError)(
-                    f"cannot keep checkpoints in {self.directory}: {error.strerror}. "
-                    "Choose a folder that can be written."
-                ) from None
-            self._unwritable = error, self.checkpoints()
+            held = []
+            with suppress(OSError):
+                held = self.checkpoints()
+            if not held or error.errno in _MAY_PASS:  # With nothing to restore, it is of no use.
+                self.close()
+                kind = RetryableError if error.errno in (*_MAY_PASS, *_IS_FULL) else InputError
+                raise kind(self._refusal(error)) from None
+            self._unwritable = error, held
         else:
             self._unwritable = None
             for leftover in self._entries(".partial"):  # From format version 1.
@@ -65,10 +69,7 @@ class Store:
             if self._unwritable is not None and self._unwritable[1] == self.checkpoints():
                 self.try_to_open()
         if self._unwritable is not None:
-            raise JobError(
-                f"cannot write to {self.directory}: {self._unwritable[0].strerror}. Free some "
-                "space or fix the folder, then run the job again to resume."
-            )
+            raise JobError(self._refusal(self._unwritable[0]))
         self.lock.require_held()
 
     def checkpoints(self) -> list[Path]:
@@ -110,9 +111,36 @@ class Store:
             return error
         return JobError(
             f"cannot write the checkpoint of step {step} to {self.directory}: {reason}. Earlier "
-            "checkpoints are intact. Free some space or fix the folder, then run the job again to "
-            "resume."
+            f"checkpoints are intact. {files.way_to_write(reason)}, then run the job again "
+            "to resume."
         )
+
+    def sharing(self, name: str, checksum: str) -> list[Path]:
+        """The file `name` of each checkpoint in which it should have that checksum."""
+        found = []
+        for folder in self.checkpoints():
+            with suppress(OSError):
+                if format.recorded_checksums(folder).get(name) == checksum:
+                    found.append(folder / name)
+        return found
+
+    def repair(self, path: Path, data: bytes, checksum: str) -> bool:
+        """Put `data` in the place of a damaged file and its links. Return whether that worked."""
+        if not self._has_taken_folder():
+            return False
+        try:
+            (new := self.lock.scratch_path()).write_bytes(data)
+            files.sync(new)
+            new.rename(path)
+        except OSError:
+            with suppress(OSError):
+                new.unlink()
+            return False
+        for other in set(self.sharing(path.name, checksum)) - {path}:
+            with suppress(OSError):  # With no hard links, the others never shared the damage.
+                os.link(path, link := self.lock.scratch_path())
+                link.rename(other)
+        return True
 
     def pass_over(self, damaged: Mapping[Path, Exception], chosen: Path | None) -> None:
         """Set the `damaged` ones aside, without deleting them, if another has been `chosen`."""
@@ -130,6 +158,13 @@ class Store:
                 f"every checkpoint in {self.directory} is damaged:{reasons}\n"
                 "Restore one from a backup, or move the folder away to start again."
             )
+
+    def _refusal(self, error: OSError) -> str:
+        reason = error.strerror or str(error)
+        return (
+            f"cannot keep checkpoints in {self.directory}: {reason}. {files.way_to_write(reason)}, "
+            "then run the job again."
+        )
 
     def _set_damaged_aside(self) -> None:
         while self._damaged and self._has_taken_folder():

@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
+
+TENSORS_METADATA = {"format": "pt"}
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
@@ -16,26 +18,28 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> 
 
     A tensor is copied first only if it is on a GPU, is not contiguous, or overlaps another.
     """
-    dense = {
-        name: each.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        for name, each in tensors.items()
-    }
-    end = 0
-    for name, each in sorted(dense.items(), key=lambda item: item[1].data_ptr()):
-        if each.data_ptr() < end or not each.numel():
-            dense[name] = each.clone()
-        else:
-            end = each.data_ptr() + each.nbytes
-
+    dense = _dense(tensors)
     path.touch()
     mode = path.stat().st_mode  # safetensors makes a private file, whatever the umask.
     path.unlink()  # ext4 makes a rename over a file wait for the disk.
     try:
-        save_file(dense, path, metadata={"format": "pt", **metadata})
+        save_file(dense, path, metadata=TENSORS_METADATA | metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     with suppress(OSError):  # On SMB shares, for one, the mount decides the permissions.
         path.chmod(mode)
+
+
+def tensors_as_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    """What `save_tensors` would write."""
+    return save(_dense(tensors), metadata=TENSORS_METADATA)
+
+
+def way_to_write(reason: str) -> str:
+    """How a sentence on what to do begins, given the text of an error from writing."""
+    if any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT)):
+        return "Free some space"
+    return "Fix that or use another folder"
 
 
 def start_sync(path: Path) -> None:
@@ -55,3 +59,17 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    dense = {
+        name: each.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        for name, each in tensors.items()
+    }
+    end = 0
+    for name, each in sorted(dense.items(), key=lambda item: item[1].data_ptr()):
+        if each.data_ptr() < end or not each.numel():
+            dense[name] = each.clone()
+        else:
+            end = each.data_ptr() + each.nbytes
+    return dense

@@ -215,21 +215,48 @@ def test_with_all_damaged_the_run_does_not_start_over(tmp_path, comm):
 
 def test_a_newer_format_is_refused(tmp_path, comm):
     save_values(tmp_path, comm, [1, 2])
-    (tmp_path / "000002-step-2" / "manifest.json").write_text('{"format_version": 3}')
-    with pytest.raises(InputError, match=r"format version 3.*Upgrade dpar"):
+    (tmp_path / "000002-step-2" / "manifest.json").write_text('{"format_version": 4}')
+    with pytest.raises(InputError, match=r"format version 4.*Upgrade dpar"):
         restore_value(tmp_path, comm)
 
 
-def test_a_failed_write_leaves_the_older_ones(tmp_path, comm, monkeypatch):
-    def full(path):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def failing(code):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
 
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
+def test_a_failed_write_leaves_the_older_ones(tmp_path, comm, monkeypatch, code):
     save_values(tmp_path, comm, [1], keep=1)
-    monkeypatch.setattr("dpar.util.files.sync", full)
-    with pytest.raises(JobError, match=r"step 2 .* No space left on device"):
+    monkeypatch.setattr("dpar.util.files.sync", failing(code))
+    with pytest.raises(JobError, match=rf"step 2 .* {os.strerror(code)}") as failure:
         save_values(tmp_path, comm, [2], keep=1)
+    assert ("Free some space" in str(failure.value)) == (code == errno.ENOSPC)
     assert saved_steps(tmp_path) == ["1"]
     assert restore_value(tmp_path, comm) == 1
+
+
+@pytest.mark.parametrize("operation", ["renaming a file", "renaming a folder", "syncing"])
+def test_a_folder_that_cannot_hold_checkpoints_is_found_at_once(
+    tmp_path, comm, monkeypatch, operation
+):
+    def rename_only_files(source, target, rename=os.rename):
+        (refuse if os.path.isdir(source) else rename)(source, target)
+
+    save_values(tmp_path / "old", comm, [1])
+    refuse, cause = failing(errno.ENOSYS), rf"{operation}.* fails there \(Function not impl"
+    name = "fsync" if operation == "syncing" else "rename"
+    monkeypatch.setattr(os, name, rename_only_files if "folder" in operation else refuse)
+    with pytest.raises(InputError, match=cause) as refusal:
+        dpar.Checkpointer(tmp_path / "new", comm)
+    assert "space" not in str(refusal.value) and not isinstance(refusal.value, JobError)
+    assert os.listdir(tmp_path / "new") == ["lock"]
+
+    assert restore_value(tmp_path / "old", comm) == 1
+    with dpar.Checkpointer(tmp_path / "old", comm) as old, pytest.raises(JobError, match=cause):
+        old.require_directory()
 
 
 def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
@@ -430,8 +457,7 @@ def test_saved_and_compared_tensors_can_still_be_resized(tmp_path, comm, monkeyp
 
 
 def test_a_share_that_refuses_chmod_links_and_syncs_of_folders(tmp_path, comm, monkeypatch):
-    def refuse(*arguments, **options):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+    refuse = failing(errno.EPERM)
 
     def sync_only_files(descriptor, fsync=os.fsync):
         if os.path.isdir(descriptor):
@@ -454,12 +480,9 @@ def test_files_get_the_usual_permissions(tmp_path, comm):
 
 
 def test_a_read_error_is_not_final(tmp_path, comm, monkeypatch):
-    def fail(path):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
     save_values(tmp_path, comm, [1])
     with monkeypatch.context() as patch, pytest.raises(JobError, match="Input/output error"):
-        patch.setattr("dpar.checkpoint.format.checksum", fail)
+        patch.setattr("dpar.checkpoint.format.checksum", failing(errno.EIO))
         restore_value(tmp_path, comm)
     assert restore_value(tmp_path, comm) == 1
 

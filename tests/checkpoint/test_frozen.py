@@ -1,6 +1,7 @@
 """Frozen and tied tensors take space once, and yet each checkpoint stands alone."""
 
 import copy
+import errno
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from torch import nn
 import dpar
 
 WEIGHT_BYTES = 4 * 600 * 600
+FROZEN = "frozen-0000.safetensors"
 
 
 @pytest.fixture
@@ -34,8 +36,8 @@ def weights_stored(folder):
     return round(sum(sizes.values()) / WEIGHT_BYTES, 1)
 
 
-def assert_restores(folder, comm, expected):
-    model = adapted(seed=1)
+def assert_restores(folder, comm, expected, seed=1):
+    model = adapted(seed)
     with dpar.Checkpointer(folder, comm) as checkpointer:
         checkpointer.restore(model=model)
     assert model[2].weight is model[0].weight
@@ -83,30 +85,80 @@ def test_any_change_to_a_frozen_weight_is_saved(tmp_path, comm, value):
     assert_restores(tmp_path, comm, before)
 
 
-@pytest.mark.parametrize("place", [20, -20])
-def test_a_damaged_file_is_not_handed_on(tmp_path, comm, place):
+def flipping(place):
+    def flip(path):
+        data = bytearray(path.read_bytes())
+        data[place if isinstance(place, int) else data.index(place)] ^= 1
+        path.write_bytes(data)
+
+    return flip
+
+
+def assert_all_whole(folder):
+    for each in folder.glob("0*"):
+        subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=each, check=True)
+
+
+DAMAGE = {
+    "length of the header": flipping(0),
+    "name": flipping(b"weight"),
+    "metadata": flipping(b"pt"),
+    "value": flipping(-20),
+    "cut short": lambda path: os.truncate(path, 9),
+    "gone": lambda path: [each.unlink() for each in path.parents[1].glob(f"0*/{path.name}")],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_not_handed_on(tmp_path, comm, damage):
     model = adapted()
     with dpar.Checkpointer(tmp_path, comm) as checkpointer:
-        checkpointer.save(1, model=model)
+        checkpointer.save(1, metric=0, model=model)
         checkpointer.wait()
-        frozen = tmp_path / "000001-step-1" / "frozen-0000.safetensors"
-        data = bytearray(frozen.read_bytes())
-        data[place] ^= 0x80
-        frozen.write_bytes(data)
+        whole = (tmp_path / "000001-step-1" / FROZEN).read_bytes()
+        DAMAGE[damage](tmp_path / "000001-step-1" / FROZEN)
         checkpointer.save(2, model=model)
-    assert_restores(tmp_path, comm, model)
+        assert checkpointer.restore(best=True, model={}) == 1  # From the newer one's copy.
+    assert [path.read_bytes() for path in tmp_path.glob(f"0*/{FROZEN}")] == [whole] * 2
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_the_model_mends_a_damaged_file_in_every_checkpoint(tmp_path, comm, damage):
+    model = adapted()
+    save(tmp_path, comm, [1, 2, 3], model=model)
+    DAMAGE[damage](tmp_path / "000003-step-3" / FROZEN)
+    assert_restores(tmp_path, comm, model, seed=0)
+    assert_all_whole(tmp_path)
+    assert weights_stored(tmp_path) == pytest.approx(2, abs=0.1)
+
+
+def test_a_folder_that_cannot_be_written_is_restored_from_all_the_same(tmp_path, comm, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    model = adapted()
+    save(tmp_path, comm, [1, 2], model=model)
+    os.truncate(tmp_path / "000002-step-2" / FROZEN, 9)
+    monkeypatch.setattr("dpar.checkpoint.lock.FolderLock.try_to_take", refuse)
+    assert_restores(tmp_path, comm, model, seed=0)
+    assert (tmp_path / "000002-step-2" / FROZEN).stat().st_size == 9
+
+
+def test_another_model_gives_up_no_checkpoint_that_the_right_one_could_use(tmp_path, comm):
+    save(tmp_path, comm, [1], model=adapted(seed=2))
+    save(tmp_path, comm, [2, 3], model=(model := adapted()))
+    DAMAGE["value"](tmp_path / "000003-step-3" / FROZEN)
+    with pytest.raises(dpar.InputError, match=r"step-2, 000003-step-3, .* cannot be rebuilt"):
+        assert_restores(tmp_path, comm, model, seed=1)
     assert not list(tmp_path.glob("*.damaged"))
+    assert_restores(tmp_path, comm, model, seed=0)
 
 
-def test_a_new_runs_file_mends_a_damaged_one(tmp_path, comm):
-    model, file = adapted(), "000001-step-1/frozen-0000.safetensors"
-    save(tmp_path / "run", comm, [1, 2], model=model)
-    os.truncate(tmp_path / "run" / file, 9)
-    with pytest.raises(dpar.InputError, match=r"(?s)every checkpoint.*frozen-0000"):
-        assert_restores(tmp_path / "run", comm, model)
-    save(tmp_path / "new", comm, [1], model=adapted())
-    shutil.copyfile(tmp_path / "new" / file, tmp_path / "run" / file)
-    assert_restores(tmp_path / "run", comm, model)
+def test_damage_to_frozen_weights_that_keep_changing_costs_one_checkpoint(tmp_path, comm):
+    save(tmp_path, comm, [1], model=(older := adapted(seed=2)))
+    save(tmp_path, comm, [2], model=adapted(seed=3))
+    DAMAGE["value"](tmp_path / "000002-step-2" / FROZEN)
+    assert_restores(tmp_path, comm, older)
 
 
 def test_weights_that_no_optimizer_has_and_an_averages_base_count_as_frozen(tmp_path, comm):

@@ -1,7 +1,9 @@
 """Checkpoints that several ranks write and read. The sizes are scaled down to cut every tensor."""
 
 import errno
+import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -12,12 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import dpar
-from dpar import JobError
+from dpar import InputError, JobError, MismatchError
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.pieces import Window
 from dpar.util.torch_private import tensors_among
@@ -38,7 +41,7 @@ def small_files():
     with (
         mock.patch("dpar.checkpoint.pieces.PART_BYTES", PART_BYTES),
         mock.patch("dpar.checkpoint.plan.SMALLEST_SHARE_BYTES", 100),
-        mock.patch("dpar.checkpoint.contents._WORTH_A_FILE", 100),
+        mock.patch("dpar.checkpoint.frozen._WORTH_A_FILE", 100),
         mock.patch("dpar.optim.sharding._SMALLEST_PIECE", 4),
     ):
         yield
@@ -230,30 +233,214 @@ def sparse_and_complex_state(comm):
         assert oracle.bits_of(step(**restored)) == oracle.bits_of(step(**saved))
 
 
-@suite.case(**oracle.FEW)
-def where_the_ranks_differ_rank_0s_values_are_saved(comm):
-    def values(rank):
-        mask = torch.eye(6).repeat_interleave(1021, dim=1)[rank]  # Fingerprints miss this.
-        return {"mask": mask, "own": torch.full((500 + rank,), rank), f"only {rank}": mask}
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
 
-    with shared_folder(comm) as folder, dpar.Checkpointer(folder, comm) as checkpointer:
-        average, restored, seen = nn.Linear(20, 20) if comm.rank == 0 else None, {}, []
-        extra = {"unsavable": print} if comm.rank else {}
-        checkpointer.save(
-            1, values=values(comm.rank) | extra, average=average, own=holding(comm.rank)
-        )
-        checkpointer.restore(own=(own := holding(9)))
-        assert not own["x"].any()
-        checkpointer.restore(
-            lambda states: comm.rank == 1 and seen.append(states["average"]["bias"].tolist()),
-            average=average,
-            values=restored,
-        )
-        torch.testing.assert_close(restored, values(0), rtol=0, atol=0)
-        bias = comm.broadcast_object(average and average.bias.tolist())
-        assert seen == [bias] * (comm.rank == 1)
-        with pytest.raises(TypeError, match="values/hook"):
-            checkpointer.save(2, values={} if comm.rank else {"hook": print})
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Slice(nn.Linear):
+    """One rank's classes of a classifier, with a cache that grows and some extra state."""
+
+    def __init__(self, rank):
+        super().__init__(4, 2 + rank % 2)
+        self.register_buffer("cache", torch.zeros(0))
+        self.visits = []
+
+    def get_extra_state(self):
+        return self.visits
+
+    def set_extra_state(self, state):
+        self.visits = state
+
+
+def own_values(rank, device):
+    values = {
+        "shared": torch.arange(300.0, device=device),
+        "mask": torch.eye(6, device=device).repeat_interleave(1021, 1)[rank],  # Equal folded sums.
+        "replay": [(torch.full((500 + rank,), rank), b"x")] * (1 + rank),
+        "typed": torch.zeros(2, dtype=[torch.int32, torch.float32, torch.complex64][rank % 3]),
+        "equal": [[1], [1.0], [True]][rank % 3],
+        "zero": (-0.0 if rank else 0.0, np.full(2, rank)),
+        "noise": torch.Generator().manual_seed(rank).get_state(),
+    }
+    return {"values": values, "holder": Holder({f"only {rank}": values["mask"] * 2})}
+
+
+def exactly(value):
+    """Equal only for values with the same types and bits."""
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {value.shape} {value.tolist()}"
+    if isinstance(value, dict):
+        return [(key, exactly(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), [exactly(each) for each in value]
+    return exactly(value.state_dict()) if hasattr(value, "state_dict") else repr(value)
+
+
+@contextmanager
+def all_but_rank_0(comm):
+    """Gives None on rank 0."""
+    with comm.split(comm.rank == 0) as fewer:
+        yield fewer if comm.rank else None
+    comm.barrier()
+
+
+@suite.case(each=["seeing", "blind"], **oracle.FEW)
+def each_rank_gets_back_what_it_saved(comm, others):
+    def build(seed):
+        torch.manual_seed(seed + comm.rank)
+        head = Slice(comm.rank).to(comm.device)
+        return {"head": head, "adam": torch.optim.Adam(head.parameters(), 0.1 + comm.rank)}
+
+    saved = build(seed=0) | own_values(comm.rank, comm.device)
+    saved["head"](torch.randn(3, 4, device=comm.device)).square().sum().backward()
+    saved["adam"].step()
+    saved["head"].cache = torch.ones(2 * comm.rank + 1, device=comm.device)
+    saved["head"].visits = [comm.rank]
+    restored = build(seed=9) | {"values": {}, "holder": Holder()}
+    if comm.rank == 1:
+        saved["lone"], restored["lone"] = {"x": torch.ones(2)}, {}
+    with shared_folder(comm) as folder, blind(comm, [1, 2] if others == "blind" else []):
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            checkpointer.save(1, **saved)
+            checkpointer.restore(**restored)
+        assert exactly(restored) == exactly(saved)
+        parts = map(format.read_part, folder.glob("0*/*.safetensors"))
+        shared = [piece for part in parts for piece in part if "shared" in piece.name]
+        assert pieces.size_of(shared) == saved["values"]["shared"].nbytes
+
+
+@suite.case(**oracle.FEW)
+def at_another_size_what_differed_takes_the_callers_word(comm):
+    def rename(states):
+        states["renamed"] = states.pop("values")
+
+    with shared_folder(comm) as folder:
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            first = None if comm.rank else {"log": [1]}
+            checkpointer.save(1, same=holding(1), first=first, **own_values(comm.rank, comm.device))
+        with all_but_rank_0(comm) as fewer:
+            if fewer:
+                same, values = holding(2), {}
+                with dpar.Checkpointer(folder, fewer, from_rank_0=["holder"]) as checkpointer:
+                    ways_on = r"own 'values'.*from_rank_0=\['values'\].*checkpoint.from_rank_0"
+                    with pytest.raises(InputError, match=ways_on) as refusal:
+                        checkpointer.restore(same=same, values=None if fewer.rank else values)
+                    assert refusal.value.on_every_rank and same["x"].eq(2).all() and not values
+                    with pytest.raises(InputError, match=ways_on):
+                        checkpointer.restore(rename, renamed={})
+                    checkpointer.restore(same=same, first=values, holder=(holder := Holder()))
+                assert same["x"].eq(1).all() and values == {"log": [1]}
+                assert exactly(holder) == exactly(own_values(0, "cpu")["holder"])
+
+
+@suite.case(each=["batch norm", "local", "local, in a dict", "undeclared"], **oracle.FEW)
+def buffers_that_are_meant_to_differ_need_no_word(comm, kind):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(comm.device)
+    model.register_buffer("cache", torch.zeros(0, device=comm.device))
+    optimizer = dpar.create_multi_node_optimizer(
+        oracle.sgd(model), comm, model=model, local_buffers=["cache"] if "local" in kind else []
+    )
+    if kind != "local, in a dict":
+        model[1].running_mean += comm.rank
+    if kind != "batch norm":
+        model.cache = torch.ones(comm.rank, device=comm.device)
+    rank_0s = comm.broadcast_object(exactly(model))
+    with shared_folder(comm) as folder:
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            saved = model.state_dict() if "dict" in kind else model
+            checkpointer.save(1, model=saved, optimizer=optimizer)
+            checkpointer.restore(model=(own := {}))
+        assert exactly(own) == exactly(model)
+        with all_but_rank_0(comm) as fewer:
+            if fewer and kind == "undeclared":
+                refusal = pytest.raises(InputError, match="own 'model'")
+                with dpar.Checkpointer(folder, fewer) as checkpointer, refusal:
+                    checkpointer.restore(model={})
+            elif fewer:
+                with dpar.Checkpointer(folder, fewer) as checkpointer:
+                    checkpointer.restore(model=(weights := {}), optimizer={})
+                assert exactly(weights) == rank_0s
+
+
+@suite.case(**oracle.FEW)
+def states_that_agree_are_stored_once_and_written_by_all(comm):
+    words = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
+    values = {"x": torch.arange(2000.0), "words": set(words[:: -1 if comm.rank else 1])}
+    with shared_folder(comm) as folder:
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            checkpointer.save(1, values=values)
+            with pytest.raises(TypeError, match="values/hook"):
+                checkpointer.save(2, values={"hook": print} if comm.rank == 1 else {})
+        saved = folder / "000001-step-1"
+        assert json.loads((saved / "state.json").read_text()).keys() == {"objects", "random"}
+        assert format.read_manifest(saved)["format_version"] == 2
+        assert list(saved.glob(f"rank-{comm.size - 1}-*"))
+
+
+@suite.case(**oracle.FEW)
+def a_wrapped_optimizers_weights_must_agree(comm):
+    with comm.split(0) as own, shared_folder(own) as folder:
+        run = training(oracle.Parallel(own))
+        bias = run["model"][0].bias.data
+        with dpar.Checkpointer(folder, own) as checkpointer:
+            bias += own.rank
+            with pytest.raises(MismatchError, match="drifted apart"):
+                checkpointer.save(1, **run)
+            bias.fill_(1 + own.rank * torch.finfo(bias.dtype).eps)  # This much is mended.
+            with warnings.catch_warnings(action="ignore"):
+                checkpointer.save(1, **run)
+        assert "differences" not in format.read_outline(folder / "000001-step-1").state
+
+
+@suite.case(**oracle.FEW)
+def generators_that_were_alike_stay_so_on_more_ranks(comm):
+    with shared_folder(comm) as folder:
+        with all_but_rank_0(comm) as fewer:
+            if fewer:
+                random.seed(5)
+                np.random.seed(fewer.rank)
+                with dpar.Checkpointer(folder, fewer) as checkpointer:
+                    checkpointer.save(1)
+        random.seed(comm.rank)
+        np.random.seed(comm.rank + 9)
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            checkpointer.restore()
+    assert random.random() == random.Random(5).random()
+    assert len(set(comm.allgather_object(np.random.rand()))) == comm.size
+
+
+@suite.case(each=["here", "version_2"], **oracle.FEW)
+def damaged_frozen_files_are_rebuilt_from_the_model(comm, origin):
+    part_bytes = PART_BYTES if origin == "here" else pieces.PART_BYTES
+    with shared_folder(comm) as folder, mock.patch.object(pieces, "PART_BYTES", part_bytes):
+        run = training(oracle.Parallel(comm, drift_every_steps=0))
+        if origin == "here":
+            save_step_3(folder, comm)
+        else:
+            run["model"].register_buffer("own", torch.tensor(-1, device=comm.device))
+            if comm.rank == 0:
+                shutil.copytree(Path(__file__).with_name(origin), folder, dirs_exist_ok=True)
+            with dpar.Checkpointer(folder, comm) as checkpointer:
+                checkpointer.restore(**run)
+        before = {path: path.read_bytes() for path in sorted(folder.glob("0*/frozen-*"))}
+        comm.barrier()
+        for path in list(before)[::2] if comm.rank == 0 else ():
+            os.truncate(path, 20)
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            with pytest.raises(InputError, match="cannot be rebuilt") as refusal:
+                checkpointer.restore(**training(oracle.Parallel(comm), seed=1))
+            assert refusal.value.on_every_rank
+            assert checkpointer.restore(**run) == 3
+        assert all(path.read_bytes() == data for path, data in before.items())
+        if origin == "here":
+            assert_resumes(folder, comm)
 
 
 @suite.case(**oracle.FEW)
@@ -320,11 +507,11 @@ def damage_that_another_rank_finds_gives_way(comm):
         assert checkpointer.restore(values=(values := {})) == 1 and values["x"].eq(1).all()
 
 
-@suite.case(each=["version_1_on_2_ranks", "version_2"], ranks=[1, 2, 3], only=["shm"])
+@suite.case(each=["version_1_on_2_ranks", "version_2", "version_3"], ranks=[1, 2, 3], only=["shm"])
 def the_fixtures_always_load(comm, name):
     """Two sharded ranks saved them, with each tensor counting up, and each its rank in `own`."""
     for shard in (False, True):
-        with shared_folder(comm) as folder, warnings.catch_warnings(action="ignore"):
+        with shared_folder(comm) as folder:
             if comm.rank == 0:
                 shutil.copytree(Path(__file__).with_name(name), folder, dirs_exist_ok=True)
             run = training(oracle.Parallel(comm, shard=shard, drift_every_steps=0))

@@ -312,6 +312,31 @@ def test_a_survivor_saves_after_its_script_has_exited(tmp_path):
     assert jobs.run(tmp_path, EXITING, "-n", "1").succeeded().stdout == "3 [50.0, 50.0]\n"
 
 
+OWN_STATE = """
+    import os, signal, sys, torch, dpar
+
+    comm, values = dpar.create_communicator(), {"small": 0, "large": torch.zeros(1 << 17)}
+    steady = {"constant": {"rank": comm.rank}} if "steady" in sys.argv else {}
+    with dpar.Checkpointer("checkpoints", comm) as checkpointer:
+        checkpointer.mark(1, steady, values=values)
+        for name in values.keys() & sys.argv:
+            values[name] += comm.rank
+        checkpointer.mark(2, steady, values=values)
+        comm.barrier()
+        if comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        comm.barrier()
+"""
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("own", ["small", "large", "steady"])
+def test_a_survivor_does_not_save_its_own_state_as_everyones(tmp_path, own):
+    result = jobs.run(tmp_path, OWN_STATE, "-n", "2", arguments=[own])
+    assert "a rank's own" in result.stderr, result.stderr
+    assert not list(tmp_path.glob("checkpoints/*-step-*"))
+
+
 EXITING_LATE = """
     import os, signal, sys, threading, time, torch, dpar
     from dpar.checkpoint import format, rescue
@@ -327,6 +352,7 @@ EXITING_LATE = """
         return late
 
     may_exit, format.write_part = threading.Event(), after_the_exit(format.write_part)
+    torch.manual_seed(0)
     comm, model = dpar.create_communicator(), torch.nn.Linear(2, 1)
     with dpar.Checkpointer("checkpoints", comm) as checkpointer:
         checkpointer.mark(3, model=model)

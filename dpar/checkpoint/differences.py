@@ -1,0 +1,175 @@
+"""What each rank's objects hold that rank 0's do not.
+
+A checkpoint has rank 0's objects in full. For an object that differs, it also has each rank's
+*changes*: pairs of a path into rank 0's encoded state, and the value that this rank has there.
+"""
+
+import copy
+import json
+import operator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from dpar.checkpoint.encoding import is_tag, memory_of, tags_in
+from dpar.checkpoint.pieces import Piece, bytes_of
+from dpar.communicator import Communicator, group_of
+from dpar.data.loader import Loader
+from dpar.nn.batch_norm import MultiNodeBatchNormalization
+from dpar.optim.drift import Replicas
+from dpar.util.torch_private import BatchNorm
+
+_HASHED_AT_ONCE_BYTES = 8 << 20  # The most that is copied from a GPU at a time.
+
+Change = tuple[list[int | str], Any]
+
+
+def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece]) -> tuple[list[str], set[str]]:
+    """The names of the tensors that all ranks have alike, and of those here that rank 0 lacks.
+
+    Collective. It raises MismatchError if a wrapped optimizer's weights are among the latter.
+    """
+    if comm.size == 1:
+        return list(pieces), set()
+    mine = {name: _digest(piece.values) for name, piece in pieces.items()}
+    rank_0s = comm.broadcast_object(mine)
+
+    def alike_everywhere() -> list[str]:
+        is_alike = np.array([mine.get(name) == each for name, each in rank_0s.items()], np.uint8)
+        flags = comm.allreduce(is_alike, "min")
+        return [name for name, flag in zip(rank_0s, flags, strict=True) if flag]
+
+    common, suspects = set(alike_everywhere()), []
+    names = {memory_of(piece.values): name for name, piece in pieces.items()}
+
+    def is_common(weight: Tensor) -> bool | None:
+        memory = memory_of(torch.view_as_real(weight) if weight.is_complex() else weight)
+        if memory is None or (name := names.get(memory)) is None:
+            return None
+        if name not in common:
+            suspects.append(name)
+        return name in common
+
+    group_of(comm).shared(Replicas).compare(is_common)
+    # That check mends weights that differ only by rounding.
+    mine |= {name: _digest(pieces[name].values) for name in suspects}
+    return alike_everywhere(), {name for name in mine if mine[name] != rank_0s.get(name)}
+
+
+def find(
+    comm: Communicator,
+    objects: Mapping[str, Any],
+    encoded: dict[str, Any],
+    pieces: Mapping[str, Piece],
+    new_names: Mapping[str, str],
+) -> dict[str, Any]:
+    """The checkpoint's `differences`, by object. Collective.
+
+    In `encoded`, this rank's own tensors get their `new_names`, so the JSON shows every difference.
+    """
+    if comm.size == 1:
+        return {}
+    local = _local_tensors(comm, objects.values(), pieces)
+    local = {new_names.get(name, name) for name in local}
+    for tag in tags_in(list(encoded.values())):
+        tag["tensor"] = new_names.get(tag["tensor"], tag["tensor"])
+    rank_0s, rank_0s_local = comm.broadcast_object((encoded, local))
+
+    mine = {}
+    for name, state in encoded.items():
+        if name not in rank_0s:
+            mine[name] = [([], state)], False
+        elif not _same(rank_0s[name], state):
+            # A loader's state loads at any size. Each rank notes a slow stream's at other moments.
+            rank_0_will_do = isinstance(objects[name], Loader) or _same(
+                _without(rank_0s[name], rank_0s_local), _without(state, local)
+            )
+            mine[name] = list(_changes(rank_0s[name], state, [])), rank_0_will_do
+
+    found: dict[str, Any] = {}
+    for rank, theirs in enumerate(group_of(comm).allgather_object(mine, "saving what differs")):
+        for name, (changes, rank_0_will_do) in theirs.items():
+            entry = found.setdefault(name, {"rank_0_will_do": True, "changes": {}})
+            entry["rank_0_will_do"] &= rank_0_will_do
+            entry["changes"][str(rank)] = changes
+    return found
+
+
+def objects_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """The encoded objects that `rank` saved, and rank 0's of those that it did not pass."""
+    objects = dict(state["objects"])
+    for name, entry in state.get("differences", {}).items():
+        if changes := entry["changes"].get(str(rank)):
+            objects[name] = copy.deepcopy(objects.get(name))
+            for path, value in changes:
+                *parents, last = name, *path
+                reduce(operator.getitem, parents, objects)[last] = value
+    return objects
+
+
+def _digest(tensor: Tensor) -> bytes:
+    hasher = xxhash.xxh3_128(f"{tensor.dtype}{tensor.shape}".encode())
+    for block in Piece.of("", tensor).cut(_HASHED_AT_ONCE_BYTES):
+        hasher.update(bytes_of(block.values).data)
+    return hasher.digest()
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    return json.dumps(one) == json.dumps(other)
+
+
+def _changes(old: Any, new: Any, path: list[int | str]) -> Iterator[Change]:
+    """Those that turn `old` into `new`, which differs from it."""
+    keys: Iterable[Any] = ()
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = new if old.keys() == new.keys() and not is_tag(new) else ()
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        # A list of plain values is shorter than a path to each.
+        keys = range(len(new)) if any(isinstance(each, dict | list) for each in new) else ()
+    if not keys:
+        yield path, new
+    for key in keys:
+        if not _same(old[key], new[key]):
+            yield from _changes(old[key], new[key], [*path, key])
+
+
+def _local_tensors(
+    comm: Communicator, objects: Iterable[Any], pieces: Mapping[str, Piece]
+) -> set[str]:
+    """The names of the buffers that are meant to differ, and of which any rank's copy will do."""
+    buffers = set(group_of(comm).shared(Replicas).local_buffers())
+    for model in objects:
+        for layer in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(layer, BatchNorm) and not isinstance(layer, MultiNodeBatchNormalization):
+                buffers.update(layer.buffers(recurse=False))
+    places = set(map(_place, buffers)) - {None}
+    return {name for name, piece in pieces.items() if places and _place(piece.values) in places}
+
+
+def _place(tensor: Tensor) -> Hashable | None:
+    """The same for a buffer and for what a `state_dict()` holds of it, even if it is empty."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return None
+    return tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+
+
+def _without(value: Any, names: Collection[str]) -> Any:
+    """An encoded value, less the entries of its dicts that are tensors with those names."""
+
+    def is_named(item: Any) -> bool:
+        match item:
+            case [_, {"tensor": name} | {"complex": {"tensor": name}}]:
+                return name in names
+        return False
+
+    if isinstance(value, list):
+        return [_without(item, names) for item in value if not is_named(item)]
+    if isinstance(value, dict):
+        return {key: _without(item, names) for key, item in value.items()}
+    return value
