@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
@@ -53,7 +54,7 @@ def run_command(
             warnings.simplefilter("ignore")  # Rank 0 has the same ones.
         warnings.formatwarning = _format_warning
         try:
-            code = main(comm)
+            code = _without_secrets(lambda: main(comm))
         except (InputError, JobError) as error:
             if comm.size > 1 and not error.on_every_rank:
                 raise  # The others may be anywhere, so the job has to be aborted.
@@ -63,10 +64,29 @@ def run_command(
         sys.exit(code)
 
 
+def _without_secrets(main: Callable[[], int]) -> int:
+    """Any library's error may quote an option, as a database driver's does its URL."""
+    from dpar.train.config.secrets import scrubbed
+
+    try:
+        return main()
+    except Exception as error:
+        text = "".join(traceback.format_exception(error))
+        if scrubbed(text) == text:
+            raise
+        if isinstance(error, InputError | JobError):
+            error.args = (scrubbed(str(error)),)
+            raise error from None
+        raise JobError(scrubbed(text)).with_traceback(error.__traceback__) from None
+
+
 def _format_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, line: Any = None
 ) -> str:
     """A line of dpar's own code would tell the user nothing."""
+    from dpar.train.config.secrets import scrubbed
+
+    message = scrubbed(str(message))
     if Path(filename).is_relative_to(Path(__file__).parents[1]):
         return f"dpar: warning: {message}\n"
     return _usual_format(message, category, filename, lineno, line)

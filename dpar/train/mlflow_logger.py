@@ -11,6 +11,7 @@ from typing import Any
 
 from dpar import InputError, JobError
 from dpar.train.config.messages import flattened
+from dpar.train.config.secrets import scrubbed
 from dpar.util.text import say
 
 _NOT_IN_A_KEY = re.compile(r"[^\w\- :./]")
@@ -36,7 +37,7 @@ class MlflowLogger:
         if find_spec("mlflow") is None:
             raise InputError("MLflow is not installed. Install dpar with its `mlflow` extra.")
         self._uri, self._experiment, self._name = tracking_uri, experiment, run_name
-        self._tags = {key: str(value) for key, value in (tags or {}).items()}
+        self._tags = {key: scrubbed(str(value)) for key, value in (tags or {}).items()}
         self._run_id: str | None = None
         self._unsent: list[dict[str, Any]] = []
         self._stored_step: int | None = None  # The last that the store has, once it has told us.
@@ -90,7 +91,6 @@ class MlflowLogger:
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         name = self._name or run.output.name
         self._run_id = client.create_run(experiment, tags=self._tags, run_name=name).info.run_id
-        # The callbacks' options may hold a store's password.
         settings = flattened({key: each for key, each in run.config.items() if key != "callbacks"})
         params = [Param(_key(key), str(value)) for key, value in settings]
         for start in range(0, len(params), _PARAMS_A_CALL):
@@ -117,7 +117,8 @@ class MlflowLogger:
         try:
             action(self._client())
         except Exception as error:
-            say(f"MLflow was not updated ({error}). Check the store; the rows are kept to send.")
+            cause = scrubbed(str(error))
+            say(f"MLflow was not updated ({cause}). Check the store; the rows are kept to send.")
             return False
         return True
 

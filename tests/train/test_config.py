@@ -11,7 +11,7 @@ from dpar import InputError
 from dpar.train.config import Component, dump_config, load_config, unsafe_changes
 from tests.support.configs import make_config, write_config
 
-CHECKPOINT = {"every_steps": 500, "keep": 3, "window_mib": 512}
+CHECKPOINT = {"every_steps": 500, "keep": 3, "window_mib": 512, "from_rank_0": []}
 
 
 def test_defaults(tmp_path, monkeypatch):
@@ -146,7 +146,9 @@ def test_an_override_leaves_aliases_of_its_target_alone(tmp_path):
 def test_a_bad_override_is_quoted(tmp_path, override, message):
     with pytest.raises(InputError) as caught:
         make_config(tmp_path, "", override)
-    assert str(caught.value).startswith(f'override "{override}": ')
+    # A value that cannot be read may be a secret.
+    shown = {"a..b=1": "a..b...", "gpus.exclude=[1": "gpus.exclude..."}.get(override, override)
+    assert str(caught.value).startswith(f'override "{shown}": ')
     assert message in str(caught.value)
 
 

@@ -115,9 +115,9 @@ MISTAKES = {
     "line 2: this is not UTF-8": "a: 1\nb: é".encode("cp1252"),
     r"line 2: the character U\+0001": "a: 1\nb: \x01",
     "line 2: a second YAML document": "a: 1\n---\nb: 2",
-    "python/object/apply.* is not supported": "a: !!python/object/apply:os.getcwd []",
-    r"\*b needs a complete &b": "a: *b",
-    r"\*a needs a complete &a": "a: &a [*a]",
+    "tags are not supported": "a: !!python/object/apply:os.getcwd []",
+    "needs a complete anchor": "a: *b",
+    "an alias needs a complete": "a: &a [*a]",
     "a key must be a name": "a: {{b}}",
     "'<<' takes a mapping": "<<: 3",
     "at most 1,048,576 bytes": "#" * (document.MAX_BYTES + 1),
@@ -146,7 +146,7 @@ def test_files_that_are_no_config(tmp_path):
         load_config(path)
     with pytest.raises(InputError, match="Is a directory"):
         load_config(tmp_path)
-    for content, message in [("# nothing", "is empty"), ("- 1", r"holds \[1\]")]:
+    for content, message in [("# nothing", "is empty"), ("- 1", "has none")]:
         path.write_text(content)
         with pytest.raises(InputError, match=message):
             load_config(path)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dpar.train.config.component import Component
 from dpar.train.config.lookup import Factory, comes_from
 from dpar.train.config.messages import describe, show, suggest, text_hint
 from dpar.train.config.paths import absolute
+from dpar.train.config.secrets import revealed
 from dpar.train.config.signatures import alternatives, mentions, parameters_of
 
 _SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -60,7 +62,7 @@ def checked_options(
     offered: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The keyword arguments for a call of `factory` that passes `positional` others first."""
-    parameters = parameters_of(factory)
+    component, parameters = _with_secrets(component), parameters_of(factory)
     named = {
         name: p
         for index, (name, p) in enumerate(parameters.items())
@@ -84,6 +86,20 @@ def checked_options(
     for name in types:
         _require_true_numbers(component, name, checked[name])
     return {name: checked[name] for name in options}
+
+
+def _with_secrets(component: Component) -> Component:
+    options = {}
+    for name, value in component.options.items():
+        try:
+            options[name] = revealed(value)
+        except KeyError as error:
+            raise component.error(
+                f"set the environment variable {error.args[0]}, on every rank. It stands for a "
+                f"secret in {show(value)}.",
+                name,
+            ) from None
+    return replace(component, options=options)
 
 
 def _checker(parameters: dict[str, Parameter], types: dict[str, Any]) -> TypeAdapter[Any]:

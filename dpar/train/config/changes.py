@@ -1,12 +1,14 @@
 """Which differences between two configs make resuming a different run."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from dpar.train.config.component import Component
 from dpar.train.config.messages import show
 from dpar.train.config.schema import Config, Section
+from dpar.train.config.secrets import REFERENCE, hidden
 
 HARMLESS_KEYS = frozenset(
     {
@@ -36,6 +38,7 @@ _UNSET = object()
 
 def unsafe_changes(saved: dict[str, Any], config: Config) -> list[str]:
     """Lines such as "optimizer.lr: 0.001 -> 0.01". `saved` is an earlier `resolved()`."""
+    saved = hidden(saved)  # An earlier release stored them.
     # A key that the saved run did not have yet counts as its default.
     defaults = Config.model_construct().resolved()
     before = defaults | saved
@@ -46,7 +49,7 @@ def unsafe_changes(saved: dict[str, Any], config: Config) -> list[str]:
     names |= {f"metrics.{metric}.name" for metric in config.metrics or {}}
     names |= {"loader.sampler.name", "loader.batch_sampler.name"}
     return [
-        f"{key}: {_show(old)} -> {_show(new)}"
+        _change(key, old, new)
         for key, old, new in _differences("", before, config.resolved())
         if not (key in names and _same_builtin(old, new))
     ]
@@ -59,22 +62,42 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]
         for name in new | old:
             child = f"{key}.{name}" if key else name
             yield from _differences(child, old.get(name, _UNSET), new.get(name, _UNSET))
-    elif _without_folders(old) != _without_folders(new):
+    elif not _same(old, new):
         yield key, old, new
 
 
+def _same(old: Any, new: Any) -> bool:
+    """But for folders and secrets."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_same(old.get(name, _UNSET), new.get(name, _UNSET)) for name in old | new)
+    if _fits(old, new) or _fits(new, old):
+        return True
+    return bool(_without_folders(old) == _without_folders(new))
+
+
+def _fits(value: Any, template: Any) -> bool:
+    """Whether `template` has references, and some values of theirs would make it `value`."""
+    if not isinstance(template, str) or not REFERENCE.search(template):
+        return False
+    around = REFERENCE.split(_without_folders(template))[::2]
+    return bool(re.fullmatch(f"(?s)(.*/)?{'.*'.join(map(re.escape, around))}", str(value)))
+
+
 def _without_folders(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, str) and os.path.isabs(value):
-        return os.path.basename(value)
-    return value
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def _same_builtin(old: Any, new: str) -> bool:
     return isinstance(old, str) and ":" not in new and old.lower() == new.lower()
+
+
+def _change(key: str, old: Any, new: Any) -> str:
+    # What now comes from a variable may have been written out before.
+    if set(REFERENCE.findall(str(new))) - set(REFERENCE.findall(str(old))):
+        return f"{key}: (something else) -> {_show(new)}"
+    return f"{key}: {_show(old)} -> {_show(new)}"
 
 
 def _show(value: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dpar import InputError
 from dpar.train.config.messages import NOWHERE, Place
+from dpar.train.config.secrets import hidden
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Component:
         return cls(name.strip(), {str(key): option for key, option in options.items()})
 
     def plain(self) -> dict[str, Any]:
-        return {"name": self.name, **self.options}
+        """As it is stored, logged and compared: without its secrets."""
+        return {"name": self.name, **hidden(self.options, [self.key])}
 
     def place(self, option: str | None = None) -> Place:
         return self.places.get(option or "name") or self.places.get("name", NOWHERE)

@@ -9,8 +9,9 @@ from typing import Any
 from charset_normalizer import from_bytes
 from ruamel.yaml import YAML, MappingNode, SafeRepresenter, ScalarNode, SequenceNode
 
-from dpar.train.config.messages import Place, show
+from dpar.train.config.messages import Place
 from dpar.train.config.parser import LOOKALIKE, compose, refuse_lookalikes
+from dpar.train.config.secrets import is_secret
 
 MAX_BYTES = 1 << 20
 MAX_KEY_CHARACTERS = 1000
@@ -105,7 +106,7 @@ def _tree(node: Any, place: Place) -> Node:
     place = place.at(node.start_mark.line)
     tag = node.tag.removeprefix("tag:yaml.org,2002:")
     if tag not in ("", "!", "str", "int", "float", "bool", "null", "seq", "map"):
-        raise place.error(f"the YAML tag {show(tag)} is not supported. Write a plain value.")
+        raise place.error("YAML tags are not supported. Write a plain value, or quote a leading !.")
     if isinstance(node, SequenceNode):
         return Node([_tree(item, place) for item in node.value], place)
     if isinstance(node, MappingNode):
@@ -129,6 +130,9 @@ def _mapping(node: MappingNode, place: Place) -> dict[Any, Node]:
             raise key.place.error("a key must be a name, not a list or a mapping.")
         if len(key.text) > MAX_KEY_CHARACTERS:
             raise key.place.error(f"a key may have at most {MAX_KEY_CHARACTERS:,} characters.")
+        glued = re.match(r"([\w-]+)[:= ](.+)", key.text)  # Messages would show it, as a key.
+        if glued and child.value is None and is_secret(*glued.groups()):
+            raise key.place.error(f"write `{glued[1]}: value`, with a space after the colon.")
         name: Any = key.value if type(key.value) is int else key.text
         if name == "<<" and not key_node.style:
             name = _MERGE

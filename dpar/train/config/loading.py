@@ -1,5 +1,6 @@
 """A config file and its overrides to a Config, and back to YAML."""
 
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from dpar.train.config.messages import Place, describe, show, suggest
 from dpar.train.config.parser import MAX_DEPTH
 from dpar.train.config.paths import absolute, absolute_name, annotated_paths, is_path_key
 from dpar.train.config.schema import Config, Section
+from dpar.train.config.secrets import REFERENCE, hidden
 from dpar.train.config.signatures import mentions, parameters_of
 
 Keys = tuple[Any, ...]  # the way from the root to a value
@@ -32,9 +34,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     path = Path(path)
     root = read_document(path)
     if not isinstance(root.value, dict):
-        found = "is empty" if root.value is None else f"holds {show(root.plain())}"
+        found = "is empty" if root.value is None else "has none"
         raise root.place.error(f"a config is made of `key: value` lines, but this one {found}.")
     root = replace(root, place=replace(root.place, line=None))
+    hidden(root.plain())  # So that no message below shows a secret.
     for override in overrides:
         root = _apply_override(root, override)
 
@@ -50,16 +53,19 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    """YAML with every setting, which `load_config` reads back from any folder."""
+    """YAML with every setting but the secrets, which `load_config` reads back from any folder."""
     return to_yaml(config.model_dump())
 
 
 def _apply_override(root: Node, override: str) -> Node:
-    place = Place(f"override {show(override)}", Path.cwd())
+    start = re.split(r"[^\w.]", override)[0]  # The rest may be a secret.
+    place = Place(f"override {show(start + '...' * (start != override))}", Path.cwd())
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
     if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise place.error("write it as dotted.key=value, for example optimizer.lr=0.01.")
+    if hidden(value := parse(text, place).plain(), keys) == value:
+        place = replace(place, source=f"override {show(override)}")
     if keys[0] == "loss" and "loss" not in root.value:
         root = _assign(root, ["loss"], Node(Config.model_fields["loss"].default.name, place))
     return _assign(root, keys, parse(text, place))
@@ -99,7 +105,7 @@ def _is_component(keys: Keys) -> bool:
 def _setting(keys: Keys, node: Node) -> Any:
     key = ".".join(map(str, keys))
     if key in _PATH_KEYS:
-        if isinstance(node.value, list | dict) or node.value == "":
+        if isinstance(node.value, list | dict) or node.value == "" or "://" in node.text:
             raise node.place.error(f"{key}: should be a path, not {show(node.plain())}.")
         return _path(node)
     if _is_component(keys):
@@ -118,6 +124,8 @@ def _path(node: Node) -> Any:
         return [_path(item) for item in node.value]
     if node.value is None or isinstance(node.value, dict | bool) or not node.text:
         return node.plain()
+    if REFERENCE.match(node.text):  # Its variable may hold a whole path, or a URL.
+        return node.text
     return absolute(node.text, node.place)  # the text, since a folder may be called 007
 
 

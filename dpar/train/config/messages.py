@@ -11,6 +11,7 @@ from typing import Any
 from pydantic_core import ErrorDetails
 
 from dpar import InputError
+from dpar.train.config.secrets import scrubbed
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Place:
         return self if self.line is None else Place(self.source, self.directory, index + 1)
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self}: {message}")
+        return InputError(scrubbed(f"{self}: {message}"))
 
 
 # For configs that were built in Python rather than loaded.
@@ -38,7 +39,7 @@ NOWHERE = Place("config", Path())
 
 def show(value: Any) -> str:
     """A value on one short line, as it would be written in a config."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = scrubbed(json.dumps(value, ensure_ascii=False, default=str))
     return text if len(text) <= 120 else text[:117] + "..."
 
 

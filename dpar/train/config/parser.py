@@ -52,7 +52,8 @@ def refuse_lookalikes(text: str, place: Place) -> None:
 
 def _syntax_error(error: MarkedYAMLError, text: str, place: Place) -> InputError:
     index, start = (error.problem_mark or error.context_mark).line, error.context_mark
-    message = f"invalid YAML: {error.problem or error.context}"
+    # A password that starts with ! reads as a tag.
+    message = re.sub(r" '!.+'", "", f"invalid YAML: {error.problem or error.context}")
     if start and start.line != index and place.line is not None:
         message += f" ({error.context} that starts on line {start.line + 1})"
     lines = dict(enumerate(text.splitlines()))
@@ -62,6 +63,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, place: Place) -> InputError
         message += ". Remove the Markdown code fence"
     elif re.match(r" *\t", lines.get(index, "")):
         message += ". Indent with spaces, not tabs"
+    elif "${env:" in lines.get(index, "") and "'{'" in message:
+        message += ". Inside braces or brackets, put ${env:NAME} in quotes"
     elif "escape" in message:
         message += ". Put text with backslashes in single quotes"
     elif "mapping values" in message or "<block end>" in message:
@@ -114,7 +117,7 @@ class _LimitedComposer(Composer):
             node.tag = event.tag or ""  # as written, in place of the type that ruamel.yaml guessed
             return node
         if event.anchor not in self.anchors or self.anchors[event.anchor].end_mark is None:
-            raise place.error(f"*{event.anchor} needs a complete &{event.anchor} before it.")
+            raise place.error("an alias needs a complete anchor before it. Quote a leading *.")
         for node, depth in _descendants(self.anchors[event.anchor], self.depth):
             self._count(node, depth, place)
         return super().compose_node(parent, index)

@@ -303,6 +303,6 @@ class Config(Section):
         return places.get(known, NOWHERE).error(f"{key}: {message}")
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting, defaults included, as plain JSON values."""
+        """Every setting, defaults included, as plain JSON values and without secrets."""
         text = json.dumps(self.model_dump(), default=str)
         return json.loads(text, parse_constant=lambda name: str(float(name)))  # JSON has no inf
