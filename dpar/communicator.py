@@ -1,8 +1,8 @@
 """The communicator: the collectives that users call."""
 
 import math
+import pickle
 import re
-import sys
 import weakref
 import zlib
 from collections import defaultdict
@@ -24,13 +24,13 @@ from dpar.comm.arrays import (
     is_tensor,
     on_host,
 )
+from dpar.comm.autograd import gradients, has_history, needs_gradient, pickled_for_allgather
 from dpar.comm.backends.base import OPERATIONS
 from dpar.comm.group import NO_SCOPE, Group
 from dpar.comm.messages import FIRST_USER_TAG, Transfer
 from dpar.errors import JobError
 from dpar.sync.bucket import Bucket, wire_dtype_for
 from dpar.sync.exchange import Exchange
-from dpar.util.text import warn
 from dpar.util.uncompiled import uncompiled
 
 if TYPE_CHECKING:
@@ -130,7 +130,8 @@ class Communicator:
 
     Collectives take NumPy, CuPy and torch arrays, and give every rank bit-identical results. Each
     first checks that all ranks made the same call, and raises MismatchError on all of them if not.
-    One thread may use a communicator at a time.
+    One thread may use a communicator at a time. `allgather` is differentiable, and backward raises
+    JobError if it reaches the result of any other collective on arrays.
 
     Attributes:
         rank, size: This process's number, from 0, and the number of ranks.
@@ -217,45 +218,53 @@ class Communicator:
     @uncompiled
     def allreduce(self, a: Array, op: str = "sum") -> Array:
         """Combine `a` over the ranks, in place, and return it. `op` is sum, prod, max or min."""
-        _warn_of_lost_gradient("allreduce", a, in_place=True)
         dense = contiguous(a, writable=True)
         buffer = buffer_of(dense)
         _check_operation(op, buffer)
         with self._group.guard, self._scope(dense, buffer):
-            self._begin(f"allreduce ({op})", dense, buffer)
+            in_graph = self._begin(f"allreduce ({op})", dense, buffer, has_history(a))
             self._group.backend_for(buffer.gpu).allreduce(buffer, op)
         copy_back(a, dense)
+        if in_graph:
+            gradients().refuse_backward("allreduce", [], [a])
         return a
 
     @uncompiled
     def broadcast(self, a: Array, root: int = 0) -> Array:
         """Overwrite `a` with that of the rank `root`, in place, and return it."""
         self._check_rank("root", root)
-        _warn_of_lost_gradient("broadcast", a, in_place=True)
         dense = contiguous(a, writable=self.rank != root)
         buffer = buffer_of(dense)
         with self._group.guard, self._scope(dense, buffer):
-            self._begin(f"broadcast from rank {root}", dense, buffer)
+            in_graph = self._begin(f"broadcast from rank {root}", dense, buffer, has_history(a))
             self._group.backend_for(buffer.gpu).broadcast(buffer, root)
         if self.rank != root:
             copy_back(a, dense)
+        if in_graph:
+            gradients().refuse_backward("broadcast", [], [a])
         return a
 
     @uncompiled
     def allgather(self, a: Array, *, out: Array | None = None) -> Array:
-        """Every rank's `a`, in `out` or a new array of shape `(size, *a.shape)`."""
-        _warn_of_lost_gradient("allgather", a)
+        """Every rank's `a`, in `out` or a new array of shape `(size, *a.shape)`.
+
+        Without `out` it is differentiable, as `global_cat` is.
+        """
         dense = contiguous(a)
         buffer, result = buffer_of(dense), _room(out, dense, (self.size, *dense.shape))
         with self._group.guard, self._scope(dense, buffer):
-            self._begin("allgather", dense, buffer)
+            in_graph = self._begin("allgather", dense, buffer, needs_gradient(a))
             self._group.backend_for(buffer.gpu).allgather(buffer, buffer_of(result))
-        return _filled(out, result)
+        result = _filled(out, result)
+        if in_graph and out is None:
+            return gradients().allgathered(self._group, a, result)
+        if in_graph:
+            gradients().refuse_backward("allgather(out=...)", [a], [result])
+        return result
 
     @uncompiled
     def reduce_scatter(self, a: Array, op: str = "sum", *, out: Array | None = None) -> Array:
         """Combine `a` over the ranks, and return this rank's equal part of its first dimension."""
-        _warn_of_lost_gradient("reduce_scatter", a)
         dense = contiguous(a)
         buffer = buffer_of(dense)
         _check_operation(op, buffer)
@@ -266,9 +275,12 @@ class Communicator:
             )
         result = _room(out, dense, (dense.shape[0] // self.size, *dense.shape[1:]))
         with self._group.guard, self._scope(dense, buffer):
-            self._begin(f"reduce_scatter ({op})", dense, buffer)
+            in_graph = self._begin(f"reduce_scatter ({op})", dense, buffer, needs_gradient(a))
             self._group.backend_for(buffer.gpu).reduce_scatter(buffer, buffer_of(result), op)
-        return _filled(out, result)
+        result = _filled(out, result)
+        if in_graph:
+            gradients().refuse_backward("reduce_scatter", [a], [result])
+        return result
 
     @uncompiled
     def all_to_all(self, outgoing: Sequence[Array], incoming: Sequence[Array]) -> None:
@@ -321,6 +333,8 @@ class Communicator:
                     exchange.start(bucket, addresses, stream).wait(addresses, stream)
         for array, working_copy in zip(originals, dense, strict=True):
             copy_back(array, working_copy)
+            if has_history(array):
+                gradients().refuse_backward("mean_gradients", [], [array])
 
     @uncompiled
     def barrier(self) -> None:
@@ -336,8 +350,7 @@ class Communicator:
     @uncompiled
     def allgather_object(self, value: Value) -> list[Value]:
         """Every rank's `value`, in rank order."""
-        _warn_of_lost_gradient("allgather_object", value)
-        return self._group.allgather_object(value)
+        return list(map(pickle.loads, self._group.allgather_object(pickled_for_allgather(value))))
 
     @uncompiled
     def together(self, label: str, action: Callable[[], Value]) -> Value:
@@ -373,8 +386,10 @@ class Communicator:
             return NO_SCOPE
         return self._group.scope(buffer.gpu, torch_stream=is_tensor(array))
 
-    def _begin(self, verb: str, array: Any, buffer: Buffer) -> None:
-        self._group.begin(f"{verb} of {_describe(array.dtype, array.shape, buffer.gpu is None)}")
+    def _begin(self, verb: str, array: Any, buffer: Buffer, in_graph: bool) -> bool:
+        """Returns whether `array` is a tensor, and any rank's is `in_graph`."""
+        label = f"{verb} of {_describe(array.dtype, array.shape, buffer.gpu is None)}"
+        return bool(self._group.begin(label, in_graph).high) and is_tensor(array)
 
     def _check_layout(self, layout: list[str]) -> None:
         group, digest = self._group, zlib.crc32(";".join(layout).encode())
@@ -428,18 +443,6 @@ def group_of(comm: Communicator) -> Group:
 @lru_cache(maxsize=4096)
 def _describe(dtype: Any, shape: tuple[int, ...], is_on_host: bool) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}{'' if is_on_host else ' on the GPU'}"
-
-
-def _warn_of_lost_gradient(collective: str, array: Any, *, in_place: bool = False) -> None:
-    """Overwriting a parameter in place is usual, and loses nothing."""
-    if not (is_tensor(array) and array.requires_grad) or (in_place and array.is_leaf):
-        return
-    if sys.modules["torch"].is_grad_enabled():
-        warn(
-            f"comm.{collective} is not differentiable, but its tensor requires a gradient. In a "
-            "loss, use dpar.global_cat or dpar.global_mean. If you only want the values, pass "
-            "tensor.detach()."
-        )
 
 
 def _room(out: Any, like: Any, shape: tuple[int, ...]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpar.comm.arrays import buffer_of, contiguous, copy_back, is_tensor, on_host
+from dpar.comm.autograd import gradients, needs_gradient
 from dpar.comm.group import Group
 from dpar.comm.messages import ALL_TO_ALL_TAG, Transfer
 from dpar.errors import MismatchError
@@ -21,11 +22,14 @@ def all_to_all(group: Group, outgoing: Sequence[Any], incoming: Sequence[Any]) -
         raise ValueError("all_to_all takes arrays that are all on one device")
     gpu = gpus.pop()
     with group.scope(gpu, torch_stream=is_tensor(sources[0])):
-        group.begin("all_to_all" if gpu is None else "all_to_all on the GPU")
+        label = "all_to_all" if gpu is None else "all_to_all on the GPU"
+        in_graph = group.begin(label, any(map(needs_gradient, outgoing))).high
         _require_matching_parts(group, sources, targets)
         exchange_parts(group, sources, targets, gpu)
     for array, working_copy in zip(incoming, targets, strict=True):
         copy_back(array, working_copy)
+    if in_graph and is_tensor(incoming[0]):
+        gradients().refuse_backward("all_to_all", outgoing, incoming)
 
 
 def exchange_parts(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from dpar import create_multi_node_optimizer
+from dpar import JobError, create_multi_node_optimizer
 from dpar.horovod.choices import (
     Average,
     Compression,
@@ -22,7 +22,6 @@ from dpar.horovod.choices import (
 )
 from dpar.horovod.differentiable import allreduce
 from dpar.horovod.session import session, size
-from dpar.util.text import warn
 
 
 def DistributedOptimizer(
@@ -134,9 +133,9 @@ class _Exchange:
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = partial(self._evaluate, kwargs["closure"])
         else:
-            if self._is_synchronized:
-                warn(
-                    "optimizer.step() combines the gradients a second time. After synchronize(), "
+            if self._is_synchronized and self._op is Sum:  # A second average changes nothing.
+                raise JobError(
+                    "optimizer.step() would sum the gradients a second time. After synchronize(), "
                     "call it inside `with optimizer.skip_synchronize():`."
                 )
             self.synchronize()

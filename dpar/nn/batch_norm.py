@@ -113,6 +113,12 @@ def excluded_from_batchnorm(comm: Communicator, excluded: bool = True) -> Iterat
         layers.exclusions -= bool(excluded)
 
 
+def keeps_own_statistics(module: torch.nn.Module, ranks: int) -> bool:
+    """Whether it is batch norm that is not synchronised over that many ranks."""
+    comm = vars(module).get("_comm") if isinstance(module, MultiNodeBatchNormalization) else None
+    return isinstance(module, BatchNorm) and (comm is None or comm.size < ranks)
+
+
 def name_layers(model: torch.nn.Module) -> None:
     """Have messages call each synchronised layer by its name in `model`."""
     for name, module in model.named_modules():

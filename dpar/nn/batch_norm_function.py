@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dpar.comm.group import Group
@@ -13,9 +14,8 @@ from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import SumOverRanks
 from dpar.nn.fingerprints import fingerprints
 from dpar.sync.arriving import arriving, used_here
-from dpar.util.text import warn
 
-_EXAMINED = "_dpar_input_was_examined"
+_BEGAN_GATHERED = "_dpar_first_input_was_gathered"
 
 
 class Layers:
@@ -24,7 +24,7 @@ class Layers:
     def __init__(self, group: Group) -> None:
         self._made, self.borrowing = 0, group.shared(Borrowing)
         self.exclusions = 0  # The `excluded_from_batchnorm` blocks that this rank is in.
-        self.may_get_gathered_rows = False  # `global_cat` has run.
+        self.may_get_gathered_rows = False  # `global_cat` or a differentiable `allgather` has run.
 
     def next_number(self) -> int:
         self._made += 1
@@ -59,9 +59,10 @@ def global_batch_norm(
             raise RuntimeError(f"batch norm {name} is on {tensor.device}, its input on {device}")
     if running_mean is None or running_var is None:
         running_mean = running_var = None
-    elif layers.may_get_gathered_rows and _EXAMINED not in vars(running_var):
-        vars(running_var)[_EXAMINED] = True  # Unlike its name, this belongs to one layer alone.
-        _warn_of_a_gathered_batch(group, name, input)
+    elif layers.may_get_gathered_rows and _is_gathered(group, name, input, running_var):
+        # All ranks together hold each row several times, which would bias the running variance.
+        _track_alone(input, Tracking(running_mean, running_var, batches, momentum))
+        running_mean = running_var = batches = None
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     label = f"batch norm {name} ({channels} channels, {dtype})"
     is_excluded = layers.exclusions or (layers.borrowing.loans and layers.borrowing.is_borrowed)
@@ -76,15 +77,28 @@ def global_batch_norm(
     return _BatchNorm.apply(input, weight, bias, call, passes, tracking)
 
 
-def _warn_of_a_gathered_batch(group: Group, name: str, input: Tensor) -> None:
-    """Each row would count once for each rank, which shows in the unbiased variance alone."""
+def _is_gathered(group: Group, name: str, input: Tensor, running_var: Tensor) -> bool:
+    """Whether all ranks have the same rows. A layer whose first input differed stops asking."""
+    notes = vars(running_var)  # Unlike its name, this belongs to one layer alone.
+    if not notes.get(_BEGAN_GATHERED, True):
+        return False
     [mine] = fingerprints([input])
-    if not group.check(f"batch norm {name}, first input", mine).differ and group.size > 1:
-        warn(
-            f"batch norm {name} has the same input on every rank, as it does after global_cat, so "
-            "its running_var is not one process's. Put it before global_cat, or leave it out of "
-            "convert_batchnorm."
-        )
+    is_same = not group.check(f"batch norm {name}, comparing inputs", mine).differ
+    # A constant that is repeated for each sample is the same everywhere too.
+    notes.setdefault(_BEGAN_GATHERED, is_same and bool((input != input[:1]).any()))
+    return is_same and notes[_BEGAN_GATHERED]
+
+
+@torch.no_grad()
+def _track_alone(input: Tensor, tracking: Tracking) -> None:
+    """Update the running statistics from this rank's input, as torch's own layer does."""
+    mean, variance, batches, momentum = tracking
+    assert variance is not None
+    if batches is not None:
+        batches.add_(1)
+    if momentum is None:
+        momentum = 0.0 if batches is None else 1 / batches.item()
+    F.batch_norm(input.to(variance.dtype), mean, variance, training=True, momentum=momentum)
 
 
 class _BatchNorm(torch.autograd.Function):

@@ -5,7 +5,7 @@ loss depends on everyone's rows, so backward sums the gradients of a row over al
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +14,14 @@ from torch import Tensor
 from dpar.comm.arrays import buffer_of, contiguous, numpy_dtype
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
-from dpar.errors import MismatchError
+from dpar.errors import JobError, MismatchError
 from dpar.nn.batch_norm_function import Layers
 from dpar.nn.borrowing import Borrowing
 from dpar.nn.collectives import gather_rows
+from dpar.nn.fingerprints import fingerprints
+from dpar.nn.logical.ranks import LOOP_OVER_PARTS
 from dpar.sync.communicating import Communicating
 from dpar.sync.reducer import Reducer
-from dpar.util.text import warn
 
 
 class _Call(NamedTuple):
@@ -64,7 +65,16 @@ def global_cat(tensor: Tensor, comm: Communicator) -> Tensor:
         tensor = _like_the_others(group, tensor, counts)
     if any_needs_gradient and not needs_gradient:  # This rank must join backward all the same.
         tensor = tensor.detach().requires_grad_()
-    return _Gather.apply(tensor, _Call(group, counts, number))
+    return _Gather.apply(tensor, _Call(group, counts, number), _gather)
+
+
+def attach_gathered(group: Group, row: Tensor, rows: Tensor) -> Tensor:
+    """`global_cat(row)`, where the latest collective has already gathered the `rows`."""
+    group.shared(Layers).may_get_gathered_rows |= row.ndim > 1
+    row = row if row.requires_grad else row.detach().requires_grad_()
+    return _Gather.apply(
+        row, _Call(group, [1] * group.size, group.waiter.sequence), lambda *_: rows
+    )
 
 
 def _form(tensor: Tensor) -> str:
@@ -86,31 +96,46 @@ def _like_the_others(group: Group, tensor: Tensor, counts: list[int]) -> Tensor:
     return tensor.reshape(0, *shape).to(device, dtype)
 
 
+def _gather(mine: Tensor, call: _Call) -> Tensor:
+    group, counts = call.group, call.counts
+    if not max(counts) * mine.shape[1:].numel():
+        return mine.new_empty(sum(counts), *mine.shape[1:])
+    with Communicating(group, "global_cat, rows"):
+        group.begin("global_cat, rows")
+        padded = gather_rows(group, _padded([mine], max(counts), mine.dtype)[0])
+    return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mine: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, mine: Tensor, call: _Call, gather: Callable[..., Tensor]) -> Tensor:
         ctx.call = call
-        group, counts = call.group, call.counts
-        if not max(counts) * mine.shape[1:].numel():
-            return mine.new_empty(sum(counts), *mine.shape[1:])
-        with Communicating(group, "global_cat, rows"):
-            group.begin("global_cat, rows")
-            padded = gather_rows(group, _padded([mine], max(counts), mine.dtype)[0])
-        return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+        return gather(mine, call)
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         group = ctx.call.group
+        if group.logical_ranks:
+            raise JobError(f"gathered rows belong to no part of a batch. {LOOP_OVER_PARTS}")
         if torch.is_grad_enabled():
-            warn(
-                "create_graph=True through global_cat is exact only if each rank differentiates "
-                "the sum over its own samples, as in a gradient penalty. A loss that every rank "
-                "computes whole gives gradients that are comm.size times too large."
-            )
+            _require_own_losses(group, gradient)
         # This rank must join the gradient exchange even if it reaches no parameter.
         group.shared(Reducer).expect_gradients()
-        return _SumAndScatter.apply(gradient, ctx.call), None
+        return _SumAndScatter.apply(gradient, ctx.call), None, None
+
+
+def _require_own_losses(group: Group, gradient: Tensor) -> None:
+    """A loss that all ranks compute is summed once for each, and nothing here averages it."""
+    [mine] = fingerprints([gradient])
+    is_shared = not group.check("global_cat backward with create_graph", mine).differ
+    if is_shared and group.size > 1 and gradient.any():
+        raise JobError(
+            "every rank differentiates the same function of gathered rows with create_graph=True, "
+            "which would give comm.size times its gradient. For a gradient penalty, have each rank "
+            "differentiate the sum over its own samples.",
+            on_every_rank=True,
+        )
 
 
 class _SumAndScatter(torch.autograd.Function):
@@ -126,8 +151,8 @@ class _SumAndScatter(torch.autograd.Function):
         with Communicating(group, "global_cat backward"):
             if group.begin("global_cat backward", call.number).differ:
                 raise MismatchError(
-                    "the ranks' backward passes reach different calls of global_cat. Use each "
-                    "result in the loss on every rank, or detach it on every rank."
+                    "the ranks' backward passes reach different calls of global_cat or allgather. "
+                    "Use each result in the loss on every rank, or detach it on every rank."
                 )
             if mine.numel():
                 source = buffer_of(parts)
@@ -138,7 +163,7 @@ class _SumAndScatter(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Gather.apply(gradient, ctx.call), None
+        return _Gather.apply(gradient, ctx.call, _gather), None
 
 
 def _padded(parts: Sequence[Tensor], rows: int, dtype: torch.dtype) -> Tensor:

@@ -2,29 +2,38 @@
 
 A comparison reads every tensor, so most steps have none. A fault in the program shows in its first
 steps, so those are checked more often: 1, 2, 4, 8 and so on. Gradients that are written in a new
-way bring a check too, and the weights are compared before they are saved and when the job ends.
+way bring a check too, and the model is compared before it is saved and when the job ends.
 """
 
 import operator
 import weakref
 from collections.abc import Callable
-from itertools import count
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dpar.comm.group import Group
 from dpar.comm.label import StepLabel
+from dpar.nn.batch_norm import keeps_own_statistics
 from dpar.nn.fingerprints import differing, has_values
 from dpar.nn.local_buffers import LocalBuffers
 from dpar.sync.arriving import wait_for_all
 from dpar.sync.parameters import Holds, OptimizerState, writes_to_means
 from dpar.util.text import listing, warn
-from dpar.util.torch_private import BatchNorm, hooks_after_gradient, versions
+from dpar.util.torch_private import (
+    BatchNorm,
+    buffer_slots,
+    hooks_after_gradient,
+    tensor_tables,
+    versions,
+)
 
 _LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
 _TURN_OFF = "drift_every_steps=0 turns this check off."
 _parameter_of = operator.attrgetter("parameter")
+_values_of = operator.methodcaller("values")
 
 
 class Replicas:
@@ -49,14 +58,31 @@ class Replicas:
         # A signal may have ended the program before an update on one rank, and after it on another.
         if self._group.check("counting updates", self._group.shared(StepLabel).steps).differ:
             return
-        weights = {}
+        weights, untrained, caches = {}, {}, set()
         for number, check in list(self.checks.items()):
-            trained, unchecked = check.trained(), check.take_unchecked()
-            for name, each in trained.items():
+            suffix, unchecked = (
+                f" of optimizer {number + 1}" if number else "",
+                check.take_unchecked(),
+            )
+            for name, each in check.trained().items():
                 verdict = is_common(each)
                 if verdict is False or (verdict is None and each in unchecked):
-                    weights[f"{name} of optimizer {number + 1}" if number else name] = each
+                    weights[name + suffix] = each
+            rest = check.untrained()
+            caches |= rest.caches
+            for name, each in rest.shared.items():
+                if each in unchecked and not is_common(each):
+                    untrained[name + suffix] = each
         _require_same(self._group, weights, mends=True)
+        _require_same_untrained(self._group, untrained, caches)
+
+
+class Untrained(NamedTuple):
+    """The tensors that an optimizer does not update, by name, apart from the local buffers."""
+
+    shared: dict[str, Tensor]  # These must be the same on all ranks.
+    caches: set[Tensor]  # Those among them that `state_dict()` leaves out.
+    statistics: dict[str, Tensor]  # Of batch norm that was left unsynchronised.
 
 
 class DriftCheck:
@@ -68,13 +94,16 @@ class DriftCheck:
         self._group, self._optimizer, self._every = group, optimizer, every_steps
         self._model = None if model is None else weakref.ref(model)
         self._step, self._passes = 1, 0
-        self._reported: set[str] = set()
+        self._has_warned_of_batch_norm = False
         # A way of writing to the gradients is a parameter's place and a number of writes.
         self._writes: list[int] = []
         self._known_writes: set[tuple[int, int]] = set()
         self._awaited_writes: set[tuple[int, int]] = set()  # Seen only on scattered gradients.
         self._awaited_until = 0
-        self._versions: list[int] = []  # Of the parameters, as the last step left them.
+        self._tables: list[Any] = []  # Where the model keeps its untrained tensors.
+        # The parameters, then the tables' values, and their versions, as the last step left them.
+        self._stepped: list[Tensor | None] = []
+        self._versions: list[int] = []
         # As at the latest comparison. A cast, a move or `p.data = ...` replaces a storage.
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_unchecked_steps = False
@@ -111,7 +140,7 @@ class DriftCheck:
         group, members = self._group, self._optimizer.members
         is_new, now = self.before_update(), versions(list(map(_parameter_of, members)))
         written = []
-        if self._versions and now != self._versions:
+        if self._versions and now != self._versions[: len(now)]:
             written = [
                 m.name for m, a, b in zip(members, now, self._versions, strict=False) if a != b
             ]
@@ -128,40 +157,62 @@ class DriftCheck:
         self._step += 1
         self._optimizer.is_being_checked = self._is_due(self._step)
         if self._every:
-            self._versions = versions(list(map(_parameter_of, self._optimizer.members)))
+            parameters = map(_parameter_of, self._optimizer.members)
+            self._stepped = [*parameters, *chain(*map(_values_of, self._tables))]
+            self._versions = versions(self._stepped)
             self._has_unchecked_steps = True
 
     def trained(self) -> dict[str, Tensor]:
         members = self._optimizer.members
         return {each.name: each.parameter for each in members if each.parameter.requires_grad}
 
+    def untrained(self) -> Untrained:
+        model = self._model() if self._model else None
+        left_out = {*self.trained().values(), *self._group.shared(LocalBuffers).tensors(), None}
+        parameters = {each.name: each.parameter for each in self._optimizer.members}
+        parameters.update(model.named_parameters() if model is not None else ())
+        rest = Untrained({n: p for n, p in parameters.items() if p not in left_out}, set(), {})
+        for slot in buffer_slots(model) if model is not None else ():
+            if (buffer := slot.get()) in left_out:
+                continue
+            is_own = keeps_own_statistics(slot.module, self._group.size)
+            (rest.statistics if is_own else rest.shared)[slot.name] = buffer
+            if not slot.is_persistent():
+                rest.caches.add(buffer)
+        return rest
+
     def take_unchecked(self) -> set[Tensor]:
-        """The parameters that are as a step left them, if none has been compared since."""
-        members, were_stepped = self._optimizer.members, self._has_unchecked_steps
-        self._has_unchecked_steps = False
-        now = versions(list(map(_parameter_of, members)))
+        """The tensors that are as a step left them, if none has been compared since."""
+        were_stepped, self._has_unchecked_steps = self._has_unchecked_steps, False
+        now = versions(self._stepped) if were_stepped else []
         return {
-            each.parameter
-            for each, version, stepped in zip(members, now, self._versions, strict=False)
-            if were_stepped and version == stepped and _storage_of(each.parameter) in self._storages
+            each
+            for each, version, stepped in zip(self._stepped, now, self._versions, strict=False)
+            if each is not None
+            and version == stepped
+            and (not isinstance(each, nn.Parameter) or _storage_of(each) in self._storages)
         }
 
     @torch.compiler.disable
     def check_weights(self, *, mends: bool = False) -> None:
-        """Raise if a trained parameter differs, and warn once of any other tensor. Collective."""
-        trained, self._has_unchecked_steps = self.trained(), False
-        self._storages = weakref.WeakSet(filter(None, map(_storage_of, trained.values())))
-        _require_same(self._group, trained, mends=mends)
-        model = self._model() if self._model else None
-        rest = {each.name: each.parameter for each in self._optimizer.members}
-        if model is not None:
-            rest = {**dict(model.named_buffers()), **dict(model.named_parameters())}
-        known = {*trained.values(), *self._group.shared(LocalBuffers).tensors()}
-        others = {n: t for n, t in rest.items() if t not in known and n not in self._reported}
-        if found := differing(self._group, "the buffers", others):
-            self._reported.update(found)
-            if self._group.rank == 0:
-                _warn_of_buffers(list(found), model, self._group.logical_ranks)
+        """Raise if a parameter differs, or a buffer that is not meant to. Collective."""
+        group, trained, rest = self._group, self.trained(), self.untrained()
+        self._has_unchecked_steps = False
+        tensors = *trained.values(), *rest.shared.values()
+        self._storages = weakref.WeakSet(filter(None, map(_storage_of, tensors)))
+        if self._model and (model := self._model()) is not None:
+            self._tables = _tables_to_watch(model, set(trained.values()))
+        _require_same(group, trained, mends=mends)
+        _require_same_untrained(group, rest.shared, rest.caches)
+        if self._has_warned_of_batch_norm:
+            return
+        if found := differing(group, "batch norm's statistics", rest.statistics):
+            self._has_warned_of_batch_norm = True
+            if group.rank == 0:
+                warn(
+                    f"batch norm is not synchronised: the ranks differ in {listing(list(found))}. "
+                    "For one process's result, call dpar.convert_batchnorm(model, comm)."
+                )
 
     def _new_writes(self) -> set[tuple[int, int]]:
         before = self._writes
@@ -194,6 +245,18 @@ class DriftCheck:
         return step % self._every == 0 or (step < self._every and step.bit_count() == 1)
 
 
+def _tables_to_watch(model: nn.Module, trained: set[Tensor]) -> list[Any]:
+    """Those with an untrained tensor. Every step reads them, so batch norm's are left out."""
+    tables = []
+    for module in model.modules():
+        parameters, buffers = tensor_tables(module)
+        if not (trained.issuperset(each for each in parameters.values() if each is not None)):
+            tables.append(parameters)
+        if len(buffers) and not isinstance(module, BatchNorm):
+            tables.append(buffers)
+    return tables
+
+
 def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return (
         tensor.untyped_storage() if has_values(tensor) and tensor.layout is torch.strided else None
@@ -203,7 +266,9 @@ def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> None:
     """The checks that run unasked mend a difference that is only rounding."""
     found = differing(group, "the weights", weights)
-    if found and not (mends and _mend_rounding(group, {name: weights[name] for name in found})):
+    if not found:
+        return
+    if not (mends and all(_mend_rounding(group, name, weights[name]) for name in found)):
         finished = max(group.journal.step - 1, 0)
         raise group.mismatch(
             "the weights, which have drifted apart",
@@ -214,46 +279,57 @@ def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> N
             "an optimizer's eval() or a write through .data (do it on every rank, or on a copy), "
             f"or the model itself. Otherwise the ranks' hardware is unlike or faulty. {_TURN_OFF}",
         )
-
-
-@torch.no_grad()
-def _mend_rounding(group: Group, weights: dict[str, Tensor]) -> bool:
-    """Take rank 0's, unless one is further from it than a few roundings would put it."""
-    for name, mine in weights.items():
-        if not mine.is_floating_point() or mine.layout is not torch.strided:
-            return False
-        first = group.broadcast_object(mine.detach().to("cpu", copy=True)).to(mine.device)
-        tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
-        is_far = not (mine - first).abs().max() <= tolerance
-        if group.check(f"measuring the drift of {name}", is_far).high:
-            return False
-        mine.copy_(first)
     if group.rank == 0:
         warn(
-            f"the ranks differ by rounding in {listing(list(weights))}, so all take rank 0's. "
+            f"the ranks differ by rounding in {listing(list(found))}, so all take rank 0's. "
             "Some rank has changed the weights and changed them back, as a schedule-free "
             "optimizer's eval() and train() do. Do that on every rank, or on a copy."
         )
-    return True
 
 
-def _warn_of_buffers(names: list[str], model: nn.Module | None, logical_ranks: int | None) -> None:
-    if logical_ranks:
-        warn(
-            f"the ranks differ in {listing(names)}, so the result depends on their number. "
-            "logical_ranks merges only the buffers that the model's state_dict() holds."
-        )
+def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: set[Tensor]) -> None:
+    """Rounding is mended, since unlike hosts may differ by it in spectral norm's vectors."""
+    found = differing(group, "the buffers", tensors)
+    if not found:
         return
-    modules = dict(model.named_modules()) if model else {}
-    norms = [name for name in names if isinstance(modules.get(name.rpartition(".")[0]), BatchNorm)]
-    if norms:
-        warn(
-            f"batch norm is not synchronised: the ranks differ in {listing(norms)}. For one "
-            "process's result, call dpar.convert_batchnorm(model, comm)."
+    mine = {name: (tensors[name].shape, tensors[name].dtype) for name in found}
+    forms = group.allgather_object(mine, "comparing the buffers' shapes")
+    drifted = []
+    for name in found:
+        if any(each[name] != mine[name] for each in forms):
+            # Each rank's cache may be made for its own input, such as its longest sequence.
+            if tensors[name] not in caches:
+                drifted.append(name)
+        elif drifted or not _mend_rounding(group, name, tensors[name]):
+            drifted.append(name)
+    if drifted:
+        own_data = (
+            "logical_ranks merges only the buffers that state_dict() holds, and only in the loop "
+            "over the parts."
+            if group.logical_ranks
+            else "Take such statistics from the whole batch, with dpar.global_mean or "
+            "dpar.global_cat, and run the model even on a rank that has no samples."
         )
-    if others := [name for name in names if name not in norms]:
-        warn(
-            f"the ranks differ in {listing(others)}, so the result depends on the number of ranks. "
-            "A buffer that forward updates must take its statistics from the whole batch, with "
-            "dpar.global_mean or dpar.global_cat."
+        raise group.mismatch(
+            f"the buffers or frozen parameters {listing(drifted)}",
+            found[drifted[0]],
+            "Something changed them on some ranks only, or from one rank's own data or random "
+            f"numbers, so the result would depend on the number of ranks. {own_data} If a buffer "
+            "is meant to differ, as a hidden state or a cache is, name it in "
+            "create_multi_node_optimizer(..., local_buffers=[GLOB]), or in a config's "
+            "checks.local_buffers.",
         )
+
+
+@torch.no_grad()
+def _mend_rounding(group: Group, name: str, mine: Tensor) -> bool:
+    """Take rank 0's, unless a rank is further from it than a few roundings would put it."""
+    if not mine.is_floating_point() or mine.layout is not torch.strided:
+        return False
+    first = group.broadcast_object(mine.detach().to("cpu", copy=True)).to(mine.device)
+    tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
+    is_far = not (mine - first).abs().max() <= tolerance
+    if group.check(f"measuring the drift of {name}", is_far).high:
+        return False
+    mine.copy_(first)
+    return True

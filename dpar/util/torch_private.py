@@ -301,6 +301,11 @@ def buffer_slots(model: torch.nn.Module) -> list[BufferSlot]:
     ]
 
 
+def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The live tables of its own parameters and of its own buffers. A value may be None."""
+    return module._parameters, module._buffers
+
+
 def saved_buffers(model: torch.nn.Module) -> list[BufferSlot]:
     """Those that `state_dict()` holds."""
     return [slot for slot in buffer_slots(model) if slot.get() is not None and slot.is_persistent()]
@@ -323,6 +328,32 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def node_number(node: Any) -> int:
+    """A node's is greater than that of any node that its inputs come from, except a leaf's."""
+    return node._sequence_nr()
+
+
+@contextmanager
+def before_each_backward(look: Callable[[Sequence[Any], bool], None]) -> Iterator[None]:
+    """A block in which `look` gets each pass's roots, and whether the pass writes to `.grad`.
+
+    No hook is told where a pass began, so this wraps the function that starts them all.
+    """
+    members = vars(torch.autograd)
+    run = members["_engine_run_backward"]
+
+    def look_and_run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if current_backward_id() < 0:  # Reentrant checkpointing nests one pass in another.
+            look(roots, kwargs["accumulate_grad"])
+        return run(roots, *args, **kwargs)
+
+    members["_engine_run_backward"] = look_and_run
+    try:
+        yield
+    finally:
+        members["_engine_run_backward"] = run
+
+
 def first_readers(result: torch.Tensor) -> dict[int, int]:
     """For each leaf that `result` depends on, by its id: the first node that used it."""
     first: dict[int, int] = {}
@@ -337,6 +368,11 @@ def first_readers(result: torch.Tensor) -> dict[int, int]:
                 found.add(source)
                 unvisited.append(source)
     return first
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def has_aliases(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -133,27 +132,6 @@ def objects_travel(comm):
     assert comm.broadcast_object({"from": comm.rank}, comm.size - 1) == {"from": comm.size - 1}
     expected = ["x" * 300_000 * rank for rank in range(comm.size)]
     assert comm.allgather_object(expected[comm.rank]) == expected
-
-
-@suite.case(ranks=[1, 2], only=["shm"])
-def cutting_the_autograd_graph_warns_at_the_users_line(comm):
-    weight = torch.ones(2, device=comm.device, requires_grad=True)
-    names = ["allreduce", "broadcast", "allgather", "reduce_scatter", "allgather_object"]
-    for _ in range(2):
-        for name in names:
-            collective, text = getattr(comm, name), rf"comm\.{name} is not differ.*global_cat"
-            with pytest.warns(UserWarning, match=text) as caught:
-                collective(weight * 2)
-            assert [each.filename for each in caught] == [__file__]
-            with warnings.catch_warnings(action="error"):
-                collective(weight.detach().clone())
-                with torch.no_grad():
-                    collective(weight)
-        torch.compiler.reset()  # Loads the compiler, which puts more calls under a collective.
-    with warnings.catch_warnings(action="error"):
-        comm.broadcast(weight)
-    with pytest.warns(UserWarning, match="global_cat"):
-        comm.allgather(weight)
 
 
 @suite.case

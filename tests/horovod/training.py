@@ -381,7 +381,10 @@ def misuse_of_the_optimizer_is_named(comm):
     with pytest.raises(ValueError, match="already"):
         hvd.DistributedOptimizer(optimizer)
     optimizer.synchronize()
-    with pytest.warns(UserWarning, match="a second time"):
+    optimizer.step()  # A second average changes nothing.
+    optimizer = hvd.DistributedOptimizer(sgd(Plain(comm).mlp()), op=hvd.Sum)
+    optimizer.synchronize()
+    with pytest.raises(dpar.JobError, match="sum the gradients a second time"):
         optimizer.step()
 
 

@@ -21,15 +21,16 @@ LARGEST_ELEMENTS = 1 << 16
 
 
 class PartBuffers:
-    """The buffers that `models`, by number, save, as they are now."""
+    """The buffers that `models`, by number, save, as they are now. The `local` are left alone."""
 
-    def __init__(self, models: Mapping[int, nn.Module]) -> None:
+    def __init__(self, models: Mapping[int, nn.Module], local: set[Tensor]) -> None:
         self._blocks: dict[Key, _Block] = {}
         self._watched: list[BufferSlot] = []
         for number, model in models.items():
             alike: dict[str, list[BufferSlot]] = defaultdict(list)
             for slot in {id(slot.get()): slot for slot in saved_buffers(model)}.values():
-                buffer = slot.get()
+                if (buffer := slot.get()) in local:
+                    continue
                 place = f"{buffer.device.type} {buffer.dtype}"
                 (alike[place] if _can_merge(buffer) else self._watched).append(slot)
             for place, slots in alike.items():

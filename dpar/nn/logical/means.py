@@ -6,8 +6,7 @@ batch's samples, and the summed gradient is corrected if the count turns out to 
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,15 +15,14 @@ from torch import Tensor
 
 from dpar.errors import JobError
 from dpar.nn.logical.sums import Key, Terms
-from dpar.util.torch_private import current_backward_id
+from dpar.util.torch_private import node_number
 
-MEAN, DIFFERENTIATED = "total and count", "differentiated"
+MEAN, DIFFERENTIATED, OTHER_TERMS = "total and count", "differentiated", "other terms"
 # What may come between a mean and backward(), beside a product with something else.
 _LINEAR = re.compile(
     r"(Add|Sub|Rsub|Neg|Sum|Mean|Stack|Cat|ToCopy|Clone|View|Select|Slice|Unbind|Squeeze|Unsqueeze"
     r"|Expand)Backward\d"
 )
-_DEEPEST_PRODUCT = 6  # A term beside the means may have a graph of any size.
 _PRODUCT = re.compile(r"(Mul|Dot|Mv|Div)Backward\d")
 
 
@@ -33,60 +31,61 @@ class PartMeans:
 
     def __init__(self, parts: int, samples: int, device: str) -> None:
         self._parts, self._samples, self._device = parts, samples, device
-        self._addends: set[Any] | None = None  # Of the loss whose backward pass is being inspected.
         self._has_other_terms = False
         self._terms: Terms = {}
-        self._nodes: list[Any] = []  # The results' places in the graph, or None, by call.
+        self._calls = 0
+        self._nodes: list[Any] = []  # The places in the graph of the results that have one.
 
     def mean(self, total: Tensor, count: Tensor | float) -> Tensor:
         """Note a call. The results of all the parts average to the total over the samples."""
-        number, terms = len(self._nodes), self._terms
+        number, terms = self._calls, self._terms
+        self._calls += 1
         key = Key(MEAN, number, tuple(total.shape))
         pair = terms[key] = self.room_for(key)
         pair[:-1].copy_(total.detach().reshape(-1))
         pair[-1].fill_(count)
         result = total * (self._parts / self._samples)
-        self._nodes.append(result.grad_fn)
-        if result.requires_grad:
-            result.register_hook(partial(self._on_backward, terms, number))
+        if (node := result.grad_fn) is not None:
+            self._nodes.append(node)
+            node.register_prehook(partial(self._on_backward, terms, number))
         return result
 
     def take(self) -> Terms:
         """The calls of the part that has ended."""
-        terms, self._terms, self._nodes = self._terms, {}, []
+        terms, self._terms, self._nodes, self._calls = self._terms, {}, [], 0
+        if self._has_other_terms and terms:  # Tells the ranks whose parts have no such term.
+            terms[Key(OTHER_TERMS, 0)] = self.room_for(Key(OTHER_TERMS, 0))
         return terms
 
-    def _on_backward(self, terms: Terms, number: int, gradient: Tensor) -> None:
+    def _on_backward(self, terms: Terms, number: int, gradients: object) -> None:
         if terms is not self._terms:
             raise JobError("with logical_ranks, call backward() in the loop over the parts")
         key = Key(DIFFERENTIATED, number)
         terms[key] = self.room_for(key)
-        if self._addends is not None and self._nodes[number] not in self._addends:
-            raise JobError(
-                "with logical_ranks, the loss must be a weighted sum of global_mean's results. "
-                "Any other function, such as a square root, would see one part's mean alone."
-            )
 
-    @contextmanager
-    def inspecting_losses(self) -> Iterator[None]:
-        """Wraps `torch.autograd.backward` for a block, as no hook is told where a pass began."""
-        backward = torch.autograd.backward
-
-        def inspected(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if not isinstance(tensors, Tensor) or current_backward_id() >= 0:
-                return backward(tensors, *args, **kwargs)
-            self._addends = _addends_of(tensors.grad_fn, self._nodes, _DEEPEST_PRODUCT)
-            self._has_other_terms |= not self._addends.issubset(self._nodes)
-            try:
-                return backward(tensors, *args, **kwargs)
-            finally:
-                self._addends = None
-
-        vars(torch.autograd)["backward"] = inspected
-        try:
-            yield
-        finally:
-            vars(torch.autograd)["backward"] = backward
+    def inspect(self, roots: Sequence[Any], writes_gradients: bool) -> None:
+        """Before each backward pass: refuse a function of a mean, and note a term beside them."""
+        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        if nodes == self._nodes[:1]:  # The usual loss: the first mean, and nothing else.
+            return
+        inputs = _inputs_since(nodes, node_number(self._nodes[0])) if self._nodes else {}
+        sums: set[Any] = set()  # The means that the pass reaches, and weighted sums of them.
+        terms = set(nodes)
+        for node in sorted(inputs, key=node_number):
+            if not sums.isdisjoint(inputs[node]):
+                if node in self._nodes or not _is_linear(node, [x in sums for x in inputs[node]]):
+                    raise JobError(
+                        "with logical_ranks, the loss must be a weighted sum of global_mean's "
+                        "results. Any other function, such as a square root, would see one part's "
+                        "mean alone."
+                    )
+                terms.update(inputs[node])
+                sums.add(node)
+            elif node in self._nodes:
+                sums.add(node)
+        # Any other pass is like that of a gradient penalty, whose result goes into a later loss.
+        if writes_gradients or sums:
+            self._has_other_terms |= bool(terms - sums - {None})
 
     def room_for(self, key: Key) -> Tensor:
         length = math.prod(key.shape) + 1 if key.kind == MEAN else 0
@@ -114,7 +113,7 @@ class PartMeans:
                 f"got {' and '.join(f'{each.item():g}' for each in counts)}. Give them one count.",
                 on_every_rank=True,
             )
-        if self._has_other_terms and counts[0] != self._samples:
+        if (self._has_other_terms or Key(OTHER_TERMS, 0) in sums) and counts[0] != self._samples:
             raise JobError(
                 "with logical_ranks, a count that is not the number of samples rescales the whole "
                 "gradient, but the loss has a term outside global_mean. Add that term to the "
@@ -123,21 +122,21 @@ class PartMeans:
         return self._samples / ((counts[0] + (counts[0] == 0)) * self._parts)
 
 
-def _addends_of(root: Any, means: list[Any], depth: int) -> set[Any]:
-    """The nodes of which `root` is a weighted sum, looking no further than the `means`."""
-    addends, unvisited, seen = set(), {root}, {None}
-    while unvisited := unvisited - seen:
-        seen.add(node := unvisited.pop())
-        inputs = [each for each, _ in node.next_functions]
-        if node in means:
-            addends.add(node)
-        elif _LINEAR.fullmatch(node.name()):
-            unvisited.update(inputs)
-        elif depth and _PRODUCT.fullmatch(node.name()):
-            factors = [_addends_of(each, means, depth - 1) for each in inputs]
-            has_mean = [not each.isdisjoint(means) for each in factors]
-            is_linear = not has_mean[1] or not (has_mean[0] or node.name().startswith("Div"))
-            addends.update(set().union(*factors) if is_linear else [node])
-        else:
-            addends.add(node)
-    return addends
+def _inputs_since(roots: list[Any], first: int) -> dict[Any, list[Any]]:
+    """The graph under `roots`, without the nodes before number `first`, which cannot use it."""
+    inputs: dict[Any, list[Any]] = {}
+    unvisited = list(roots)
+    while unvisited:
+        node = unvisited.pop()
+        if node is not None and node not in inputs and node_number(node) >= first:
+            inputs[node] = [each for each, _ in node.next_functions]
+            unvisited += inputs[node]
+    return inputs
+
+
+def _is_linear(node: Any, has_mean: list[bool]) -> bool:
+    """Whether it is so in those of its inputs that `has_mean` marks."""
+    name = node.name()
+    if _PRODUCT.fullmatch(name):
+        return not any(has_mean[1:]) or not (has_mean[0] or name.startswith("Div"))
+    return bool(_LINEAR.fullmatch(name))

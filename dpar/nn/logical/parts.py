@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpar.comm.group import Group
 from dpar.comm.label import StepLabel
+from dpar.nn.local_buffers import LocalBuffers
 from dpar.nn.logical.buffers import CHANGE, PartBuffers
 from dpar.nn.logical.gradients import PartGradients
 from dpar.nn.logical.ranks import LOOP_OVER_PARTS, LogicalRanks
@@ -59,7 +60,7 @@ class Parts:
                 random_state_kept(self._device),
             ):
                 with torch.no_grad():
-                    buffers = PartBuffers(ranks.models())
+                    buffers = PartBuffers(ranks.models(), group.shared(LocalBuffers).tensors())
                 gradients = PartGradients(ranks.parameters())
                 afterwards.callback(gradients.close)
                 statistics = BatchSum(group, count, room_for)

@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpar.comm.group import Group
 from dpar.errors import JobError
 from dpar.nn.logical.means import PartMeans
+from dpar.util.torch_private import before_each_backward
 
-_LOOPS_INSPECTED = 4
 LOOP_OVER_PARTS = (
     "With logical_ranks, run forward and backward in a loop over each batch's parts: "
     "`for parts in loader:`, and within that `for x, y in parts:`."
@@ -44,7 +44,6 @@ class LogicalRanks:
         self._models, self._parameters = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._numbers = itertools.count()
         self.means: PartMeans | None = None  # While a loop over parts runs.
-        self._loops = 0
         self._is_unfinished = self.has_summed_gradients = False
         _use_deterministic_kernels()
 
@@ -72,15 +71,9 @@ class LogicalRanks:
         """A block in which global_mean goes to the result, and what needs the batch raises."""
         if self.means is not None:
             raise JobError("finish the loop over one batch's parts before you begin another's")
-        # A loop that is wrong shows it at once, so only the first few pay for a look at the loss.
-        inspects = torch.is_grad_enabled() and self._loops < _LOOPS_INSPECTED
-        self._loops += inspects
         self.means, self._is_unfinished = PartMeans(parts, samples, device), True
         try:
-            with (
-                self._group.refusing(NO_COLLECTIVE),
-                self.means.inspecting_losses() if inspects else nullcontext(),
-            ):
+            with self._group.refusing(NO_COLLECTIVE), before_each_backward(self.means.inspect):
                 yield self.means
             self._is_unfinished = False
         finally:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dpar
-from dpar import MismatchError
+from dpar import JobError, MismatchError
 from tests.nn.cases import sharded_gradients
 from tests.support import oracle
 from tests.support.oracle import FEW, ONCE, Parallel, Topic, exact, mlp, normed_mlp, sgd
@@ -141,14 +141,89 @@ def misuse_is_named(comm):
         job.cat(x.double() if comm.rank else x)
     with pytest.raises(MismatchError, match="reach different calls of global_cat"):
         [job.cat(x), job.cat(x)][comm.rank].sum().backward()
-    with pytest.warns(UserWarning, match="every rank computes whole gives gradients"):
+    with pytest.raises(JobError, match=r"would give comm\.size times its gradient"):
         torch.autograd.grad(job.cat(x).square().sum(), x, create_graph=True)
 
 
+def allgathered(job, rows):
+    """It takes equal shares."""
+    return job.comm.allgather(rows).flatten(0, 1) if isinstance(job, Parallel) else rows
+
+
+@topic.case
+@exact
+def allgather_is_differentiable(job):
+    model = job.place(Towers())
+    optimizer = job.wrap(sgd(model), model)
+    for step in range(3):
+        whole = torch.randn(12, 4, dtype=torch.float64).to(job.device)
+        x, pairs = (t.chunk(job.size)[job.rank] for t in (whole, torch.arange(12).to(job.device)))
+        optimizer.zero_grad()
+        columns = allgathered(job, model.right(x).T.contiguous().T)
+        if step % 2:
+            loss = model.similarities(allgathered(job, model.left(x)), columns).logsumexp(1).mean()
+        else:
+            logits = model.similarities(model.left(x), columns)
+            loss = job.mean(F.cross_entropy(logits, pairs, reduction="sum"), len(x))
+        loss.backward()
+        optimizer.step()
+    return model
+
+
 @topic.case(**FEW)
-def batch_norm_warns_after_the_gather_but_not_before_it(comm):
-    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2))
-    before, after = dpar.convert_batchnorm(layers.to(comm.device), comm)
-    with oracle.warnings_of("batch norm '1' has the same input on every rank"):
-        for _ in range(2):
-            after(dpar.global_cat(before(torch.randn(comm.rank, 2, device=comm.device)), comm))
+def a_rank_whose_tensor_is_a_constant_joins_the_backward_of_allgather(comm):
+    x = torch.tensor(3.0, device=comm.device, requires_grad=comm.rank == 1)
+    (comm.allgather(x).square().sum() * (1 + comm.rank)).backward()
+    assert comm.rank != 1 or x.grad == 6 * sum(range(1, comm.size + 1))
+
+
+def into_chunks(comm, x):
+    result = torch.empty_like(x)
+    comm.all_to_all(x.chunk(comm.size), result.chunk(comm.size))
+    return result
+
+
+WITHOUT_GRADIENT = [
+    ("allreduce", lambda comm, x: comm.allreduce(x)),
+    ("allreduce", lambda comm, x: (comm.allreduce(x.view(2, -1).T), x)[1]),
+    ("broadcast", lambda comm, x: comm.broadcast(x.detach() if comm.rank else x)),
+    ("reduce_scatter", lambda comm, x: comm.reduce_scatter(x)),
+    ("allgather", lambda comm, x: comm.allgather(x, out=x.new_empty(comm.size, *x.shape))),
+    ("all_to_all", into_chunks),
+    ("mean_gradients", lambda comm, x: comm.mean_gradients([x]) or x),
+    ("allgather_object", lambda comm, x: comm.allgather_object({"rows": [x]})[0]["rows"][0]),
+]
+
+
+@topic.case(**ONCE)
+def other_collectives_can_be_logged_but_refuse_backward(comm):
+    weight = nn.Parameter(torch.arange(6.0, device=comm.device) + comm.rank)
+    for name, call in WITHOUT_GRADIENT:
+        weight.grad, hidden = None, 2 * weight
+        loss, result = hidden.sum(), call(comm, hidden)
+        assert torch.equal(result.detach(), call(comm, 2 * weight.detach()))
+        with pytest.raises(JobError, match=rf"result of comm\.{name}.*global_cat"):
+            (result.sum() + weight.sum()).backward(retain_graph=True)
+        weight.grad = None
+        loss.backward()
+        assert weight.grad.eq(2).all()
+
+    comm.allreduce(weight[:3])
+    comm.allgather(weight[:3], out=comm.broadcast(weight))
+    assert weight.is_leaf and weight.tolist() == [1, 3, 5] * 2
+
+
+@topic.case(**FEW, each=["momentum", "average"])
+@exact
+def batch_norm_may_come_after_the_gather(job, kind):
+    """The first layer's input is the same on all ranks too, but is not the whole batch."""
+    norms = [nn.BatchNorm1d(4, momentum=0.1 if kind == "momentum" else None) for _ in range(3)]
+    model = job.place(nn.ModuleList([nn.Linear(4, 4, bias=False), *norms]))
+    optimizer, constant = job.wrap(sgd(model), model), torch.randn(1, 4, 2).double()
+    for _ in range(3):
+        x = torch.randn(12, 4, dtype=torch.float64).to(job.device).chunk(job.size)[job.rank]
+        optimizer.zero_grad()
+        x = x + model[1](constant.to(job.device).repeat(len(x), 1, 1))[..., 0]
+        model[3](job.cat(model[2](model[0](x).sin()).cos())).sin().mean().backward()
+        optimizer.step()
+    return model

@@ -1,5 +1,6 @@
 """Loops that would part the replicas give one process's result, or a message with the cause."""
 
+import copy
 import random
 import tempfile
 from contextlib import nullcontext
@@ -185,10 +186,6 @@ class Codebook(nn.Module):
         return z + (codes[nearest] - z).detach()
 
 
-def local_mean(total, count):
-    return total / max(count, 1)
-
-
 @topic.case(**FEW)
 def a_codebook_that_learns_from_the_whole_batch_is_exact(comm):
     def program(job):
@@ -200,16 +197,127 @@ def a_codebook_that_learns_from_the_whole_batch_is_exact(comm):
         oracle.assert_exact(comm, program)
 
 
+class Centring(nn.Module):
+    """From its call number `start` on, it follows the mean of this rank's rows."""
+
+    def __init__(self, how="in place", start=1):
+        super().__init__()
+        self.how, self.waits = how, start - 1
+        if how == "frozen":
+            self.centre = nn.Parameter(torch.zeros(6), requires_grad=False)
+        else:
+            self.register_buffer("centre", torch.zeros(6), persistent=how != "not saved")
+
+    def forward(self, x):
+        self.waits -= 1
+        if self.waits < 0 and self.how == "replaced":
+            self.centre = (self.centre + x.detach().mean(0)) / 2
+        elif self.waits < 0:
+            self.centre.lerp_(x.detach().mean(0), 0.5)
+        return x - self.centre
+
+
+def train_on_shares(comm, model, steps, **options):
+    job = Parallel(comm, **options)
+    optimizer = job.wrap(sgd(model.to(comm.device, torch.float64)), model)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(job.mine(torch.randn(9, 4, dtype=torch.float64), 2)).sin().sum().backward()
+        optimizer.step()
+    return optimizer
+
+
+BUFFER = r"(?s)1\.centre.* has checksum.*dpar\.global_mean.*checks\.local_buffers"
+
+
+@topic.case(**ONCE, each=["in place", "replaced", "not saved", "frozen"])
+def a_buffer_that_learns_from_one_ranks_rows_is_an_error(comm, how):
+    for shard in (False, True):
+        with pytest.raises(MismatchError, match=BUFFER):
+            train_on_shares(comm, mlp(Centring(how)), 1, shard=shard)
+    own, model = comm.split(0), mlp(Centring(how, start=3))
+    train_on_shares(own, model, 3)  # The third step has no check.
+    with pytest.raises(MismatchError, match=BUFFER):
+        own.close()
+    own.close()
+
+
+@topic.case(**ONCE, gpu=False)
+def a_buffer_that_drifts_between_checks_is_not_saved(comm):
+    train_on_shares(comm, model := mlp(Centring(start=3)), 3)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dpar.Checkpointer(folder, comm) as checkpointer,
+        pytest.raises(MismatchError, match=BUFFER),
+    ):
+        checkpointer.save(3, model=model)
+
+
+@topic.case(**ONCE, gpu=False, each=["in place", "replaced"])
+def after_training_one_rank_may_run_the_model_alone(comm, how):
+    with comm.split(0) as own:
+        train_on_shares(own, model := mlp(Centring(how, start=4)), 3)
+        if own.rank == 0:
+            model(torch.ones(2, 4, dtype=torch.float64))
+
+
+@topic.case(**ONCE, gpu=False)
+def local_buffers_are_left_alone_by_every_optimizer(comm):
+    with comm.split(0) as own, warnings_of():
+        model = mlp(Centring("replaced"), nn.BatchNorm1d(6))
+        model.register_buffer("later", None)
+        model.register_buffer("identity", torch.tensor(own.rank))
+        globs = ["*.centre", "2.*", "later", "identity"]
+        first = train_on_shares(own, model, 1, local_buffers=globs)
+        model.later = torch.tensor(own.rank)
+        train_on_shares(own, model, 3)
+        first.check_drift()
+        assert model.identity == model.later == own.rank
+    with pytest.raises(dpar.InputError, match=r"'center', which matches none.*1\.centre"):
+        train_on_shares(comm, mlp(Centring()), 0, local_buffers=["center"])
+    with pytest.raises(ValueError, match="pass model="):
+        Parallel(comm, local_buffers=["*"]).wrap(sgd(mlp()))
+
+
+@topic.case(**ONCE, gpu=False)
+def batch_norm_that_is_not_synchronised_over_all_ranks_is_only_named(comm):
+    with comm.split(comm.rank) as alone:
+        for model in (oracle.normed_mlp(), dpar.convert_batchnorm(oracle.normed_mlp(), alone)):
+            with on_rank_0(comm, r"1\.running_mean.*convert_batchnorm"):
+                train_on_shares(comm, model, 2)
+
+
+class Positions(nn.Module):
+    """Keeps a table that is as long as the longest input so far."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(0), persistent=False)
+
+    def forward(self, x):
+        if len(x) > len(self.table):
+            self.table = torch.arange(len(x)).to(x).cos()
+        return x + self.table[: len(x), None]
+
+
 @topic.case(**ONCE)
-def buffers_that_learn_from_the_local_batch_are_named_once(comm):
+def caches_spectral_norm_and_a_teacher_raise_no_alarm(comm):
     job = Parallel(comm)
-    model = mlp(Codebook(local_mean), nn.BatchNorm1d(6)).to(comm.device, torch.float64)
-    optimizer = job.wrap(sgd(model), model)
-    with on_rank_0(comm, r"2\.running_mean.*convert_batchnorm", r"1\.sums.*dpar\.global_mean"):
-        for _ in range(2):
+    student = job.place(mlp(Positions(), nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))))
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    optimizer = job.wrap(sgd(student), nn.ModuleList([student, teacher]))
+    with warnings_of():
+        for x, _ in job.batches(4):
             optimizer.zero_grad()
-            model(job.mine(torch.randn(9, 4, dtype=torch.float64), 2)).sum().backward()
+            job.mean((student(x) - teacher(x + 1)).square().sum(), len(x)).backward()
             optimizer.step()
+            for mean, weight in zip(teacher.parameters(), student.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 0.1)
+        assert len(set(comm.allgather_object(len(student[1].table)))) > 1
+        vector = next(student[2].buffers())
+        vector.mul_(1 + 4e-16 * comm.rank)  # As another processor might round it.
+        optimizer.check_drift()
+    oracle.assert_identical_on_all_ranks(comm, vector)
 
 
 @topic.case(**FEW)

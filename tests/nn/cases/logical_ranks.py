@@ -225,6 +225,68 @@ def a_loss_may_weight_its_means_in_any_way(comm):
         optimizer.step()
 
 
+LATE_LOSSES = {
+    "a term beside": (lambda mean, term, _: (mean + term).backward(), "a term outside"),
+    "a pass of its own": (lambda mean, term, _: [mean.backward(), term.backward()], "term outside"),
+    "two roots": (lambda mean, term, _: torch.autograd.backward([mean, term]), "a term outside"),
+    "a function beside": (lambda mean, *_: (mean + mean.sqrt()).backward(), "a weighted sum"),
+    "a mean of a mean": (lambda mean, _, again: (mean + again(mean)).backward(), "a weighted sum"),
+}
+
+
+@topic.case(**ONCE, gpu=False)
+def a_loss_is_refused_on_all_ranks_in_whichever_step_it_goes_wrong(comm):
+    for backward, message in LATE_LOSSES.values():
+        with with_logical_ranks(comm, 4) as ranks:
+            optimizer = dpar.create_multi_node_optimizer(sgd(model := mlp()), ranks, model=model)
+            parts = next(iter(dpar.create_loader(Samples(), ranks, BATCH)))
+
+            def per_token(total, ranks=ranks):
+                return dpar.global_mean(total.square().sum(), 50, ranks)
+
+            for _ in range(6):
+                for x, _ in parts:
+                    per_token(model(x)).backward()
+            with pytest.raises(JobError, match=message):
+                for x, _ in parts:
+                    if comm.rank or "outside" not in message:
+                        backward(per_token(model(x)), model[0].bias.square().sum(), per_token)
+            optimizer.zero_grad()
+
+
+@topic.case(**ONCE, gpu=False)
+def a_gradient_penalty_may_go_into_a_total_of_tokens(comm):
+    def total(model, x):
+        [slope] = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return model(x).sum() + slope.square().sum()
+
+    data, plain = Samples(torch.float64, 0, BATCH), copy.deepcopy(model := mlp().double())
+    with with_logical_ranks(comm, 4) as ranks:
+        optimizer = dpar.create_multi_node_optimizer(sgd(model), ranks, model=model)
+        for x, _ in next(iter(dpar.create_loader(data, ranks, BATCH))):
+            dpar.global_mean(total(model, x), 3 * len(x), ranks).backward()
+        (total(plain, data.x) / (3 * BATCH)).backward()
+        assert_close(model, plain)
+        del optimizer
+
+
+@topic.case(**ONCE, gpu=False)
+def a_buffer_that_is_not_merged_is_an_error_unless_it_is_local(comm):
+    def with_a_sum(persistent):
+        model = mlp()
+        model.register_buffer("seen", torch.zeros(()), persistent=persistent)
+        model.register_forward_hook(lambda self, x, y: y + 0 * self.seen.add_(x[0].sum()))
+        return model
+
+    with with_logical_ranks(comm, 4) as ranks:
+        with pytest.raises(
+            dpar.MismatchError, match=r"(?s)seen has checksum.*logical_ranks merges"
+        ):
+            train(ranks, with_a_sum(False), Samples())
+        model = train(ranks, with_a_sum(True), Samples(), local_buffers=["seen"])[0]
+        assert len(set(comm.allgather_object(model.seen.item()))) == 2
+
+
 def _square_root(comm, model, optimizer, parts, x):
     dpar.global_mean(model(x).square().sum(), len(x), comm).sqrt().backward()
 
@@ -320,6 +382,8 @@ def what_cannot_give_the_same_bits_is_refused(comm):
 def wrong_settings_are_named(comm):
     model = mlp()
     with with_logical_ranks(comm, 4) as ranks:
+        with pytest.raises(JobError, match="gathered rows belong to no part"):
+            ranks.allgather(model[0].bias).sum().backward()
         with pytest.raises(ValueError, match="pass model="):
             dpar.create_multi_node_optimizer(sgd(model), ranks)
         with pytest.raises(ValueError, match="leave out wire_dtype"):

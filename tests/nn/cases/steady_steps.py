@@ -171,7 +171,9 @@ def one_rank_that_leaves_it_is_named_before_any_weight_changes(comm, route):
         job.train(through(model, route if comm.rank == 1 else "abc"), optimizer, 1)
     assert oracle.bits_of(list(model.parameters())) == weights
 
-    job.train(through(model, "abc"), optimizer, 3)  # The communicator can still be used.
+    # The communicator can still be used, but the layers that ran have moved their statistics.
+    dpar.copy_from_rank_0(dict(model.named_buffers()), comm)
+    job.train(through(model, "abc"), optimizer, 3)
     oracle.assert_identical_on_all_ranks(comm, list(model.parameters()))
 
 
