@@ -166,31 +166,12 @@ def test_the_lora_adapter_is_the_same_on_three_ranks_and_loads_with_peft_alone(t
     assert tuned < before / 2
 
 
-ODD_ADAPTERS = """
-import peft, transformers
-
-def base():
-    return transformers.AutoModelForCausalLM.from_pretrained("tiny")
-
-def with_norms():
-    model = peft.get_peft_model(base(), peft.LoraConfig(target_modules=["c_attn", "lm_head"]))
-    model.transformer.ln_f.requires_grad_(True)
-    return model
-
-def injected():
-    return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["c_attn"]), base())
-"""
-
-
 @pytest.mark.integration
-def test_what_an_adapter_cannot_hold_is_named(tmp_path):
-    write_model_and_text(tmp_path)
-    (tmp_path / "odd.py").write_text(ODD_ADAPTERS)
-    runs = (train(*LORA, f"model=odd.py:{n}", f"output={n}") for n in ("with_norms", "injected"))
-    warned = run_each(None, tmp_path, *runs).stderr
-    assert "the adapter lacks base_model.model.transformer.ln_f.weight, " in warned
-    assert "dpar: warning: this model cannot save its adapter alone" in warned
-    assert not (tmp_path / "injected/adapter").exists()
+def test_an_adapter_gives_the_runs_outputs_whatever_the_run_has_changed(tmp_path):
+    """Or it is refused before training. adapter_job.py has the models and the checks."""
+    launch.run(
+        None, "-m", "tests.train.adapter_job", tmp_path, env=OFFLINE, timeout=480
+    ).succeeded()
 
 
 @pytest.mark.integration
@@ -273,6 +254,51 @@ def test_mlflow_gets_each_row_once_through_a_stop_an_outage_and_a_kill(tmp_path)
     assert len(metrics["val_loss"]) == 6
 
     refused = launch.run(
-        None, *job, "output=other", "callbacks.0.tracking_uri=nothing://", **options
+        None,
+        *job,
+        "output=other",
+        "callbacks.0.tracking_uri=nothing://me:FAKE1@localhost",
+        **options,
     )
     assert (refused.code, refused.stderr.count("cannot start an MLflow run")) == (1, 1)
+    assert "FAKE" not in refused.stderr
+
+
+GUARDED = """
+import torch
+
+def model(token):
+    if token != "FAKE1":
+        raise PermissionError(f"{token} has expired")
+    return torch.nn.Linear(2, 2)
+
+def data(url):
+    return torch.utils.data.TensorDataset(torch.eye(2), torch.arange(2))
+"""
+
+
+@pytest.mark.integration
+def test_secrets_reach_no_store_and_no_traceback_and_predict_asks_for_them(tmp_path):
+    (tmp_path / "guarded.py").write_text(GUARDED)
+    np.save(tmp_path / "new.npy", np.eye(2))
+    url, store = "db://me:FAKE2@localhost/a", f"sqlite:///{tmp_path}/store.db"
+    (tmp_path / "job.yaml").write_text(
+        f"model: {{name: 'guarded.py:model', token: FAKE1}}\n"
+        f"data: {{name: 'guarded.py:data', url: '{url}'}}\n"
+        f"callbacks: [{{name: mlflow, tracking_uri: '{store}', tags: {{source: '{url}'}}}}]\n"
+        "batch_size: 2\nepochs: 1\noptimizer: SGD\noutput: run\n"
+    )
+    run_each(None, tmp_path, train("job.yaml"))
+    files = [each for each in tmp_path.rglob("*") if each.is_file() and "guarded" not in each.name]
+    assert [each.name for each in files if b"FAKE" in each.read_bytes()] == ["job.yaml"]
+    assert b"localhost/a" in (tmp_path / "store.db").read_bytes()
+
+    def predict(ranks=None, **variables):
+        command = "-m", "dpar.predict", "run", "new.npy"
+        return launch.run(ranks, *command, cwd=tmp_path, env=OFFLINE | variables)
+
+    unset, expired = predict(), predict(2, DPAR_MODEL_TOKEN="FAKE0")
+    assert unset.code == 2 and "set the environment variable DPAR_MODEL_TOKEN" in unset.stderr
+    assert expired.code == 1 and "PermissionError: *** has expired" in expired.stderr
+    assert "guarded.py" in expired.stderr and "FAKE" not in expired.stderr
+    predict(DPAR_MODEL_TOKEN="FAKE1").succeeded()
