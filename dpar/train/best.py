@@ -1,7 +1,7 @@
 """Which entry of a row picks the best checkpoint, and in which direction."""
 
+from dpar.train.config import Config
 from dpar.train.job import Job
-from dpar.util.text import warn
 
 
 def settle_best(job: Job) -> None:
@@ -15,16 +15,25 @@ def settle_best(job: Job) -> None:
         )
     if "mode" in config.best.model_fields_set:
         return
-    if mode := best_mode_of_metric(job):
-        job.config = config.model_copy(
-            update={"best": config.best.model_copy(update={"mode": mode})}
+    if (mode := best_mode_of_metric(job) or _mode_by_name(config)) is None:
+        raise config.error(
+            "best.metric",
+            f"{config.best.metric} does not say whether a higher or a lower value is better. Set "
+            "best.mode to max or min.",
         )
-    elif config.best.metric.partition("_")[2] in job.objective.stateful:
-        direction = "highest" if config.best.mode == "max" else "lowest"
-        warn(
-            f"{config.best.metric} does not say which direction is better, so its {direction} "
-            "value counts as the best. Set best.mode to max or min."
-        )
+    job.config = config.model_copy(update={"best": config.best.model_copy(update={"mode": mode})})
+
+
+def _mode_by_name(config: Config) -> str | None:
+    """dpar's and torch's measures are losses, but for `accuracy`. The user's could be anything."""
+    name = config.best.metric.partition("_")[2]
+    component = (config.metrics or {}).get(name)
+    is_own = component and ":" in component.name and not component.name.startswith("torch.")
+    if component and not is_own:
+        return "max" if component.name.lower() == "accuracy" else "min"
+    if "accuracy" in name.lower():
+        return "max"
+    return None if is_own and "loss" not in name.lower() else "min"
 
 
 def best_mode_of_metric(job: Job) -> str | None:
