@@ -10,8 +10,8 @@ from dpar.errors import InputError
 class Claim(NamedTuple):
     """Something that should be the same on every rank that states it."""
 
-    text: str
-    warning: str = ""  # If there is one, a difference does not end the job.
+    fact: object  # Its `==` may allow for rounding, and its `str` is shown.
+    fix: str = ""
 
 
 # One rank's, by what they are about.
@@ -25,9 +25,9 @@ def digest_of(claims: Sequence[Claim]) -> int:
 
 def in_conflict(everyone: Sequence[Sequence[Claim]]) -> list[list[Claim]]:
     """Each rank's claims that not all share, or nothing if some ranks have merely claimed more."""
-    stated = [set(each) for each in everyone if each]
-    shared = set.intersection(*stated) if stated else set()
-    if not stated or shared in stated:
+    stated = [each for each in everyone if each]
+    shared = [claim for each in stated[:1] for claim in each if all(claim in s for s in stated)]
+    if not stated or any(all(claim in shared for claim in each) for each in stated):
         return []
     return [[claim for claim in each if claim not in shared] for each in everyone]
 

@@ -26,7 +26,6 @@ from dpar.faults import report
 from dpar.faults.journal import Journal
 from dpar.faults.standstill import standstill_watch
 from dpar.faults.waiter import Waiter
-from dpar.util.text import warn
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -222,7 +221,7 @@ class Group:
         waiter, (encoded, digest) = self.waiter, _encode(collective)
         claims: Sequence[Claim] = ()
         if self._claims and (by_subject := self._claims.pop(threading.get_ident(), None)):
-            claims = sorted(by_subject.values())
+            claims = sorted(by_subject.values(), key=ascii)
             digest ^= digest_of(claims)
         few_values, self._few_values = self._few_values, {}
         if few_values and 1 in few_values.values():
@@ -312,7 +311,7 @@ class Group:
             pairs = zip(calls, unchecked, strict=True)
             calls = tuple(call if count == min(unchecked) else skipped for call, count in pairs)
         conflicts = in_conflict(all_claims)
-        texts = ["; ".join(claim.text for claim in each) or "none" for each in conflicts]
+        texts = ["; ".join(str(claim.fact) for claim in each) or "none" for each in conflicts]
         if len(set(calls)) > 1 or min(unchecked) < max(unchecked):
             if conflicts:
                 calls = tuple(map("{}, after {}".format, calls, texts))
@@ -321,12 +320,8 @@ class Group:
             raise self.mismatch(f"collective {number}", calls, "\n".join(fix[:3]))
         require_two_values(all_values)
         if conflicts:
-            warnings = [claim.warning for each in conflicts for claim in each]
-            error = self.mismatch(f"what came before {collective}", texts, min(warnings))
-            if not all(warnings):
-                raise error
-            if self.rank == 0:
-                warn(str(error))
+            fix = dict.fromkeys(claim.fix for each in conflicts for claim in each if claim.fix)
+            raise self.mismatch(f"what came before {collective}", texts, "\n".join(fix))
 
     def _join_unchecked_calls(self, count: int) -> list[str]:
         """Send zeros in those that only other ranks have queued, so that every GPU comes free."""

@@ -18,11 +18,11 @@ def checksum_of(values: Any) -> int:
     def add(value: Any) -> None:
         nonlocal checksum
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            value = _thinned(value.detach()).cpu().resolve_conj()
+            value = thinned(value.detach()).cpu().resolve_conj()
             value = value.clone(memory_format=torch.contiguous_format)
             value = value.view(torch.uint8).numpy().tobytes()
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            value = _thinned(value).tobytes()
+            value = thinned(value).tobytes()
         elif isinstance(value, str | int | float | np.generic):
             value = ascii(value.item() if isinstance(value, np.generic) else value).encode()
         if isinstance(value, bytes):
@@ -45,6 +45,7 @@ def outline_of(source: Any) -> list[tuple[str, Any]]:
     return outline
 
 
-def _thinned(array: Any) -> Any:
+def thinned(array: Any) -> Any:
+    """Its values in a row, or if they are many, some that are evenly spaced."""
     flat = array.reshape(-1)
     return flat[:: len(flat) // _VALUES_OF_AN_ARRAY + 1]

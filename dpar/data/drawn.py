@@ -18,8 +18,8 @@ import numpy as np
 from dpar.communicator import Communicator
 from dpar.data.checksums import outline_of
 from dpar.data.generators import OwnGenerators, PrivateGlobals
-from dpar.data.order import Batch, Cutting, Order, Place, batches_after
-from dpar.util.text import warn
+from dpar.data.order import ALLOW, Batch, Cutting, Order, Place, batches_after
+from dpar.errors import InputError
 
 # How a round began, and after its first batch also how far it has come.
 Bookmark = dict[str, Any]
@@ -104,17 +104,23 @@ class DrawnOrder(Order):
         if start and (start.round, start.bookmark["generators"]) == (last.round, generators):
             batches = batches_after(looked_at)
         else:
-            self._replay(last.bookmark["history"])
+            is_same = self._replay(last.bookmark["history"])
+            # Between two rounds, only the earlier ones can show that a stream's data has changed.
+            if not (is_same or last.number) and self._kind == "stream":
+                self._refuse_other_batches()
             self._return_to(last.bookmark)
             batches = self._whole_round(last.round)
         del looked_at  # Or it would keep every batch alive.
         for found in deque(islice(batches, last.number), maxlen=1):
             if found.bookmark["checksum"] != last.bookmark["checksum"]:
-                self._warn_of_other_batches()
+                self._refuse_other_batches()
         yield from batches
 
-    def _replay(self, history: list[list[Any]]) -> None:
-        """Draw what the saved job drew in its earlier rounds, unless this process has already."""
+    def _replay(self, history: list[list[Any]]) -> bool:
+        """Draw what the saved job drew in its earlier rounds, unless this process has already.
+
+        Returns whether each began as it did then.
+        """
         is_same = True
         for index, (number, draws, first_checksum, counters) in enumerate(history):
             if index == len(self._history):
@@ -126,15 +132,16 @@ class DrawnOrder(Order):
             round.counters = counters
             for name, value in counters.items():
                 setattr(self._source, name, value)
-        if not is_same:
-            self._warn_of_other_batches()
+        return is_same
 
-    def _warn_of_other_batches(self) -> None:
-        warn(
-            f"the {self._kind} does not give the batches that it gave before it was saved, so "
-            "samples may be repeated or missed. Its data has changed, or it has random numbers or "
-            "state that dpar cannot restore: seed it, or give it state_dict and load_state_dict."
-        )
+    def _refuse_other_batches(self) -> None:
+        if self.must_resume_exactly:
+            raise InputError(
+                f"the {self._kind} does not give the batches that it gave before it was saved, so "
+                "samples would be repeated or missed. Its data has changed, or it has random "
+                "numbers or state that dpar cannot restore: seed it, or give it state_dict and "
+                f"load_state_dict. To go on anyway, {ALLOW}."
+            )
 
     def _whole_round(self, round: int) -> Iterator[Batch]:
         may_be_spent = self._has_state

@@ -24,7 +24,6 @@ from dpar.data.generators import OwnGenerators
 from dpar.errors import InputError
 from dpar.util.batches import map_batch
 from dpar.util.seeding import DataSeeder, random_state_kept
-from dpar.util.text import warn
 from dpar.util.torch_private import portable_error
 
 
@@ -159,11 +158,6 @@ class Fetcher(Dataset[Any]):
             self._reads_at_once = not has_drawn
         elif self._collate is None and self._reads_one_by_one:
             self._reads_at_once = False  # They are collated already, and would be again.
-        elif has_drawn:
-            warn(
-                "the data set's __getitems__ draws random numbers for a whole batch, so they "
-                "depend on the number of ranks. Return a list of samples, and dpar seeds each."
-            )
         return samples if self._reads_at_once else None
 
     def _read_with_all_seeded(self, wanted: list[tuple[Any, int]], seeder: "_Seeder") -> list[Any]:

@@ -1,11 +1,13 @@
 """create_loader: the same global batches at any number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import asdict
 from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import DataLoader
 
+from dpar.comm.claims import Claim
 from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.data.datasets import (
@@ -17,8 +19,9 @@ from dpar.data.datasets import (
     runs_no_code_of_the_users,
 )
 from dpar.data.fetch import Fetcher
+from dpar.data.fingerprint import Fingerprint, fingerprint_of
 from dpar.data.looks import AllLooks, Repeats
-from dpar.data.order import Cutting, IndexOrder, Order
+from dpar.data.order import ALLOW, Cutting, IndexOrder, Order
 from dpar.data.passes import Pass
 from dpar.data.position import Tracker
 from dpar.data.reader import Reader, Sharing
@@ -26,6 +29,15 @@ from dpar.data.samplers import SamplerOrder
 from dpar.data.streams import StreamOrder
 from dpar.errors import InputError
 from dpar.nn.borrowing import Borrowing
+
+_SAME_EACH_TIME = (
+    "Seed any random split, and sort files and classes that come from a set() or a folder's "
+    "listing, whose order differs between processes."
+)
+_OTHER_DATA = (
+    "The ranks' data sets give other samples or classes, but each rank must build the same whole "
+    f"one. {_SAME_EACH_TIME} If they are meant to differ, {ALLOW}."
+)
 
 
 def create_loader(
@@ -50,6 +62,7 @@ def create_loader(
     timeout: float = 0,
     pin_memory: bool | None = None,
     prefetch: bool | None = None,
+    check_data: bool = True,
 ) -> "Loader":
     """Iterate over this rank's part of each global batch, on its device.
 
@@ -77,6 +90,8 @@ def create_loader(
         pin_memory: By default, it is on for a GPU.
         prefetch: On a GPU, read each batch one step early. By default that is done unless it would
             run your own code earlier: a data set class or `collate_fn`, without workers.
+        check_data: Refuse a data set that differs between the ranks or from a loaded state's, and
+            a resume that would repeat or miss samples. A few samples are read now to tell.
     """
     if on_empty not in ("empty", "borrow"):
         raise ValueError(f'on_empty must be "empty" or "borrow", not {on_empty!r}')
@@ -96,6 +111,7 @@ def create_loader(
     if decode is not None and not is_stream(dataset):
         raise ValueError("decode is for streams. A map-style data set decodes in __getitem__.")
     order = _order_of(dataset, either_sampler, bool(shuffle), cutting, comm)
+    order.must_resume_exactly = check_data
     if prefetch is None:
         is_stored = collate_fn is None and runs_no_code_of_the_users(dataset)
         prefetch = num_workers > 0 or (is_stored and not order.is_drawn)
@@ -115,7 +131,12 @@ def create_loader(
     )
     repeats = Repeats(could_differ=shuffle or order.is_drawn or not only_looks_up(dataset))
     tracker = Tracker(order, group_of(comm).shared(AllLooks), repeats)
-    loader = Loader(dataset, comm, order, tracker, reader, borrows=on_empty == "borrow")
+    # Now, since a resumed program passes here too, before it has changed the data for its epoch.
+    is_checked = check_data and not is_stream(dataset)
+    fingerprint = fingerprint_of(dataset, reader.read_once) if is_checked else None
+    loader = Loader(
+        dataset, comm, order, tracker, reader, fingerprint, borrows=on_empty == "borrow"
+    )
     loader.sampler, loader.batch_sampler = sampler, batch_sampler
     return loader
 
@@ -168,12 +189,13 @@ class Loader:
         order: Order,
         tracker: Tracker,
         reader: Reader,
+        fingerprint: Fingerprint | None,
         *,
         borrows: bool,
     ) -> None:
         self.dataset, self.batch_size = dataset, order.cutting.batch_size
         self._group, self._order, self._reader = group_of(comm), order, reader
-        self._tracker, self._borrows = tracker, borrows
+        self._tracker, self._fingerprint, self._borrows = tracker, fingerprint, borrows
 
     @property
     def epoch(self) -> int:
@@ -212,7 +234,17 @@ class Loader:
         sharing = Sharing(_positive("micro_batches", micro_batches), borrows=True)
         return self._pass(sharing, gives_steps=True)
 
+    def refresh(self) -> None:
+        """Call it after a change to the data set, and the very next batch shows that change.
+
+        Workers hold copies of the data set, and batches are read early. This starts both anew.
+        """
+        self._tracker.drop_what_was_read_early()
+        self._reader.let_workers_go()
+
     def _pass(self, sharing: Sharing, *, gives_steps: bool) -> Pass:
+        if self._fingerprint is not None:
+            self._group.claim((id(self), "data"), Claim(self._fingerprint, _OTHER_DATA))
         return Pass(
             self._tracker, self._reader, self._group, self._order, sharing, gives_steps=gives_steps
         )
@@ -220,15 +252,25 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position, and the settings that decide the order."""
         state = self._tracker.state_dict(is_training=self._group.shared(StepLabel).has_optimizer)
-        count = self._group.logical_ranks
-        return state if count is None else {**state, "logical_ranks": count}
+        if self._group.logical_ranks is not None:
+            state["logical_ranks"] = self._group.logical_ranks
+        # A data set that has grown is no longer the one that was read.
+        if self._fingerprint is not None and self._fingerprint.length == len(self.dataset):
+            state["fingerprint"] = asdict(self._fingerprint)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass takes up the saved epoch after its last batch, at any number of ranks."""
+        """The next pass begins with the first batch that was not used, at any number of ranks."""
         saved, count = state.get("logical_ranks"), self._group.logical_ranks
         if saved and count and saved != count:
             raise InputError(
                 f"the loader was saved with logical_ranks={saved} but now has {count}, which "
                 "would give other results. Change it back, or start a new run."
+            )
+        mine, theirs = self._fingerprint, state.get("fingerprint")
+        if mine and theirs and (difference := Fingerprint(**theirs).difference_from(mine)):
+            raise InputError(
+                "the data set is not the one that the loader was saved with: it differs in "
+                f"{difference}. {_SAME_EACH_TIME} To go on with this data anyway, {ALLOW}."
             )
         self._tracker.load_state_dict(state)

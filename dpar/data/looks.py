@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpar.comm.group import Group
+from dpar.errors import JobError
 from dpar.util.text import warn
 from dpar.util.torch_private import backward_passes
 
@@ -43,7 +44,6 @@ class Repeats:
     """Notices a program that looks again and again, and expects another batch each time."""
 
     def __init__(self, *, could_differ: bool) -> None:
-        self.looks_are_free = True
         self._could_differ = could_differ
         self.forget()
 
@@ -67,10 +67,9 @@ class Repeats:
         self._used_looks += self._looks > 0
         self._looks = 0
         if self._steps_on_repeats == 2 and self._could_differ:
-            self.looks_are_free = False
-            warn(
+            raise JobError(
                 "the last two steps each called next(iter(loader)) more than once, and got the "
-                f"same batch. From now on each such call ends an epoch. {_KEEP_AN_ITERATOR}"
+                f"same batch each time. {_KEEP_AN_ITERATOR}"
             )
 
     def note_loop(self) -> None:

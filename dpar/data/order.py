@@ -15,6 +15,8 @@ from torch.utils.data import Subset
 
 from dpar.errors import InputError
 
+ALLOW = "pass check_data=False to create_loader (in a config, `checks.data: false`)"
+
 
 class Batch(NamedTuple):
     """A global batch. Number 0 holds nothing, and stands for the start of its round."""
@@ -81,6 +83,7 @@ class Order(ABC):
 
     is_drawn = False  # By the user's code, which could give the ranks different batches.
     is_shuffled = False  # By dpar, so that ranks in different epochs have different batches.
+    must_resume_exactly = True  # Or the user allows samples to be repeated or missed.
 
     def __init__(self, cutting: Cutting) -> None:
         self.cutting = cutting

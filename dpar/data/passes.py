@@ -15,25 +15,17 @@ from dpar.data.reader import Reader, Sharing
 from dpar.errors import JobError
 from dpar.nn.borrowing import Loan
 from dpar.nn.logical.parts import Cut, Parts
+from dpar.nn.random_streams import RandomStreams
 from dpar.util.text import warn
 
 _EMPTY = (
     "This rank's batch was empty, because the global batch had fewer samples than there are "
     'ranks. Many models fail on that: pass on_empty="borrow" to create_loader.'
 )
-_SKIPPED = (
-    "this rank goes on after an error in its share of a batch, but the other ranks do not know to "
-    "skip theirs. Catch the error in the data set and return another sample, or let all ranks "
-    "agree to skip, with comm.allreduce."
-)
 _OTHER_ORDERS = (
     "The ranks have shuffled one loader differently, so some samples were used twice and others "
     "not at all. Give every rank the same seed, and the same passes: one that a rank makes alone "
     "needs a loader of its own."
-)
-_NOTHING_LEFT = (
-    "the loader was saved after the last batch of an epoch, so its first pass has none left. To "
-    "look at a batch, do so before you restore the loader."
 )
 
 
@@ -60,6 +52,7 @@ class Pass(Iterator[Any]):
         self._state: PassState | None = None  # Until the first batch is asked for.
         self._is_closed = False
         self._loan, self._label = Loan(group, tracker), group.shared(StepLabel)
+        self._streams, self._has_separated = group.shared(RandomStreams), False
         self._reading = self._calls = 0
         self._description = self._description_before = self._first_description = ""
         self._fatal: BaseException | None = None
@@ -71,8 +64,6 @@ class Pass(Iterator[Any]):
         state = self._state = self._state or self._tracker.begin_pass(self._made_at)
         if state.position.failed is not None:
             self._tracker.skip_failed_batch(state)
-            if self._group.size > 1:
-                warn(_SKIPPED)
         try:
             is_complete = state.position.batches_done == self._limit
             place = None if is_complete else state.position.place.following()
@@ -82,9 +73,8 @@ class Pass(Iterator[Any]):
             raise
         self._have_ranks_compare(place)
         if place is None:
-            is_resumed_at_the_end = self._calls == 1 and state.position.batches_done > 0
             self._end_epoch(state)
-            raise StopIteration(_NOTHING_LEFT) if is_resumed_at_the_end else StopIteration
+            raise StopIteration
         for part in step:
             if isinstance(part, Failure):
                 self._tracker.fail(state, place)
@@ -97,6 +87,8 @@ class Pass(Iterator[Any]):
         if state is not None:
             if state.batches_given == 1:  # Perhaps only this rank has looked.
                 self._label.forget_batch(self._description, self._description_before)
+            if self._has_separated and state.look is not None and state.look.is_unused:
+                self._streams.rejoin()
             self._tracker.close_pass(state)
             self._loan.end()
 
@@ -120,12 +112,13 @@ class Pass(Iterator[Any]):
         if self._calls == 1 and place is not None:
             self._first_description = place.batch.description
         elif self._calls == 2 and (self._order.is_drawn or self._order.is_shuffled):
-            warning = "" if self._order.is_drawn else _OTHER_ORDERS
-            self._group.claim(id(self._tracker), Claim(self._first_description, warning))
+            fix = "" if self._order.is_drawn else _OTHER_ORDERS
+            self._group.claim(id(self._tracker), Claim(self._first_description, fix))
 
     def _hand_over(self, state: PassState, place: Place, step: list[Any]) -> Any:
         self._tracker.give(state, place)
         if torch.is_grad_enabled():
+            self._has_separated = self._streams.separate()
             self._description = place.batch.description
             self._description_before = self._label.note_batch(self._description)
         if self._sharing.logical_ranks:

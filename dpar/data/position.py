@@ -4,6 +4,7 @@ A pass that is left early ends its epoch, as with a DataLoader. A look (see look
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Tracker:
         state.batches_given += 1
         if state.batches_given > 1:
             self._note_loop(state)
-        elif self._before_pass and self._repeats.looks_are_free:
+        elif self._before_pass:
             self._begin_look(state, *self._before_pass)
         self._advance(state, place)
 
@@ -102,6 +103,10 @@ class Tracker:
             if self._open:
                 self._undo_look()  # The backward pass that comes next is the outer loop's.
 
+    def drop_what_was_read_early(self) -> None:
+        for state in self._open:
+            state.steps = None
+
     def go_to_epoch(self, epoch: int) -> None:
         while self._look:
             self._undo_look()
@@ -120,7 +125,14 @@ class Tracker:
         # A program that does not train may have used the batch in some other way.
         if is_training and look and not look.is_open and look.is_unused:
             position = look.before
+        for running in self._open:  # After a look inside the loop, only its place can go on.
+            if running.position[:2] == position[:2]:
+                position = running.position
+        if position.is_begun and self._is_at_the_end(position):
+            position = self._epoch_after(position)  # Or a restored loader's first pass is empty.
         state = {"epoch": position.epoch, "batches_done": position.batches_done, **self._settings()}
+        if position.batches_done:
+            state["has_more"] = True
         if self._order.cutting.batches_per_epoch is not None:
             batch = position.place.batch
             state.update(round=batch.round, batches_in_round=batch.number)
@@ -142,6 +154,19 @@ class Tracker:
         self.position = Position(epoch, done, self._order.resume(last, self._looked_at))
         self._look = self._looked_at = self._before_pass = None
         self._repeats.forget()
+        # Earlier releases saved the end of an epoch as it was.
+        if "has_more" not in state and self._is_at_the_end(self.position):
+            self.position = self._epoch_after(self.position)
+
+    def _is_at_the_end(self, position: Position) -> bool:
+        """Whether the epoch has given its last batch. This may draw the next from the order."""
+        if not position.batches_done:
+            return False
+        if (limit := self._order.cutting.batches_per_epoch) is not None:
+            return position.batches_done == limit
+        with suppress(Exception):  # The place keeps it, for when that batch is asked for.
+            return position.place.following() is None
+        return False
 
     def _settings(self) -> dict[str, Any]:
         settings = {**self._order.settings(), **self._order.cutting._asdict()}

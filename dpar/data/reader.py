@@ -1,8 +1,9 @@
 """Reads this rank's share of each global batch through a DataLoader, and moves it to the device."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -47,19 +48,16 @@ class Reader:
         # Only the user's own collate function, run in this process, can refill a pinned buffer.
         self._never_refilled = not has_own_collate or num_workers > 0
         self._requests = _Requests()
+        self._worker_options = worker_options if num_workers else {}
         if num_workers:
             worker_options["worker_init_fn"] = WorkerSetup(worker_init_fn)
-        self._batches: DataLoader[Any] = DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=self._requests,
-            collate_fn=_unchanged,
-            num_workers=num_workers,
-            pin_memory=pin_memory,
-            generator=torch.Generator(),  # Or DataLoader would draw from the user's.
-            **(worker_options if num_workers else {}),
-        )
-        self.readings = 0
+        options = {"num_workers": num_workers, "pin_memory": pin_memory, **self._worker_options}
+        self._build = partial(_data_loader, fetcher, self._requests, **options)
+        self._batches, self.readings = self._build(), 0
+
+    def let_workers_go(self) -> None:
+        """The next reading starts new ones, even if they are persistent."""
+        self._batches = self._build()
 
     @property
     def has_one_set_of_workers(self) -> bool:
@@ -81,6 +79,15 @@ class Reader:
             never_refilled=self._never_refilled,
             read_ahead=self._prefetch,
         )
+
+    def read_once(self, fetcher: Fetcher, requests: list[Request]) -> list[Any]:
+        """Outside any pass. If the loader has workers, one is started for this alone."""
+        if not self._batches.num_workers:
+            return [fetcher[each] for each in requests]
+        options = {**self._worker_options, "persistent_workers": False}
+        with stop_signals_held():
+            fetched = iter(_data_loader(fetcher, requests, num_workers=1, **options))
+        return list(fetched)
 
     def own_samples(self, batch: Batch, sharing: Sharing) -> list[int]:
         """How many of each micro-batch's samples are this rank's."""
@@ -129,6 +136,17 @@ class _Requests:
 
     def __iter__(self) -> Iterator[Request]:
         return self.coming
+
+
+def _data_loader(fetcher: Fetcher, requests: Iterable[Request], **options: Any) -> DataLoader[Any]:
+    return DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),  # Or DataLoader would draw from the user's.
+        **options,
+    )
 
 
 def _ahead_of(place: Place, limit: int | None) -> Iterator[Batch]:

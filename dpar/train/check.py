@@ -13,6 +13,7 @@ from dpar import Communicator
 from dpar.train.best import settle_best
 from dpar.train.config import Config
 from dpar.train.evaluation import validation_steps
+from dpar.train.exactness import require_exactness
 from dpar.train.job import Job
 from dpar.train.labels import as_classes, stored_labels
 from dpar.train.objectives import inputs_and_target
@@ -29,6 +30,7 @@ def check(config: Config, comm: Communicator) -> int:
     """Print what was understood and return 0, or raise what training would raise. Collective."""
     job = Job(config, comm)
     comm.together("checking the config", lambda: settle_best(job))
+    require_exactness(job)
     job.model.eval()
     limit, cuts = None, config.logical_ranks or config.micro_batches
     if config.max_steps and job.steps_per_epoch is None:

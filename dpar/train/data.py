@@ -10,9 +10,10 @@ import dpar
 from dpar import Communicator, Loader
 from dpar.train import components
 from dpar.train.config import Config
-from dpar.train.sample_streams import UNSURE, Reopened, declared_kind, is_one_sample
+from dpar.train.data_changes import DataWatch
+from dpar.train.sample_streams import Reopened, declared_kind, require_sample
 from dpar.train.samplers import build_sampler
-from dpar.train.streams import SAME_STREAM, StreamLoader
+from dpar.train.streams import SAME_STREAM, StreamLoader, length_of
 from dpar.util.batches import is_map_style
 from dpar.util.seeding import random_state_kept, seed_all
 from dpar.util.text import warn
@@ -24,6 +25,7 @@ class Data:
     def __init__(self, config: Config, comm: Communicator) -> None:
         """Collective."""
         self._config, self._comm = config, comm
+        self._may_change = any(":" in each.name for each in config.callbacks)  # The user's own.
         self.train, self.validation = comm.together("reading the data", self._build_data)
         self.samplers = comm.together("building the sampler", self._build_samplers)
         self.train_loader = self._loader(self.train, training=True)
@@ -31,7 +33,18 @@ class Data:
         self.validation_loader = None
         if self.validation is not None:
             self.validation_loader = self._loader(self.validation, training=False)
-        self.steps_per_epoch = _steps_in(self.train_loader)
+        loader = self.train_loader
+        is_per_rank = isinstance(loader, StreamLoader)
+        self.steps_per_epoch = loader.steps_per_epoch if is_per_rank else length_of(loader)
+
+    def watch(self) -> DataWatch | None:
+        """None unless a callback may change data that is copied to workers, or read early."""
+        loader, is_early = (
+            self.train_loader,
+            self._config.loader.workers or self._comm.device != "cpu",
+        )
+        is_needed = self._may_change and is_early
+        return DataWatch(loader) if is_needed and isinstance(loader, Loader) else None
 
     def _build_data(self) -> tuple[Any, Any]:
         with random_state_kept():  # A user's callable may split its data at random.
@@ -61,7 +74,8 @@ class Data:
         config, data = self._config, self.train
         if isinstance(self.train_loader, StreamLoader):
             whole = isinstance(data, DataLoader) and not hasattr(data.sampler, "num_replicas")
-            if whole and self._comm.size > 1 and not components.data_takes(config, "rank"):
+            whole &= config.checks.data and not components.data_takes(config, "rank")
+            if whole and self._comm.size > 1:
                 raise config.data.error(f"with this DataLoader, {SAME_STREAM}")
             if config.micro_batches > 1:
                 raise config.error(
@@ -93,12 +107,13 @@ class Data:
         if is_stream:
             kind = comm.together("checking the config", lambda: declared_kind(config, data))
             if kind != "samples":
-                knows_its_rank = components.data_takes(config, "rank")
-                batches = StreamLoader(
-                    data, build_again, comm, config.seed, knows_its_rank=knows_its_rank
-                )
-                if kind == "batches" or not self._begins_with_a_sample(batches):
+                # A function that splits its training set may have every rank validate on it all.
+                must_differ = training or not components.data_takes(config, "rank")
+                batches = StreamLoader(data, build_again, comm, config, must_differ=must_differ)
+                if kind == "batches":
                     return batches
+                first = comm.together("reading the data", batches.first_item)
+                comm.together("checking the config", lambda: require_sample(config, first))
                 data = comm.together("reading the data", build_again)
             if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
                 data = Reopened(build_again)
@@ -114,21 +129,7 @@ class Data:
             drop_last=training and options.drop_last,
             collate_fn=collate,
             num_workers=options.workers,
-            persistent_workers=True,
+            # Each epoch's new workers see even what `watch` cannot.
+            persistent_workers=not self._may_change,
+            check_data=config.checks.data,
         )
-
-    def _begins_with_a_sample(self, stream: StreamLoader) -> bool:
-        item = self._comm.together("reading the data", stream.first_item)
-        is_sample = all(self._comm.allgather_object(is_one_sample(self._config, item)))
-        if not is_sample and self._comm.rank == 0:
-            warn(UNSURE)
-        return is_sample
-
-
-def _steps_in(loader: Loader | StreamLoader) -> int | None:
-    if isinstance(loader, StreamLoader):
-        return loader.steps_per_epoch
-    try:
-        return len(loader)
-    except TypeError:  # A stream need not know its length.
-        return None

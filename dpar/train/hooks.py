@@ -14,6 +14,7 @@ class Hooks:
 
     def __init__(self, job: Job, state: RunState, stepper: Stepper) -> None:
         self._job, self._state, self._stepper = job, state, stepper
+        self._watch = job.data.watch()
         self._run = Run(
             step=0,
             epoch=1,
@@ -61,5 +62,9 @@ class Hooks:
     def _call(self, hook: str, step: int, epoch: int, *arguments: Row) -> None:
         callbacks, run = self._job.callbacks, self._run
         run.step, run.epoch = step, epoch
-        if callbacks.have(hook) and callbacks.call(hook, run, *arguments) and hook != "on_end":
+        if not callbacks.have(hook):
+            return
+        with self._watch.passing_changes_on() if self._watch else nullcontext():
+            is_stopping = callbacks.call(hook, run, *arguments)
+        if is_stopping and hook != "on_end":
             self._state.progress.is_stopped_by_callback = True

@@ -9,6 +9,7 @@ from dpar import Communicator, InputError, JobError
 from dpar.train import evaluation, output
 from dpar.train.best import settle_best
 from dpar.train.config import Config
+from dpar.train.exactness import require_exactness
 from dpar.train.hooks import Hooks
 from dpar.train.job import Job
 from dpar.train.progress import Row
@@ -16,6 +17,7 @@ from dpar.train.report.profiler import profiled
 from dpar.train.report.reporter import Reporter, open_reporter
 from dpar.train.state import RunState
 from dpar.train.step import Stepper
+from dpar.train.streams import StreamLoader
 from dpar.train.tally import means
 from dpar.train.timing import Stopwatch
 
@@ -32,6 +34,7 @@ def train(config: Config, comm: Communicator) -> int:
     """Run or resume the job that `config` describes, and return the exit code. Collective."""
     job = Job(config, comm)
     comm.together("checking the config", lambda: settle_best(job))
+    require_exactness(job)
     with dpar.Checkpointer(
         config.output / output.CHECKPOINTS,
         comm,
@@ -61,6 +64,8 @@ class _Loop:
     def complete(self) -> int:
         config, progress = self._config, self._progress
         rows_before = len(progress.rows)
+        if not progress.steps and self._job.train_loader.epoch > progress.epoch:
+            progress.start_epoch(self._job.train_loader.epoch)  # Saved after its last evaluation.
         self._job.model.train()
         self._hooks.start()
         self._state.mark()
@@ -115,7 +120,7 @@ class _Loop:
             stopwatch.step_done()
             self._profiler_step()
             self._after_step(step)
-            checks_drift = _is_due(step, config.checks.drift_every_steps)
+            checks_drift = _is_drift_check_due(step, config.checks.drift_every_steps)
             saves = _is_due(step, config.checkpoint.every_steps)
             evaluates = self._evaluates_after(step)
             # On the CPU nothing is queued, so there is no reason to put this off.
@@ -151,11 +156,10 @@ class _Loop:
 
     def _open_epoch(self) -> Iterator[Any]:
         loader, progress = self._job.train_loader, self._progress
-        if progress.epoch_steps and not loader.state_dict()["batches_done"]:
+        if isinstance(loader, StreamLoader) and loader.start_again_if_cut_otherwise():
             self._reporter.notice(
                 f"The streams are cut for other ranks now, so this epoch starts again, and its "
-                f"first {progress.epoch_samples} samples are trained on twice. A stream of samples "
-                "(`loader.stream: samples`) resumes on any number of ranks."
+                f"first {progress.epoch_samples} samples are trained on twice."
             )
             progress.start_epoch(progress.epoch)
             progress.restart_row()
@@ -261,6 +265,11 @@ class _Loop:
                 "and set a new output.",
                 on_every_rank=True,
             )
+
+
+def _is_drift_check_due(step: int, every: int) -> bool:
+    """A fault in the model shows at once, so steps 1, 2, 4 and so on are checked too."""
+    return _is_due(step, every) or (step < every and step.bit_count() == 1)
 
 
 def _is_due(step: int, every: int | None) -> bool:

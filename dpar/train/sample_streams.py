@@ -9,11 +9,6 @@ from dpar.train.components import data_takes
 from dpar.train.config import Config
 from dpar.train.objectives import inputs_and_target
 
-UNSURE = (
-    "each item of the data stream is taken as a ready batch, and batch_size is not used. If each "
-    "is one sample, set `loader.stream: samples`; if not, `loader.stream: batches`."
-)
-
 
 def declared_kind(config: Config, stream: Any) -> str:
     """It is "samples" or "batches", or "auto" if only the stream's first item can tell."""
@@ -30,10 +25,15 @@ def declared_kind(config: Config, stream: Any) -> str:
     return kind
 
 
-def is_one_sample(config: Config, item: Any) -> bool:
-    """A loss of the user's own may take one label for a whole batch, but dpar's do not."""
+def require_sample(config: Config, item: Any) -> None:
+    """Only a sample has a single label, unless a loss of the user's own takes one for a batch."""
     _, target = inputs_and_target(item)
-    return target is not None and not getattr(target, "ndim", 0) and ":" not in config.loss.name
+    if target is None or getattr(target, "ndim", 0) or ":" in config.loss.name:
+        raise config.error(
+            "loader.stream",
+            "dpar cannot tell what each item of the data stream is. If it is one sample, set "
+            "`loader.stream: samples`. If it is a ready batch, set `loader.stream: batches`.",
+        )
 
 
 class Reopened(IterableDataset[Any]):

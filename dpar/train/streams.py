@@ -1,6 +1,7 @@
 """A loader over per-rank streams of ready batches, such as DALI's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 import torch
 
 from dpar import Communicator, InputError
+from dpar.train.config import Config
 from dpar.util.batches import checksum, comes_from_workers, map_batch, on_device, tensors_in
 from dpar.util.seeding import DataSeeder, random_state_kept
 
 _ENDED = object()
+_VALUES_OF_A_SAMPLE = 256
 SAME_STREAM = (
-    "every rank would train on the same samples. Return the data set itself, set `loader.stream: "
-    "samples` if it yields single samples, or give your function `rank` and `size` parameters and "
-    "return that rank's batches."
+    "several ranks would train on the same samples. Return the data set itself, set "
+    "`loader.stream: samples` if it yields single samples, or give your function `rank` and `size` "
+    "parameters and use them to pick that rank's batches. A library that looks for the variable "
+    "RANK, as WebDataset's split_by_node does, finds none under mpiexec. If it is meant, set "
+    "`checks.data: false`."
 )
 
 
@@ -30,30 +35,51 @@ class StreamLoader:
         stream: Iterable[Any],
         reopen: Callable[[], Iterable[Any]],
         comm: Communicator,
-        seed: int,
+        config: Config,
         *,
-        knows_its_rank: bool,
+        must_differ: bool,
     ) -> None:
-        self._stream, self._reopen, self._comm, self._seed = stream, reopen, comm, seed
+        """Collective. If the ranks' streams `must_differ`, their first epoch is compared."""
+        self._stream, self._reopen, self._comm, self._seed = stream, reopen, comm, config.seed
+        self._is_strict = config.checks.data
+        self._must_differ = must_differ and comm.size > 1 and self._is_strict
         self.epoch = self.batches_done = 0
-        lengths = comm.allgather_object(len(stream) if isinstance(stream, Sized) else -1)
-        self.steps_per_epoch = max(lengths) if min(lengths) >= 0 else None
+        self._ranks = comm.size  # That `batches_done` was counted on.
+        self._first_batches: list[int] | None = None  # Each rank's checksum, in this epoch.
+        lengths = comm.allgather_object(length_of(stream))
+        self.steps_per_epoch = None if None in lengths else max(lengths)
         self._used = False
-        self._opened: Iterator[Any] | None = None  # The first epoch, after `first_item`.
-        self._suspect = comm.size > 1 and not knows_its_rank
+        self._opened: list[Any] = []  # After `first_item`: that item, and the rest of epoch 0.
 
     def first_item(self) -> Any:
         """None if there is none. It still comes in the first epoch, even from a pipe."""
-        items = self._read()
-        first = list(islice(items, 1))
-        self._opened = chain(first, items)
-        return first[0] if first else None
+        if not self._opened:
+            items = self._read()
+            self._opened = [list(islice(items, 1)), items]
+        return next(iter(self._opened[0]), None)
+
+    def start_again_if_cut_otherwise(self) -> bool:
+        """Whether the epoch starts again, because it was begun on another number of ranks."""
+        if self._ranks == self._comm.size or not self.batches_done:
+            return False
+        if self._is_strict:
+            raise InputError(
+                f"the run stopped in mid-epoch with a stream for each of {self._ranks} ranks, so "
+                f"on {self._comm.size} it would repeat or miss samples. Finish the epoch on "
+                f"{self._ranks}, or set `checks.data: false` to start the epoch again. A stream of "
+                "samples (`loader.stream: samples`) resumes on any number of ranks.",
+                on_every_rank=True,
+            )
+        self.batches_done = 0
+        return True
 
     def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
         """As `dpar.Loader.steps`, but a stream's batches are never split."""
         comm, device = self._comm, self._comm.device
-        opened, self._opened = self._opened, None
-        items = opened if opened and self.epoch == 0 else self._read()
+        self._ranks, checksums = comm.size, []
+        items = self._open_epoch()
+        if self._must_differ:
+            items = (checksums.append(_checksum_in_any_order(each)) or each for each in items)
         remaining = ([batch] for batch in islice(items, self.batches_done, None))
         has_workers = comes_from_workers(self._stream)
         steps = on_device(remaining, device, never_refilled=has_workers, read_ahead=has_workers)
@@ -63,8 +89,6 @@ class StreamLoader:
             live = comm.allgather(np.array(batch is not _ENDED)).tolist()
             if not any(live):
                 break
-            if self._suspect:
-                self._require_own_batches(batch)
             if not all(live) and not lent:
                 lender, lent = live.index(True), True
                 copy = map_batch(torch.Tensor.cpu, batch) if comm.rank == lender else None
@@ -73,7 +97,29 @@ class StreamLoader:
             yield [(stand_in, 0) if batch is _ENDED else (batch, _samples_in(batch))]
         if not self.batches_done:
             raise InputError("the data stream gave no batch on any rank", on_every_rank=True)
-        self.epoch, self.batches_done = self.epoch + 1, 0
+        self._require_own_samples(sum(checksums))  # Each rank may have shuffled the same ones.
+        self.epoch, self.batches_done, self._must_differ = self.epoch + 1, 0, False
+
+    def _open_epoch(self) -> Iterator[Any]:
+        """All of its batches. The first shows whether they are the right ones. Collective."""
+        opened, self._opened = self._opened, []
+        if opened and self.epoch and isinstance(self._stream, Iterator):
+            self._stream, self._used = self._reopen(), False  # It has lost its first item.
+        items = chain(*opened) if opened and not self.epoch else self._read()
+        first = list(islice(items, 1))
+        self._require_own_samples(checksum(first) if self._must_differ else 0)
+        # Labels and tokens tell which samples these are. Other values may be augmented at random.
+        labels = [each for each in tensors_in(first) if each.dtype in (torch.int32, torch.int64)]
+        saved = self._first_batches
+        self._first_batches = self._comm.allgather_object(checksum(labels or first))
+        if self._is_strict and self.batches_done and saved not in (None, self._first_batches):
+            raise InputError(
+                "the data stream does not give the batches that it gave before it was saved, so "
+                "samples would be repeated or missed. Its data has changed, or its shuffle is not "
+                "seeded. To go on anyway, set `checks.data: false`.",
+                on_every_rank=True,
+            )
+        return chain(first, items)
 
     def _read(self) -> Iterator[Any]:
         """Seeded batch by batch, so that a resumed job replays the same ones."""
@@ -101,18 +147,44 @@ class StreamLoader:
         self._stream, self._used = self._reopen(), False
         return self._open()
 
-    def _require_own_batches(self, batch: Any) -> None:
-        self._suspect, digest = False, checksum(batch)
-        if len(set(self._comm.allgather_object(digest))) == 1 and digest:
-            raise InputError(SAME_STREAM, on_every_rank=True)
+    def _require_own_samples(self, digest: int) -> None:
+        """Two ranks with one digest have the same samples. A rank that cannot tell gives 0."""
+        if self._must_differ:
+            digests = list(filter(None, self._comm.allgather_object(digest)))
+            if len(set(digests)) < len(digests):
+                raise InputError(SAME_STREAM, on_every_rank=True)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "batches_done": self.batches_done, "ranks": self._comm.size}
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "batches_done": self.batches_done,
+            "ranks": self._ranks,
+            "first_batches": self._first_batches,
+        }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        """On another number of ranks the streams are cut differently, so the epoch starts over."""
-        self.epoch = state["epoch"]
-        self.batches_done = state["batches_done"] if state.get("ranks") == self._comm.size else 0
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.batches_done = state["epoch"], state["batches_done"]
+        self._ranks, self._first_batches = state.get("ranks", 0), state.get("first_batches")
+
+
+def length_of(iterable: Any) -> int | None:
+    """A DataLoader has `__len__`, but over a stream it raises."""
+    try:
+        return len(iterable)
+    except TypeError:
+        return None
+
+
+def _checksum_in_any_order(batch: Any) -> int:
+    """The sum of each sample's. Tensors on a GPU are left out, since reading them would wait."""
+    samples = _samples_in(batch)
+    tables = [
+        each.detach().reshape(samples, -1)
+        for each in tensors_in(batch)
+        if each.is_cpu and each.layout is torch.strided and each.shape[:1] == (samples,)
+    ]
+    columns = [each[:, :: each.shape[1] // _VALUES_OF_A_SAMPLE + 1].double() for each in tables]
+    return sum(map(zlib.crc32, torch.cat(columns, 1).numpy())) if columns else 0
 
 
 def _from_dlpack(value: Any) -> Any:

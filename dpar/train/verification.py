@@ -11,7 +11,7 @@ from torch import Tensor
 from dpar import Communicator, InputError, Loader
 from dpar.train.bit_verification import verify_bits
 from dpar.train.config import Config
-from dpar.train.forward_trace import ForwardTrace, differ, difference
+from dpar.train.forward_trace import NOT_A_SUM, ForwardTrace, differ, difference
 from dpar.train.job import Job
 from dpar.train.step import Stepper
 from dpar.util.batches import checksum, tensors_in
@@ -72,7 +72,7 @@ def verify(config: Config, comm: Communicator, steps: int, keep_dtype: bool) -> 
 
 
 def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
-    job = Job(config, comm)
+    job = Job(config, comm, copies_loss=True)
 
     def check_data() -> None:
         if not isinstance(job.train_loader, Loader):
@@ -87,7 +87,7 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     epochs = chain.from_iterable(map(job.train_loader.steps, repeat(config.micro_batches, steps)))
     job.model.train()
     start = {
-        name: each.detach().to("cpu", copy=True) for name, each in job.model.named_parameters()
+        name: each.detach().to("cpu", copy=True) for name, each in job.modules.named_parameters()
     }
     if (first := next(epochs, None)) is None:
         raise InputError("the data stream gave no batch", on_every_rank=True)
@@ -100,8 +100,8 @@ def _run(config: Config, comm: Communicator, steps: int) -> _Outcome:
     stepper.wait()
     results = stepper.results()
     total, count, *_ = results[0].sums
-    state = {k: v for k, v in job.model.state_dict().items() if isinstance(v, Tensor)}
-    buffers, applied = set(dict(job.model.named_buffers())), sum(each.applied for each in results)
+    state = {k: v for k, v in job.modules.state_dict().items() if isinstance(v, Tensor)}
+    buffers, applied = set(dict(job.modules.named_buffers())), sum(each.applied for each in results)
     loss = total / (count or 1)
     communicates = job.objective.loss_communicates
     return _Outcome(trace, first_batch, loss, state, buffers, start, drifted, applied, communicates)
@@ -118,7 +118,7 @@ def _whole_batch(step: list[tuple[Any, int]], comm: Communicator) -> list[_Part]
 
 
 def _drifted_buffers(job: Job) -> list[str]:
-    mine = {name: checksum(each) for name, each in job.model.named_buffers()}
+    mine = {name: checksum(each) for name, each in job.modules.named_buffers()}
     everyones = job.comm.allgather_object(mine)
     return [name for name in mine if any(other.get(name) != mine[name] for other in everyones)]
 
@@ -181,7 +181,13 @@ def _cause(
             "depends on the rank or on what was read before, as a counter or a random generator "
             "that dpar cannot seed does, or its collate function is random or mixes samples."
         )
-    if cause := many.trace.first_departure_from(one.trace, tolerance):
+    if where := many.trace.first_random_draw():
+        return (
+            f"{where} draws random numbers, as dropout does, and each rank has its own. That is "
+            "expected; turn it off to check the rest."
+        )
+    samples = many.first_batch[0].samples, one.first_batch[0].samples
+    if cause := many.trace.first_departure_from(one.trace, tolerance, samples):
         return cause
     if not math.isfinite(one.first_loss):
         return "the loss is not finite, in one process too."
@@ -190,10 +196,8 @@ def _cause(
         > tolerance
     ):
         return (
-            f"the loss. The outputs agree, but it is {many.first_loss:.10g} against "
-            f"{one.first_loss:.10g}. It must be a sum over samples or tokens, returned with its "
-            "count as (total, count). If it compares samples, let it take `comm` and gather them "
-            "with dpar.global_cat."
+            f"the loss is {many.first_loss:.10g} against {one.first_loss:.10g}, though the outputs "
+            f"agree. Return (total, count). The loss {NOT_A_SUM}"
         )
     if many.drifted_buffers:
         return (

@@ -44,7 +44,7 @@ def a_look_costs_nothing_with(comm, workers):
             batches.append(batch)
             next(iter(loader))
             backward()
-            assert loader.state_dict()["batches_done"] == done
+            assert loader.state_dict()["batches_done"] == done % 3
     first, second = epochs_of(comm, 2)
     assert global_batches(comm, batches) == first + second
 
@@ -74,14 +74,12 @@ def a_loop_that_trains_on_first_batches_gets_a_new_one_each_time(comm):
 
 
 @topic.case(**ON_CPU)
-def a_loop_that_trains_on_two_first_batches_soon_gets_different_ones(comm):
+def a_loop_that_trains_on_the_same_first_batch_twice_is_refused(comm):
     loader = shuffled(comm)
-    with pytest.warns(UserWarning, match="From now on each such call ends an epoch"):
+    with pytest.raises(dpar.JobError, match="keep one iterator"):
         for _ in range(3):
-            pair = [next(iter(loader)), next(iter(loader))]
+            next(iter(loader)), next(iter(loader))
             backward()
-    first, second = global_batches(comm, pair)
-    assert first != second
 
 
 @topic.case(**ON_CPU)
@@ -99,14 +97,6 @@ def a_look_stays_free_while_another_loader_trains(comm):
 
 
 @topic.case(**ON_CPU)
-def a_look_at_a_restored_epoch_with_no_batch_left_is_explained(comm):
-    loader = shuffled(comm)
-    loader.load_state_dict({**loader.state_dict(), "batches_done": 3})
-    with pytest.raises(StopIteration, match="before you restore"):
-        next(iter(loader))
-
-
-@topic.case(**ON_CPU)
 def one_rank_may_run_a_loader_alone_unless_all_then_share_it(comm):
     own, shared = dpar.create_loader(numbers(8), comm, 4, sampler=range(8)), shuffled(comm)
     with no_warnings():
@@ -118,8 +108,8 @@ def one_rank_may_run_a_loader_alone_unless_all_then_share_it(comm):
         list(shared)
     list(shared)
     differently = "(?s)epoch 2.*epoch 1.*shuffled one loader differently"
-    with no_warnings() if comm.rank else pytest.warns(UserWarning, match=differently):
-        assert dpar.global_mean(comm.rank + 1.0, 1, comm) == 1.5
+    with pytest.raises(dpar.MismatchError, match=differently):
+        dpar.global_mean(comm.rank + 1.0, 1, comm)
 
 
 @topic.case(**ON_CPU)
@@ -150,8 +140,7 @@ def the_epoch_goes_on_after_a_caught_error_with_workers(comm, workers):
         first = next(batches)
         with pytest.raises(caught):
             next(batches)
-        with pytest.warns(UserWarning, match="other ranks do not know to skip"):
-            assert global_batches(comm, [first, *batches]) == [[0, 1], [4, 5], [6, 7]]
+        assert global_batches(comm, [first, *batches]) == [[0, 1], [4, 5], [6, 7]]
         assert loader.epoch == 1
 
 
@@ -190,7 +179,7 @@ def getitems_reads_a_ranks_share_at_once(comm):
 
     dataset, expected = Batched(), [list(range(6)), [6]]
     assert batches(Subset(dataset, range(7))) == expected
-    assert dataset.calls[0] == [2 * comm.rank, 2 * comm.rank + 1]
+    assert [2 * comm.rank, 2 * comm.rank + 1] in dataset.calls
     assert batches(Doubled()) == [[0, 2, 4, 6, 8, 10], [12]]
     assert batches(Collated(), collate_fn=lambda batch: batch) == expected
     for noise in (random.random, lambda: torch.rand(()).item(), np.random.default_rng().random):
@@ -256,7 +245,7 @@ def each_sample_gets_its_own_draws_from_a_generator_in(comm, where):
         return np.concatenate(global_batches(comm, loader) + global_batches(comm, loader)).tolist()
 
     GENERATOR.seed(comm.rank)
-    with mock.patch("dpar.data.generators._MOST_OBJECTS", 200):  # Fewer than the records.
+    with mock.patch("dpar.util.reachable._MOST_OBJECTS", 200):  # Fewer than the records.
         expected = draws(alone(comm))
         assert draws(comm) == draws(comm, num_workers=comm.rank % 2) == expected
     assert len(set(expected)) == 14

@@ -215,11 +215,11 @@ def ranks_whose_samplers_differ_are_told_so(comm):
 
 
 @topic.case(**ONCE, gpu=False)
-def a_resumed_sampler_that_gives_other_batches_warns(comm):
-    first, second = (dpar.create_loader(range(4), comm, 2, sampler=s) for s in ([0, 1], [1, 0]))
+def a_resumed_sampler_that_gives_other_batches_is_refused(comm):
+    first, second = (dpar.create_loader(range(4), comm, 1, sampler=s) for s in ([0, 1], [1, 0]))
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="does not give the batches that it gave"):
+    with pytest.raises(InputError, match="does not give the batches that it gave"):
         list(second)
     with pytest.raises(InputError, match="saved with order=sampler but now has order=None"):
         dpar.create_loader(range(4), comm, 2).load_state_dict(first.state_dict())

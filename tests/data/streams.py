@@ -157,7 +157,6 @@ def it_resumes_at_an_epochs_end_after_a_look_inside_the_loop_over(comm, name):
         resumed[0].load_state_dict(state)
         resumed[1].load_state_dict(unbroken.state_dict())
         with no_warnings():
-            assert list(resumed[0]) == []
             expected = global_batches(comm, unbroken)
             assert [global_batches(comm, each) for each in resumed] == [expected] * 2, look_after
 

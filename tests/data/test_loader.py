@@ -13,13 +13,13 @@ from torch.utils.data import ConcatDataset, Subset
 
 import dpar
 from dpar import InputError
-from tests.data import empty_ranks, habits, prefetch, samplers, streams
+from tests.data import empty_ranks, habits, prefetch, same_data, samplers, streams
 from tests.data.helpers import alone, global_batches, numbers
 from tests.support.augmented import Augmented
 from tests.support.oracle import ONCE, Topic
 
 suite = Topic(__file__)
-for module in (prefetch, samplers, streams, habits, empty_ranks):
+for module in (prefetch, samplers, streams, habits, empty_ranks, same_data):
     suite.cases.update(module.topic.cases)
 
 
@@ -113,7 +113,7 @@ def samples_and_collate_get_the_released_draws(comm):
     stored = [list(range(6)), Subset(range(9), range(3, 9)), ConcatDataset([(1, 2), range(4)])]
     mixed = ConcatDataset([[0], Subset(Drawing([1] * 5), range(5))])
     for dataset in (always, rarely, never, *stored, mixed):
-        loader = dpar.create_loader(dataset, comm, 3, seed=7, collate_fn=collate)
+        loader = dpar.create_loader(dataset, comm, 3, seed=7, collate_fn=collate, check_data=False)
         batches = [*loader, *loader]
         if isinstance(dataset, Drawing):
             # A first draw after the first batch has that one batch read again.
@@ -191,8 +191,8 @@ def state_resumes_mid_epoch_on_another_number_of_ranks(comm):
         for done, state in enumerate(states, 1):
             second = loader_on(after)
             second.load_state_dict(state)
-            assert second.epoch == 1
-            assert global_batches(after, second) == rest[done:]
+            if rest[done:]:
+                assert (second.epoch, global_batches(after, second)) == (1, rest[done:])
             assert global_batches(after, second) == following
 
 

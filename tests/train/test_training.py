@@ -17,13 +17,21 @@ from dpar.train.check import check
 from dpar.train.report.console import Console
 from dpar.train.verification import verify
 from tests.support.suite import Suite
-from tests.train import logical_cases, recipe_cases, shard_cases, step_cases, user_job
+from tests.train import (
+    data_cases,
+    exactness_cases,
+    logical_cases,
+    recipe_cases,
+    shard_cases,
+    step_cases,
+    user_job,
+)
 from tests.train.folders import JOB, Folder, folder, three_ranks, two_ranks
 from tests.train.runs import assert_weights, rows, weights
 
 suite = Suite(__file__)
 suite.cases |= step_cases.suite.cases | shard_cases.suite.cases | recipe_cases.suite.cases
-suite.cases |= logical_cases.suite.cases
+suite.cases |= logical_cases.suite.cases | exactness_cases.suite.cases | data_cases.suite.cases
 
 VARIANTS = {
     "default": ([], {}),
@@ -114,12 +122,12 @@ def a_changed_config_is_refused_or_harmless(comm):
 def drift_stops_the_job_and_names_the_parameter(comm):
     with (
         folder(comm) as run,
-        pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 3"),
+        pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 1"),
     ):
-        run.train("model.drift=true", "checks.drift_every_steps=3")
+        run.train("model.drift=1")
     with folder(comm) as run:
-        with pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 2"):
-            run.train("model.drift=true", "checkpoint.every_steps=2")
+        with pytest.raises(JobError, match=r"(?s)drifted.*head.bias.*after step 3"):
+            run.train("model.drift=3", "checkpoint.every_steps=3")
         assert not list(run.output.glob("checkpoints/*-step-*"))
 
 
@@ -187,14 +195,16 @@ def a_stream_of_samples_is_exact_across_a_resize(comm, kind):
 
 
 @suite.case(ranks=[1], only=["shm"], gpu=False)
-def telling_the_kind_of_a_stream_loses_none_of_its_batches(comm):
+def a_stream_that_may_be_of_either_kind_needs_the_key(comm):
     pipe = iter(user_job.batches_in_order())
     with (
         folder(comm) as run,
-        mock.patch("dpar.train.components.build_data", return_value=(pipe, None)),
-        pytest.warns(UserWarning, match="taken as a ready batch"),
+        mock.patch("dpar.train.components.build_data", return_value=(pipe, None)) as build,
     ):
-        run.train("epochs=1")
+        with pytest.raises(InputError, match="cannot tell what each item"):
+            run.train("epochs=1")
+        build.return_value = iter(user_job.batches_in_order()), None
+        run.train("epochs=1", "loader.stream=batches")
         assert_weights(run.output, user_job.plain_run(1, batches=user_job.batches_in_order())[0])
 
 
@@ -263,7 +273,7 @@ def dict_samples_subsets_and_lazy_layers_train(comm):
 
 REFUSED = {
     "a whole DataLoader": ([f"data={{name: '{JOB}:whole_loader', shuffle: true}}"], "same samples"),
-    "the same stream": ([f"data={{name: '{JOB}:whole_list'}}"], "same samples"),
+    "the same stream": ([f"data={JOB}:whole_list", "loader.stream=batches"], "same samples"),
     "a batch of one": ([f"model={{name: '{JOB}:flat_norm'}}", "batch_size=5"], "loader.drop_last"),
     "float16 weights to unscale": (
         [f"model={{name: '{JOB}:half_precision'}}", "dtype=null", "precision=mixed16"],
@@ -295,7 +305,7 @@ def nothing_of_the_users_is_overwritten_or_ignored(comm):
         job = ["model={name: mlp}", "schedule={name: OneCycleLR, max_lr: 0.1}"]
         table = [*job, f"data={{name: csv, path: {run.path}/a/t.csv}}"]
         run.train(*table)
-        with pytest.raises(InputError, match="labels_checksum"):
+        with pytest.raises(InputError, match=r"checks\.data: false"):
             run.train(*table, f"data.path={run.path}/b/t.csv")
         with pytest.raises(InputError, match="init_weights: None"):
             run.train(*table, f"init_weights={run.output}/model.safetensors")
@@ -343,7 +353,7 @@ PLANTED = {
     "own layer": (["model.norm=centre"], "'norm' (Centre) is unsynchronised"),
     "buffer": (["model.norm=running"], "the buffer 'norm.centre' is updated"),
     "data": ([f"data={{name: '{JOB}:Counted'}}"], "input data differs, from sample 5"),
-    "loss": ([f"loss={JOB}:not_a_sum"], "cause: the loss"),
+    "loss": ([f"loss={JOB}:not_a_sum"], "cause: the loss is"),
     "wire": (["wire_dtype=bf16"], "cause: wire_dtype"),
 }
 

@@ -154,7 +154,7 @@ class RunningCentre(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, norm="batch", dropout=0.0, drift=False):
+    def __init__(self, norm="batch", dropout=0.0, drift=None):
         super().__init__()
         self.conv = nn.Conv2d(1, 3, 2)
         others = {"none": nn.Identity, "centre": Centre, "running": RunningCentre}
@@ -164,7 +164,8 @@ class Net(nn.Module):
         self.drift, self.calls = drift, 0
 
     def forward(self, x):
-        self.calls += 1
+        is_trial = self.training and not torch.is_grad_enabled()
+        self.calls += not is_trial
         # In the environment rather than the config, which must be the same to resume.
         if os.environ.get("SIGNAL_AT_CALL") == f"{rank()}:{self.calls}":
             os.kill(os.getpid(), signal.SIGUSR1)
@@ -174,7 +175,7 @@ class Net(nn.Module):
                 time.sleep(0.02)
         if not self.training:
             torch.rand(1)  # As a model that samples does.
-        if self.drift and rank() == 1:
+        if self.drift == self.calls and rank() == 1:
             self.head.bias.data += 1e-12
         x = self.dropout(self.norm(self.conv(x)).tanh())
         return self.head(x.view(len(x), -1))  # Fails on an empty batch, as many models do.

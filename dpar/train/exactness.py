@@ -1,0 +1,200 @@
+"""Refuses a job whose loss or metrics depend on how a batch is split between the ranks.
+
+A few small batches go forward twice: whole on rank 0, and in parts on ranks 0 and 1. The totals
+must agree. A control run of the whole shows how far rounding and chance alone can move them.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import dpar
+from dpar import InputError, MismatchError
+from dpar.train.fixed_randomness import FixedRandomness
+from dpar.train.forward_trace import NOT_A_SUM, ForwardTrace
+from dpar.train.job import Job
+from dpar.train.trial_batches import Split, splits_of
+from dpar.util.batches import map_batch
+from dpar.util.seeding import random_state_kept, seed_all
+from dpar.util.text import warn
+from dpar.util.torch_private import BatchNorm
+
+_TOLERANCE, _SMALLEST_SCALE, _TIMES_THE_CONTROL = 1e-5, 0.1, 10
+_LARGE_BYTES = 1 << 20
+_UNTRIED = "dpar could not try whether the result depends on the number of ranks; dpar.verify can."
+
+
+class _Run(NamedTuple):
+    means: dict[str, float]  # Empty if a rank could not run it.
+    trace: ForwardTrace | None
+    failure: str = ""
+
+
+@torch.no_grad()
+def require_exactness(job: Job) -> None:
+    """Collective. Call it before loading a checkpoint, so that a restart gets the same answer."""
+    config = job.config
+    if job.comm.size == 1 or config.logical_ranks or not config.checks.exactness:
+        return
+    splits = splits_of(job)
+    # Evaluation mode turns off most randomness that cannot be held fixed, such as masks from NumPy.
+    for training in (True, False):
+        trial = _Trial(job, training)
+        with random_state_kept(job.comm.device), _without_tf32():
+            runs = [(trial.run(each), trial.run(each, in_parts=True)) for each in splits]
+            failures = [whole.failure or parts.failure for whole, parts in runs]
+            if training and failures and all(failures):
+                warn(f"{_UNTRIED} A small batch without gradients gave {failures[0]}")
+            if not any(_gaps(*pair) for pair in runs):
+                return
+            noise: dict[str, float] = {}
+            for each, (whole, _) in zip(splits, runs, strict=True):
+                for name, gap in _gaps(whole, trial.run(each, is_control=True), 0).items():
+                    noise[name] = max(gap, noise.get(name, 0))
+            for name in job.measure_names:
+                limit = _TIMES_THE_CONTROL * noise.get(name, 0)
+                found = [i for i, pair in enumerate(runs) if _gaps(*pair).get(name, 0) > limit]
+                # In one batch alone, rounding may have tipped a tie, as in a choice of experts.
+                if len(found) >= min(2, len(splits)):
+                    raise trial.refusal(splits[found[0]], name)
+
+
+def _gaps(one: _Run, other: _Run, tolerance: float = _TOLERANCE) -> dict[str, float]:
+    """The differences that count, between the means that are finite in both."""
+    return {
+        name: gap
+        for name in one.means.keys() & other.means.keys()
+        if math.isfinite(gap := abs(one.means[name] - other.means[name]))
+        and gap > tolerance * max(abs(one.means[name]), _SMALLEST_SCALE)
+    }
+
+
+class _Trial:
+    """Runs copies of the model and the loss that share their weights, so that neither changes."""
+
+    def __init__(self, job: Job, training: bool) -> None:
+        self._job, self._training = job, training
+
+    def run(
+        self,
+        split: Split,
+        *,
+        in_parts: bool = False,
+        is_control: bool = False,
+        traced: bool = False,
+    ) -> _Run:
+        """Collective. A rank with no part runs the whole, which then counts for nothing."""
+        comm, trace = self._job.comm, None
+        is_counted = comm.rank < 1 + in_parts
+        batch = split.parts[comm.rank] if in_parts and is_counted else split.whole
+        measured: dict[str, Any] = {}
+        failure = ""
+        try:
+            with ExitStack() as stack:
+                job = self._copy_of_job()
+                stack.enter_context(dpar.excluded_from_batchnorm(comm, not is_counted))
+                if is_control:
+                    self._disturb(job, batch, is_counted)
+                if traced:
+                    trace = stack.enter_context(ForwardTrace(job.model, comm.device))
+                measured = self._measure(job, batch, is_counted, seed=int(is_control))
+        except Exception as error:  # It is no verdict. Training reports it, if it fails there too.
+            failure = f"{type(error).__name__}: {error}"
+        if failures := self._failures_of_all(failure):
+            return _Run({}, None, failures[0])
+        if self._job.dtype.itemsize < 4:  # In 16 bits, rounding often tips an accuracy.
+            measured = {"loss": measured["loss"]}
+        sums = [[float(value) if is_counted else 0 for value in each] for each in measured.values()]
+        totals = comm.allreduce(torch.tensor(sums, dtype=torch.float64))
+        means = totals[:, 0] / totals[:, 1]
+        return _Run(dict(zip(measured, means.tolist(), strict=True)), trace)
+
+    def refusal(self, split: Split, name: str) -> InputError:
+        """Collective."""
+        whole, parts = (self.run(split, in_parts=each, traced=True) for each in (False, True))
+        samples, cause = sum(split.samples), None
+        if whole.trace and parts.trace:
+            cause = parts.trace.first_departure_from(whole.trace, 1e-3, (split.samples[0], samples))
+        what = "the loss" if name == "loss" else f"the metric {name!r}"
+        cause = self._job.comm.broadcast_object(cause) or f"{what} {NOT_A_SUM}"
+        return InputError(
+            f"the result would depend on the number of ranks. On {samples} samples, {what} is "
+            f"{whole.means.get(name, math.nan):.7g} when one rank has them all, and "
+            f"{parts.means.get(name, math.nan):.7g} when two share them.\nLikely cause: {cause}\n"
+            "Ways on: have the loss or metric return (total, count), as sums over its samples or "
+            "tokens; set `logical_ranks`, which cuts each batch alike on any number of ranks; or "
+            "accept the difference with `checks.exactness: false`.",
+            on_every_rank=True,
+        )
+
+    def _copy_of_job(self) -> Job:
+        job = self._job
+        # Large buffers of integers are packed weights or masks, which forward does not change.
+        tables = [b for b in job.modules.buffers() if not b.is_floating_point()]
+        shared = [job.comm, job.train_data, *job.modules.parameters()]
+        shared += [each for each in tables if each.nbytes > _LARGE_BYTES]
+        # deepcopy refuses a tensor that was computed from weights, as weight_norm's is.
+        attributes = (each for module in job.modules.modules() for each in vars(module).values())
+        shared += [each for each in attributes if isinstance(each, Tensor) and not each.is_leaf]
+        twin = copy.copy(job)
+        twin._forward = None
+        twin.config = job.config.model_copy(update={"precision": "fp32"})
+        twin.model, twin.modules, twin.objective = copy.deepcopy(
+            (job.model, job.modules, job.objective), {id(each): each for each in shared}
+        )
+        twin.modules.train(self._training)
+        for module in twin.modules.modules():
+            if isinstance(module, BatchNorm) and not job.config.sync_batchnorm:
+                # The user has chosen that it depends on the split.
+                vars(module)["forward"] = nn.Identity().forward
+            elif isinstance(module, BatchNorm) and not self._training:
+                module.train()
+        return twin
+
+    def _measure(self, job: Job, batch: Any, is_counted: bool, seed: int) -> dict[str, Any]:
+        device = job.comm.device
+        seed_all(device, job.config.seed, "trial", seed)
+        batch = map_batch(lambda tensor: tensor.to(device, copy=True), batch)
+        with FixedRandomness():
+            return job.measure(batch, is_borrowed=not is_counted)
+
+    def _disturb(self, job: Job, batch: Any, is_counted: bool) -> None:
+        """Move on whatever state the model keeps, and have each layer round differently."""
+        self._measure(job, batch, is_counted, seed=2)
+        for module in job.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_hook(_rounded_otherwise)
+
+    def _failures_of_all(self, mine: str) -> list[str]:
+        while True:
+            # If this rank has failed alone, the others are still in a collective of the model's.
+            with suppress(MismatchError):
+                failures = filter(None, self._job.comm.allgather_object(mine))
+                return sorted(failures, key=lambda text: text.startswith("MismatchError"))
+
+
+def _rounded_otherwise(module: nn.Module, inputs: Any, output: Any) -> Any:
+    if not (isinstance(output, Tensor) and output.is_floating_point()):
+        return output
+    signs = (1000 * output.float().nan_to_num(0, 0, 0)).sin().sign().to(output.dtype)
+    return output * (1 + torch.finfo(output.dtype).eps * signs)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Its rounding would hide what the trial looks for."""
+    cudnn: Any = torch.backends.cudnn
+    kinds = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    before = [each.fp32_precision for each in kinds]
+    for each in kinds:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in zip(kinds, before, strict=True):
+            each.fp32_precision = precision

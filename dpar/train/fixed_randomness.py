@@ -1,0 +1,27 @@
+"""Replaces a forward pass's noise with constants, so that it is the same in any size of batch.
+
+A seed is not enough: a sample's dropout mask depends on its place in the batch.
+"""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_CONSTANTS = {"bernoulli": 1.0} | dict.fromkeys(
+    ["rand", "rand_like", "uniform", "randn", "randn_like", "normal"], 0.5
+)
+
+
+class FixedRandomness(TorchDispatchMode):
+    """Inside it, dropout keeps everything and noise is constant. Other draws stay random."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.__name__.partition(".")[0].rstrip("_"), kwargs or {}
+        if name == "native_dropout":
+            return op(args[0], 0.0, True)
+        # A GPU's attention and recurrent kernels draw their masks themselves.
+        for index, argument in enumerate(op._schema.arguments[: len(args)]):
+            if argument.name in ("dropout_p", "dropout"):
+                args = (*args[:index], 0.0, *args[index + 1 :])
+        result = op(*args, **kwargs)
+        return result.fill_(_CONSTANTS[name]) if name in _CONSTANTS else result
