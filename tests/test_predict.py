@@ -72,6 +72,10 @@ def pair(path):
     return lines(path), lines(path)
 def batches(path):
     return torch.utils.data.DataLoader(list(bare(path)), 2)
+def unsorted(path):
+    import os
+    words, rank = path.read_text().split(), int(os.environ.get("PMI_RANK", 0))
+    return Words(words[rank:] + words[:rank])
 def nothing(path):
     return []
 def floats():
@@ -166,9 +170,10 @@ def trained(tmp_path_factory):
     for run, path in [*ON_THREE_RANKS, ("images", "bad")]:
         flags = [f"--output={run}-{path}.out", "--batch-size=4"]
         commands.append(["dpar.predict", f"runs/{run}", path, *flags])
+    commands.append(["dpar.predict", "runs/words", "words.txt", "--inputs=job.py:unsorted"])
     result = launch.run(3, "-c", COMMANDS, json.dumps(commands), cwd=root).succeeded()
     codes = json.loads(result.stdout.splitlines()[-1])
-    assert codes == [0] * (len(commands) - 1) + [2], result.stderr
+    assert codes == [0] * (len(commands) - 2) + [2, 1], result.stderr
     (root / "train.csv").unlink()
     shutil.rmtree(root / "photos")
     return root.rename(root.with_name("after")), result
@@ -200,6 +205,11 @@ def outputs_of(run, samples, **options):
     model = MODELS["mlp"](input_shape=samples.shape[1:], **options).double().eval()
     model.load_state_dict(load_file(run / "model.safetensors"))
     return model(torch.tensor((samples - data.get("mean", 0)) / data.get("std", 1))).detach()
+
+
+def test_ranks_that_list_the_inputs_in_other_orders_are_refused(trained):
+    assert "the ranks disagree on the input" in trained[1].stderr
+    assert not (trained[0] / "predictions.csv").exists()
 
 
 def numbers(rows, first):

@@ -21,8 +21,9 @@ def fingerprint(*contents: Iterable[Any]) -> str:
 def array_content(array: np.ndarray) -> Iterator[np.ndarray]:
     """The values in memory order and little-endian, in pieces so that no whole copy is made."""
     flags: Any = ["external_loop", "buffered", "grow_inner"]
+    operand_flags: Any = ["readonly", "contig"]
     dtype = array.dtype.newbyteorder("<")
-    with np.nditer(array, flags, [["readonly", "contig"]], [dtype], buffersize=2**16) as pieces:
+    with np.nditer(array, flags, operand_flags, [dtype], buffersize=2**16) as pieces:
         yield from (np.asarray(piece).view(np.uint8) for piece in pieces)
 
 
