@@ -197,7 +197,7 @@ def the_timeout_applies_to_each_file(comm):
     with shared_folder(comm) as folder, oracle.collectives_of(comm) as labels, blind(comm, [1, 2]):
         with dpar.Checkpointer(folder, comm, window_mib=0) as checkpointer:
             checkpointer.save(1, model=holding(1))
-        assert labels.count("writing step 1") > len(list(folder.glob("*/*.safetensors"))) > 10
+        assert labels.count("writing step 1") > len(list(folder.glob("0*/*.safetensors"))) > 10
 
 
 @suite.case(each=["the last", "all but the first"], **oracle.FEW)
