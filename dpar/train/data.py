@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import dpar
 from dpar import Communicator, Loader
-from dpar.train import components
+from dpar.train import components, stored_run
 from dpar.train.config import Config
 from dpar.train.data_changes import DataWatch
 from dpar.train.sample_streams import Reopened, declared_kind, require_sample
@@ -26,7 +26,8 @@ class Data:
         """Collective."""
         self._config, self._comm = config, comm
         self._may_change = any(":" in each.name for each in config.callbacks)  # The user's own.
-        self.train, self.validation = comm.together("reading the data", self._build_data)
+        with stored_run.reads_as_before(config, comm):
+            self.train, self.validation = comm.together("reading the data", self._build_data)
         self.samplers = comm.together("building the sampler", self._build_samplers)
         self.train_loader = self._loader(self.train, training=True)
         comm.together("checking the config", self._check_batches)

@@ -24,7 +24,7 @@ from dpar.util.seeding import random_state_kept, seed_all
 from dpar.util.text import warn
 from dpar.util.torch_private import BatchNorm
 
-_TOLERANCE, _SMALLEST_SCALE, _TIMES_THE_CONTROL = 1e-5, 0.1, 10
+_TOLERANCE, _SMALLEST_SCALE, _TIMES_THE_CONTROL = 1e-6, 0.1, 10
 _LARGE_BYTES = 1 << 20
 _UNTRIED = "dpar could not try whether the result depends on the number of ranks; dpar.verify can."
 
@@ -102,6 +102,8 @@ class _Trial:
                     self._disturb(job, batch, is_counted)
                 if traced:
                     trace = stack.enter_context(ForwardTrace(job.model, comm.device))
+                elif not isinstance(job.model, torch.jit.ScriptModule):
+                    job.model.register_forward_hook(_with_larger_numbers)
                 measured = self._measure(job, batch, is_counted, seed=int(is_control))
         except Exception as error:  # It is no verdict. Training reports it, if it fails there too.
             failure = f"{type(error).__name__}: {error}"
@@ -124,8 +126,8 @@ class _Trial:
         cause = self._job.comm.broadcast_object(cause) or f"{what} {NOT_A_SUM}"
         return InputError(
             f"the result would depend on the number of ranks. On {samples} samples, {what} is "
-            f"{whole.means.get(name, math.nan):.7g} when one rank has them all, and "
-            f"{parts.means.get(name, math.nan):.7g} when two share them.\nLikely cause: {cause}\n"
+            f"{whole.means.get(name, math.nan):.9g} when one rank has them all, and "
+            f"{parts.means.get(name, math.nan):.9g} when two share them.\nLikely cause: {cause}\n"
             "Ways on: have the loss or metric return (total, count), as sums over its samples or "
             "tokens; set `logical_ranks`, which cuts each batch alike on any number of ranks; or "
             "accept the difference with `checks.exactness: false`.",
@@ -176,6 +178,11 @@ class _Trial:
             with suppress(MismatchError):
                 failures = filter(None, self._job.comm.allgather_object(mine))
                 return sorted(failures, key=lambda text: text.startswith("MismatchError"))
+
+
+def _with_larger_numbers(model: nn.Module, inputs: Any, output: Any) -> Any:
+    """A term that balances experts has a small weight, and hardly varies before training."""
+    return map_batch(lambda x: x if x.ndim or not x.is_floating_point() else 64 * x, output)
 
 
 def _rounded_otherwise(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -44,6 +44,7 @@ ACCEPTED = {
     "a loss with comm": [f"loss={JOB}:contrastive"],
     "a model that needs gradients": ["model.layer=needs gradients"],
     "a model that fails on one part": ["model.layer=needs three"],
+    "logical ranks": [TOKEN_MEAN, "logical_ranks=3", "sync_batchnorm=false"],
     "the word of the user": [TOKEN_MEAN, "checks.exactness=false"],
 }
 
@@ -73,12 +74,11 @@ def the_trial_accepts(comm, name):
 
 
 @suite.case(**two_ranks)
-def the_trial_comes_before_anything_is_written_and_logical_ranks_go_on(comm):
+def the_trial_comes_before_anything_is_written(comm):
     with folder(comm) as run:
         with pytest.raises(InputError, match="padding reaches 'norm'"):
             run.train(*BASE, "model.layer=norm")
         assert not run.output.exists()
-        run.train(*BASE, TOKEN_MEAN, "logical_ranks=2", "sync_batchnorm=false", "epochs=1")
 
 
 @suite.case(**two_ranks, gpu=False)

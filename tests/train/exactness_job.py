@@ -117,7 +117,7 @@ class Experts(nn.Module):
 def with_count(output, target):
     total = F.cross_entropy(output["logits"].mT, target, reduction="sum")
     count = (target >= 0).sum()
-    return total + 0.01 * output["term"] * count, count
+    return total + 0.001 * output["term"] * count, count
 
 
 def token_mean(output, target):
