@@ -454,7 +454,7 @@ def a_run_that_took_a_metric_with_state_for_a_mean_resumes(comm):
     overrides = [DATA, f"metrics={{auroc: {metric}}}", "best.metric=val_auroc"]
     with folder(comm) as run:
         with mock.patch("dpar.train.objectives._metric_with_state", return_value=None):
-            run.stop_at_call(2, *overrides)
+            run.stop_at_call(2, *overrides, "best.mode=min", "checks.exactness=false")  # As then.
         run.train(*overrides)
         assert_run(run, Plain(8), [4, 8])
         assert "mode: max" in (run.output / "config.resolved.yaml").read_text()
@@ -509,7 +509,7 @@ def only_the_trained_weights_are_exported_and_they_load_again(comm):
         next_run.train(*overrides, start, "optimizer.lr=0")
         torch.testing.assert_close(weights(next_run.output)["head.bias"], expected["head.bias"])
         next_run.output = next_run.path / "another base"
-        with pytest.warns(UserWarning, match="other values in conv.weight"):
+        with pytest.raises(InputError, match=r"other values in conv\.weight"):
             next_run.train(*overrides, start, "seed=1")
         run.train(*overrides)
         assert_weights(run.output, expected)
@@ -549,10 +549,11 @@ def a_compiled_model_trains_alike_and_keeps_its_names(comm):
 
 
 @suite.case(**two_ranks, gpu=False)
-def verify_accepts_a_loss_that_gathers(comm):
+def verify_accepts_a_loss_that_gathers_or_has_weights(comm):
     with folder(comm) as run:
         overrides = [*STEPS, *RECIPES["contrastive"][0], "compile=true", "loader.sampler=balanced"]
         assert run.call(lambda config, comm: verify(config, comm, 5, False), *overrides) == 0
+        assert run.call(lambda config, comm: verify(config, comm, 5, False), CENTRES) == 0
 
 
 @suite.case(**three_ranks)
@@ -579,8 +580,9 @@ def check_shows_what_was_understood(comm):
         ]
 
         unsure = [f"metrics={{m: {own('Undirected')}}}", "best.metric=train_m"]
-        with pytest.warns(UserWarning, match="its lowest value counts as the best"):
+        with pytest.raises(InputError, match=r"Set best\.mode to max or min"):
             run.call(check, f"data={own('Relabelled')}", *unsure)
+        run.call(check, f"data={own('Relabelled')}", *unsure, "best.mode=min")
         assert "classes (2): training 0 20 1 6 run:" in " ".join(run.printed.split())
 
 
