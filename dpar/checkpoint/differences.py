@@ -80,7 +80,7 @@ def find(
         tag["tensor"] = new_names.get(tag["tensor"], tag["tensor"])
     rank_0s, rank_0s_local = comm.broadcast_object((encoded, local))
 
-    mine = {}
+    mine: dict[str, tuple[list[Change], bool]] = {}
     for name, state in encoded.items():
         if name not in rank_0s:
             mine[name] = [([], state)], False
@@ -107,8 +107,8 @@ def objects_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
         if changes := entry["changes"].get(str(rank)):
             objects[name] = copy.deepcopy(objects.get(name))
             for path, value in changes:
-                *parents, last = name, *path
-                reduce(operator.getitem, parents, objects)[last] = value
+                keys = [name, *path]
+                reduce(operator.getitem, keys[:-1], objects)[keys[-1]] = value
     return objects
 
 

@@ -120,7 +120,7 @@ def _verified(
     assert outline is not None
 
     def verify(names: list[str]) -> tuple[_Files, dict[Path, Exception]]:
-        files, damage = {}, {}
+        files, damage = {}, dict[Path, Exception]()
         for name in names:
             try:
                 files[folder / name] = format.verify_part(folder / name, outline.checksums[name])
@@ -170,8 +170,8 @@ def _verified(
                 raise _cannot_rebuild(path, reason, [each.parent.name for each in sharing[path]])
         return next(iter(lost.values()), None)
 
-    reason = comm.broadcast_object(comm.on_rank_0("repairing a checkpoint", repair))
-    return reason or Reader(comm, outline, files, unwritten)
+    remaining = comm.broadcast_object(comm.on_rank_0("repairing a checkpoint", repair))
+    return remaining or Reader(comm, outline, files, unwritten)
 
 
 def _cannot_rebuild(path: Path, reason: Exception, checkpoints: list[str]) -> InputError:

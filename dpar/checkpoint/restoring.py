@@ -143,11 +143,11 @@ def _resize_own_buffers(model: nn.Module, name: str, encoded: Any, state: Any) -
         return
 
     def shape_in(model_state: Any, key: str) -> list[int] | None:
-        return tag["shape"] if is_tag(tag := entries(model_state).get(key)) else None
+        return tag["shape"] if is_tag(tag := entries(model_state).get(key, {})) else None
 
     saved, ranks = entries(encoded), range(len(state["random"]))
     for slot in saved_buffers(model):
-        buffer, tag = slot.get(), saved.get(slot.name)
+        buffer, tag = slot.get(), saved.get(slot.name, {})
         if type(buffer) is Tensor and is_tag(tag) and list(buffer.shape) != tag["shape"]:
             models = (differences.objects_of(state, rank).get(name) for rank in ranks)
             if any(shape_in(each, slot.name) != tag["shape"] for each in models):
