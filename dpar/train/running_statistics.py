@@ -1,5 +1,6 @@
 """Takes back what a skipped step did to the model's buffers, such as batch norm's statistics."""
 
+from operator import is_
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class RunningStatistics:
         self._slots: list[BufferSlot] = []  # The others that are copied before each step.
         self._constants: list[_Constant] = []
         self._saved: list[Any] = []  # What was in the slots then.
+        self._sizes: list[Any] = []
         self._forms: list[Any] | None = None
         self._copies = _Copies([])
 
@@ -42,10 +44,11 @@ class RunningStatistics:
         self._steps += 1
         if self._steps <= 2:  # The first forward pass may add buffers.
             self._find_buffers()
-        self._saved = [slot.get() for slot in self._slots]
-        if (forms := list(map(_form, self._saved))) != self._forms:
-            self._forms = forms
-            self._copies = _Copies(self._norms + self._saved)
+        if self._forms is None or not self._are_in_place():
+            self._saved = [slot.get() for slot in self._slots]
+            self._sizes = _sizes(self._saved)
+            if (forms := list(map(_form, self._saved))) != self._forms:
+                self._forms, self._copies = forms, _Copies(self._norms + self._saved)
         self._copies.save(self._norms + self._saved)
 
     @torch.no_grad()
@@ -58,14 +61,21 @@ class RunningStatistics:
         self._restore(keep)
 
     def _restore(self, keep: Tensor | None) -> None:
-        targets = map(self._target, self._slots, self._saved, self._forms or [])
-        self._copies.restore([*self._norms, *targets], keep)
+        targets = self._saved
+        if not self._are_in_place():
+            targets = list(map(self._target, self._slots, self._saved, self._forms or []))
+        self._copies.restore(self._norms + targets, keep)
         for each in self._take_changed_constants():
             target = self._target(each.slot, each.tensor, each.form)
             if target is not None and each.values is not None:
                 old = each.values.to(target.device)
                 target.copy_(old if keep is None else torch.where(keep, target, old))
             self._slots.append(each.slot)
+
+    def _are_in_place(self) -> bool:
+        """Whether the slots hold the saved tensors, and none has been resized."""
+        now = [slot.get() for slot in self._slots]
+        return _sizes(now) == self._sizes and all(map(is_, now, self._saved))
 
     def _target(self, slot: BufferSlot, saved: Tensor, form: Any) -> Tensor | None:
         """The tensor that the old values go into, or None if the buffer is left alone."""
@@ -74,7 +84,7 @@ class RunningStatistics:
             return None
         if now is not saved:  # It may be a view of the batch, or of a parameter.
             slot.set(now := now.clone())
-        return now  # type: ignore[no-any-return]
+        return now
 
     def _take_changed_constants(self) -> list["_Constant"]:
         if changed := [each for each in self._constants if each.has_changed()]:
@@ -96,6 +106,10 @@ class RunningStatistics:
                     self._slots.append(slot)
                 else:
                     self._constants.append(_Constant(slot))
+
+
+def _sizes(buffers: list[Any]) -> list[Any]:
+    return [None if each is None else each.shape for each in buffers]
 
 
 def _form(buffer: Tensor | None) -> Any:
@@ -134,19 +148,17 @@ class _Copies:
         for index, form in enumerate(map(_form, buffers)):
             if form is not None:
                 alike.setdefault(form[1:], []).append(index)
-        self._groups = [
-            (indices, *(_FlatCopy([buffers[i] for i in indices]) for _ in range(2)))
-            for indices in alike.values()
-        ]
+        groups = ((indices, [buffers[i] for i in indices]) for indices in alike.values())
+        self._groups = [(indices, _FlatCopy(each), _FlatCopy(each)) for indices, each in groups]
 
     def save(self, buffers: list[Any]) -> None:
         for indices, before, _ in self._groups:
             copy_all(before.views, [buffers[i] for i in indices])
 
-    def restore(self, buffers: list[Tensor | None], keep: Tensor | None) -> None:
+    def restore(self, buffers: list[Any], keep: Tensor | None) -> None:
         for indices, before, after in self._groups:
             places = [place for place, i in enumerate(indices) if buffers[i] is not None]
-            targets: list[Any] = [buffers[indices[place]] for place in places]
+            targets = [buffers[indices[place]] for place in places]
             if keep is None:
                 copy_all(targets, [before.views[place] for place in places])
                 continue
