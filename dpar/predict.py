@@ -23,6 +23,7 @@ from dpar.train.config import Component, Config, load_config
 from dpar.train.measures import widen
 from dpar.train.prediction_inputs import OwnInputs, ReaderInputs, ReadyInputs
 from dpar.util.batches import map_batch, tensors_in
+from dpar.util.files import way_to_write
 from dpar.util.seeding import seed_all
 
 Row = Sequence[str | float]
@@ -58,7 +59,7 @@ class Predictor:
         self._model = components.build_model(config, SimpleNamespace(description=data))
         self._model.to(device, config.dtype and getattr(torch, config.dtype)).eval()
         if config.init_weights is not None and weights.is_partial(run / output.MODEL):
-            weights.load_initial_weights(self._model, config.init_weights)
+            weights.load_initial_weights(self._model, config.init_weights, checks_frozen=False)
         weights.load_weights(self._model, run / output.MODEL, checks_frozen=True)
         dtypes = (each.dtype for each in self._model.parameters() if each.is_floating_point())
         self._dtype = next(dtypes, torch.float32)
@@ -150,9 +151,8 @@ class PredictionFile:
             self._writer.writerows(map(_as_text, row) for row in rows)
             self._spool.flush()
         except OSError as error:
-            raise JobError(
-                f"cannot write {self._path}: {error.strerror}. Free some space and run it again."
-            ) from None
+            way_on = f"{way_to_write(str(error))}, then run it again."
+            raise JobError(f"cannot write {self._path}: {error.strerror}. {way_on}") from None
 
     def finish(self) -> None:
         def copy(target: Path) -> None:

@@ -17,10 +17,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dpar import InputError, JobError
+from dpar import InputError
 from dpar.train import components, weights
 from dpar.train.job import Job
-from dpar.train.output import ADAPTER, Folder, replace_file
+from dpar.train.output import ADAPTER, Folder, cannot_write, replace_file
 from dpar.util.files import save_tensors
 from dpar.util.seeding import random_state_kept, seed_all
 from dpar.util.text import listing
@@ -55,10 +55,7 @@ def export(job: Job, trained: Collection[Tensor], folder: Folder) -> None:
                 final.parent.mkdir(parents=True, exist_ok=True)
                 replace_file(final, file.replace)
     except (OSError, SafetensorError) as error:
-        raise JobError(
-            f"cannot write {target}: {error}. Free some space or fix the folder, then run the job "
-            "again to resume."
-        ) from None
+        raise cannot_write(target, str(error)) from None
 
 
 def _write(job: Job, trained: Collection[Tensor], root: Path) -> None:

@@ -42,7 +42,7 @@ def verify_bits(config: Config, comm: Communicator, steps: int) -> int:
 
 def _run(config: Config, comm: Communicator, steps: int) -> tuple[dict[str, object], bool]:
     """Each step's figures and a checksum of each tensor, and whether any step was applied."""
-    job = Job(config, comm)
+    job = Job(config, comm, copies_loss=True)
     stepper = Stepper(job)
     job.model.train()
     for parts in islice(
@@ -53,5 +53,5 @@ def _run(config: Config, comm: Communicator, steps: int) -> tuple[dict[str, obje
     if not (results := stepper.results()):
         raise InputError("the data stream gave no batch", on_every_rank=True)
     figures = {f"the metrics of step {n}": repr(each) for n, each in enumerate(results, 1)}
-    tensors = {name: checksum(each) for name, each in job.model.state_dict().items()}
+    tensors = {name: checksum(each) for name, each in job.modules.state_dict().items()}
     return {**figures, **tensors}, any(each.applied for each in results)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dpar import Communicator
-from dpar.train import identity
+from dpar.train import adapter, identity
 from dpar.train.best import settle_best
 from dpar.train.config import Config
 from dpar.train.evaluation import validation_steps
@@ -31,6 +31,7 @@ def check(config: Config, comm: Communicator) -> int:
     """Print what was understood and return 0, or raise what training would raise. Collective."""
     job = Job(config, comm)
     comm.together("checking the config", lambda: settle_best(job))
+    comm.on_rank_0("trying the export", lambda: adapter.try_export(job))
     identity.of(job)
     require_exactness(job)
     job.model.eval()

@@ -4,7 +4,6 @@ A few small batches go forward twice: whole on rank 0, and in parts on ranks 0 a
 must agree. A control run of the whole shows how far rounding and chance alone can move them.
 """
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,7 +47,8 @@ def require_exactness(job: Job) -> None:
         with random_state_kept(job.comm.device), _without_tf32():
             runs = [(trial.run(each), trial.run(each, in_parts=True)) for each in splits]
             failures = [whole.failure or parts.failure for whole, parts in runs]
-            if training and failures and all(failures):
+            is_bad_input = any(each.startswith("InputError") for each in failures)  # Said later.
+            if training and failures and all(failures) and not is_bad_input:
                 warn(f"{_UNTRIED} A small batch without gradients gave {failures[0]}")
             if not any(_gaps(*pair) for pair in runs):
                 return
@@ -138,17 +138,12 @@ class _Trial:
         job = self._job
         # Large buffers of integers are packed weights or masks, which forward does not change.
         tables = [b for b in job.modules.buffers() if not b.is_floating_point()]
-        shared = [job.comm, job.train_data, *job.modules.parameters()]
+        shared = [job.train_data, *job.modules.parameters()]
         shared += [each for each in tables if each.nbytes > _LARGE_BYTES]
         # deepcopy refuses a tensor that was computed from weights, as weight_norm's is.
         attributes = (each for module in job.modules.modules() for each in vars(module).values())
         shared += [each for each in attributes if isinstance(each, Tensor) and not each.is_leaf]
-        twin = copy.copy(job)
-        twin._forward = None
-        twin.config = job.config.model_copy(update={"precision": "fp32"})
-        twin.model, twin.modules, twin.objective = copy.deepcopy(
-            (job.model, job.modules, job.objective), {id(each): each for each in shared}
-        )
+        twin = job.plain_copy(shared)
         twin.modules.train(self._training)
         for module in twin.modules.modules():
             if isinstance(module, BatchNorm) and not job.config.sync_batchnorm:

@@ -1,7 +1,8 @@
 """Builds everything that a config describes, wired for N ranks."""
 
+import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -114,6 +115,17 @@ class Job:
         with self.autocast():
             return self.objective(self.model, batch, is_borrowed=is_borrowed, forward=self._forward)
 
+    def plain_copy(self, shared: Iterable[Any]) -> "Job":
+        """One to `measure` with, uncompiled and without autocast.
+
+        It has its own model and loss, apart from the `shared` objects in them.
+        """
+        job, memo = copy.copy(self), {id(each): each for each in (self.comm, *shared)}
+        parts = self.model, self.modules, self.objective
+        job.model, job.modules, job.objective = copy.deepcopy(parts, memo)
+        vars(job).update(_forward=None, config=self.config.model_copy(update={"precision": "fp32"}))
+        return job
+
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.config.precision)
         return torch.autocast(self.device_type, dtype, enabled=dtype is not None)
@@ -148,7 +160,9 @@ class Job:
         data, seed = self.train_data, self.config.seed
         collate = components.attribute_of(data, "collate_fn")
         # In a batch of one, rank 0 has the sample and every other rank borrows it.
-        loader = dpar.create_loader(data, self.comm, 1, seed=seed, collate_fn=collate)
+        loader = dpar.create_loader(
+            data, self.comm, 1, seed=seed, collate_fn=collate, check_data=False
+        )
         [(batch, samples)] = next(loader.steps())
         self.measure(batch, is_borrowed=not samples)
 

@@ -41,6 +41,7 @@ def train(config: Config, comm: Communicator) -> int:
         keep=config.checkpoint.keep,
         best=job.config.best.mode,
         window_mib=config.checkpoint.window_mib,
+        from_rank_0=config.checkpoint.from_rank_0,
     ) as checkpointer:
         state = RunState(job, checkpointer)
         with closing(open_reporter(job, state.progress, state.folder)) as reporter:

@@ -65,6 +65,7 @@ class MlflowLogger:
         if run.comm.rank == 0:
             self._unsent.append(metrics)
             self._try(self._send)
+        self._unsent = run.comm.broadcast_object(self._unsent)  # So that it resumes at any size.
 
     def on_end(self, run: Any) -> None:
         if run.comm.rank == 0:

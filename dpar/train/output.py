@@ -7,7 +7,7 @@ from typing import Any
 
 from dpar import Checkpointer, InputError, JobError
 from dpar.train.config import Config, dump_config
-from dpar.util.files import sync
+from dpar.util.files import sync, way_to_write
 
 MODEL = "model.safetensors"
 LOSS = "loss.safetensors"
@@ -31,10 +31,14 @@ def replace_file(path: Path, write: Callable[[Path], object], *, durable: bool =
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
-        raise JobError(
-            f"cannot write {path}: {error.strerror or error}. Free some space or fix the folder, "
-            "then run the job again to resume."
-        ) from None
+        raise cannot_write(path, error.strerror or str(error)) from None
+
+
+def cannot_write(path: Path, reason: str) -> JobError:
+    """The error for a file of the run."""
+    return JobError(
+        f"cannot write {path}: {reason}. {way_to_write(reason)}, then run the job again to resume."
+    )
 
 
 def require_unused(output: Path, *more: str) -> None:

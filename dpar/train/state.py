@@ -6,7 +6,8 @@ import numpy as np
 from torch import nn
 
 from dpar import Checkpointer, Loader, copy_from_rank_0
-from dpar.train import evaluation, identity, output, probabilities, weights
+from dpar.train import adapter, evaluation, identity, output, probabilities, weights
+from dpar.train.finite import FiniteCheck
 from dpar.train.job import Job
 from dpar.train.loss_state import SavedLoss
 from dpar.train.progress import Progress
@@ -19,13 +20,14 @@ class RunState:
     def __init__(self, job: Job, checkpointer: Checkpointer) -> None:
         self._job, self._checkpointer = job, checkpointer
         config, comm = job.config, job.comm
-        self._identity = comm.together("reading the data", lambda: identity.of(job))
+        self._identity = identity.of(job)
         self.progress, self.folder = Progress(), output.Folder(config.output, checkpointer)
         self.trained = TrainedParameters(job)
         if not config.callbacks:
             self.trained.note_trained()
         loss = job.objective.loss_module
         self._loss = None if loss is None else SavedLoss(loss)
+        self._finite = FiniteCheck(job.modules)
         self._objects = {  # They load in this order.
             "model": job.model,
             "loss": loss,
@@ -56,12 +58,10 @@ class RunState:
         self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects_to_save())
 
     def _objects_to_save(self) -> dict[str, Any]:
-        """Where only rank 0's counts, all save that, so that the run resumes at any size."""
+        """Where only rank 0's counts, only that is saved, so that the run resumes at any size."""
         job, comm, objects = self._job, self._job.comm, dict(self._objects)
-        for name in ("metrics", "progress"):  # A row holds its rank's own timings.
-            if objects[name] is not None:
-                state = None if comm.rank else objects[name].state_dict()
-                objects[name] = comm.broadcast_object(state)
+        if comm.rank > 0:  # Only rank 0 updates them.
+            objects["metrics"] = None
         if job.average is not None and (
             job.config.checks.local_buffers or not job.config.sync_batchnorm
         ):
@@ -89,6 +89,7 @@ class RunState:
         evaluation.use_final_weights(job)
         # As it was validated. The mode matters to a layer whose eval() merges its weights.
         _set_mode(job.model, training=job.validation_loader is None)
+        job.comm.together("checking the weights", self._finite.require)
         only = self.trained.ever if config.export == "trained" else None
         state = job.model.state_dict()  # On every rank, since the user's may be collective.
 
@@ -96,6 +97,7 @@ class RunState:
             weights.export(job.model, state, self.folder, only)
             if self._loss is not None:
                 self._loss.export(self.folder, self.trained.ever, only is not None)
+            adapter.export(job, self.trained.ever, self.folder)
 
         job.comm.on_rank_0("saving the model", write)
         job.model.eval()
@@ -139,8 +141,8 @@ class RunState:
     def _prepare_output(self) -> None:
         job, config = self._job, self._job.config
         if not self.is_resumed:
-            has_adapter = config.export == "trained" and weights.find_peft_model(job.model)
-            output.require_unused(config.output, *[output.ADAPTER] if has_adapter else [])
+            output.require_unused(config.output, *[output.ADAPTER] * adapter.is_exported(job))
+            adapter.try_export(job)
         self.folder.write_description(config, self._identity["data"])
         self.folder.write_text(output.METRICS, self.progress.metrics)
 

@@ -21,6 +21,7 @@ from tests.train import (
     data_cases,
     exactness_cases,
     identity_cases,
+    keeping_cases,
     logical_cases,
     recipe_cases,
     shard_cases,
@@ -32,6 +33,7 @@ from tests.train.runs import assert_weights, rows, weights
 
 suite = Suite(__file__)
 suite.cases |= step_cases.suite.cases | shard_cases.suite.cases | recipe_cases.suite.cases
+suite.cases |= keeping_cases.suite.cases
 suite.cases |= logical_cases.suite.cases | exactness_cases.suite.cases | data_cases.suite.cases
 suite.cases |= identity_cases.suite.cases
 

@@ -24,6 +24,7 @@ HARMLESS_KEYS = frozenset(
         "gpus",
         "init_weights",
         "inputs",
+        "loader.stream",  # The loader refuses a state of the other kind.
         "loader.workers",
         "max_steps",
         "output",
