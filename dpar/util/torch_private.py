@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +33,8 @@ current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
 # The handle of a GPU's current stream, at a fraction of the cost of `torch.cuda.current_stream`.
 current_stream_id: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 version: Callable[[torch.Tensor], int] = attrgetter("_version")  # Each in-place change raises it.
+# An autograd node's is greater than those of the nodes that its inputs come from, except a leaf's.
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def never_traced(function: Function) -> Function:
@@ -328,11 +330,6 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
-    """A node's is greater than that of any node that its inputs come from, except a leaf's."""
-    return node._sequence_nr()
-
-
 @contextmanager
 def before_each_backward(look: Callable[[Sequence[Any], bool], None]) -> Iterator[None]:
     """A block in which `look` gets each pass's roots, and whether the pass writes to `.grad`.
@@ -341,17 +338,18 @@ def before_each_backward(look: Callable[[Sequence[Any], bool], None]) -> Iterato
     """
     members = vars(torch.autograd)
     run = members["_engine_run_backward"]
-
-    def look_and_run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if current_backward_id() < 0:  # Reentrant checkpointing nests one pass in another.
-            look(roots, kwargs["accumulate_grad"])
-        return run(roots, *args, **kwargs)
-
-    members["_engine_run_backward"] = look_and_run
+    members["_engine_run_backward"] = partial(_look_and_run, look, run)
     try:
         yield
     finally:
         members["_engine_run_backward"] = run
+
+
+@never_traced
+def _look_and_run(look: Any, run: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if current_backward_id() < 0:  # Reentrant checkpointing nests one pass in another.
+        look(roots, kwargs["accumulate_grad"])
+    return run(roots, *args, **kwargs)
 
 
 def first_readers(result: torch.Tensor) -> dict[int, int]:

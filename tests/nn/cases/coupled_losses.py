@@ -191,7 +191,7 @@ WITHOUT_GRADIENT = [
     ("allgather", lambda comm, x: comm.allgather(x, out=x.new_empty(comm.size, *x.shape))),
     ("all_to_all", into_chunks),
     ("mean_gradients", lambda comm, x: comm.mean_gradients([x]) or x),
-    ("allgather_object", lambda comm, x: comm.allgather_object({"rows": [x]})[0]["rows"][0]),
+    ("allgather_object", lambda comm, x: comm.allgather_object({"x": [x.cpu()]})[0]["x"][0]),
 ]
 
 
@@ -203,14 +203,14 @@ def other_collectives_can_be_logged_but_refuse_backward(comm):
         loss, result = hidden.sum(), call(comm, hidden)
         assert torch.equal(result.detach(), call(comm, 2 * weight.detach()))
         with pytest.raises(JobError, match=rf"result of comm\.{name}.*global_cat"):
-            (result.sum() + weight.sum()).backward(retain_graph=True)
+            (result.sum().cpu() + weight.sum().cpu()).backward(retain_graph=True)
         weight.grad = None
         loss.backward()
         assert weight.grad.eq(2).all()
 
     comm.allreduce(weight[:3])
-    comm.allgather(weight[:3], out=comm.broadcast(weight))
-    assert weight.is_leaf and weight.tolist() == [1, 3, 5] * 2
+    comm.allgather(2 * weight[:3], out=comm.broadcast(weight))
+    assert weight.is_leaf and weight.tolist() == [2, 6, 10] * 2
 
 
 @topic.case(**FEW, each=["momentum", "average"])
