@@ -20,9 +20,8 @@ from dpar.checkpoint.encoding import is_tag, memory_of, tags_in
 from dpar.checkpoint.pieces import Piece, bytes_of
 from dpar.communicator import Communicator, group_of
 from dpar.data.loader import Loader
-from dpar.nn.batch_norm import MultiNodeBatchNormalization
+from dpar.nn.batch_norm import keeps_own_statistics
 from dpar.optim.drift import Replicas
-from dpar.util.torch_private import BatchNorm
 
 _HASHED_AT_ONCE_BYTES = 8 << 20  # The most that is copied from a GPU at a time.
 
@@ -146,7 +145,7 @@ def _local_tensors(
     buffers = set(group_of(comm).shared(Replicas).local_buffers())
     for model in objects:
         for layer in model.modules() if isinstance(model, nn.Module) else ():
-            if isinstance(layer, BatchNorm) and not isinstance(layer, MultiNodeBatchNormalization):
+            if keeps_own_statistics(layer, comm.size):
                 buffers.update(layer.buffers(recurse=False))
     places = set(map(_place, buffers)) - {None}
     return {name for name, piece in pieces.items() if places and _place(piece.values) in places}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dpar.communicator import Communicator, group_of
+from dpar.nn.random_streams import RandomStreams
 from dpar.util.seeding import derive_seed, seed_gpu
 
 
@@ -84,6 +85,7 @@ def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:
             generator.set(saved[comm.rank][name])
         else:
             generator.seed(derive_seed(saved[0][name].tobytes(), comm.rank))
+    group_of(comm).shared(RandomStreams).compare()
 
 
 def _is_alike(ranks: list[dict[str, np.ndarray]], name: str) -> bool:

@@ -27,6 +27,7 @@ from dpar.checkpoint.snapshot import Snapshot
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
 from dpar.data.loader import Loader
+from dpar.nn.random_streams import RandomStreams
 from dpar.optim.drift import Replicas
 from dpar.optim.sharding import Sharding
 from dpar.optim.wrapper import has_gradients_in_flight
@@ -77,6 +78,7 @@ class Rescue:
         self._changing = threading.Lock()
         self._hooks: dict[Optimizer, RemovableHandle] = {}
         # Another rank's generator can be saved only if it never moves, or moves with this rank's.
+        group_of(comm).shared(RandomStreams).separate()  # Later, it would count as a draw.
         # Each part of a batch has its own stream, so what is drawn outside them is drawn by all.
         self._random = random_state.gather(comm)
         self._in_step = {

@@ -28,21 +28,23 @@ class RandomStreams:
         self._own_seed: int | None = None  # The latest that is known to be this rank's alone.
         self._before: list[torch.Tensor] = []  # The states around the latest separation.
         self._after: list[torch.Tensor] = []
-        self.common_seed = 0  # Rank 0's.
 
-    def compare(self) -> None:
-        """Note whether the program has seeded each rank by itself. Collective."""
-        group, seed = self._group, torch.initial_seed()
-        if group.size > 1 and not group.logical_ranks:  # Those seed each part of a batch instead.
-            seeds = group.allgather_object(seed, "comparing the random seeds")
-            self._own_seed = seed if seeds.count(seed) == 1 else None
-            self.common_seed = seeds[0]
+    def compare(self) -> int:
+        """Note whether the program has seeded each rank by itself. Collective.
 
-    def begin(self, device: str) -> None:
-        """The program is one that trains. Collective."""
-        self.compare()
+        Returns rank 0's seed.
+        """
+        seed = torch.initial_seed()
+        seeds = self._group.allgather_object(seed, "comparing the random seeds")
+        self._own_seed = seed if seeds.count(seed) == 1 else None
+        return int(seeds[0])
+
+    def begin(self, device: str) -> int:
+        """As `compare`, in a program that trains."""
         self._device = device
+        # Logical ranks seed each part of a batch instead.
         self._is_active = self._group.rank > 0 and not self._group.logical_ranks
+        return self.compare()
 
     def separate(self) -> bool:
         """Training goes on from here. Returns whether this rank had to take a new stream.
@@ -66,10 +68,10 @@ class RandomStreams:
             self._set_states(self._before)
 
     @contextmanager
-    def alike(self, *keys: int) -> Iterator[None]:
-        """A block in which all ranks draw the same numbers, which follow from `keys`."""
+    def alike(self, seed: int) -> Iterator[None]:
+        """A block in which all ranks draw the same numbers."""
         states = self._states()
-        self._seed(derive_seed(*keys))
+        self._seed(seed)
         try:
             yield
         finally:

@@ -17,6 +17,7 @@ from dpar.errors import JobError
 from dpar.nn.batch_norm import name_layers
 from dpar.nn.local_buffers import LocalBuffers
 from dpar.nn.mean import global_mean
+from dpar.nn.random_streams import RandomStreams
 from dpar.optim.drift import DriftCheck, Replicas
 from dpar.optim.replicas import copy_from_rank_0, copy_optimizer_state, require_supported_layers
 from dpar.optim.sharding import Sharding
@@ -24,11 +25,13 @@ from dpar.sync.arriving import wait_for_all
 from dpar.sync.parameters import OptimizerState, ParameterState
 from dpar.sync.reducer import NoReducer, Reducer
 from dpar.sync.stale import StaleReducer
+from dpar.util.seeding import derive_seed
 from dpar.util.torch_private import step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
 _IS_STALE = "_dpar_double_buffering"
 _ORDER = "dpar_gradient_order"
+_SEED = "dpar_random_seed"
 
 
 def has_gradients_in_flight(optimizer: Optimizer) -> bool:
@@ -85,6 +88,12 @@ class Wrapper:
                 if parameter not in self._tracked
             ]
         self._share_state()
+        self._streams, self._is_training = group.shared(RandomStreams), False
+        seed = self._streams.begin(comm.device)
+        # Another class than torch's may draw, and every replica must get the same update.
+        is_torchs = type(optimizer).__module__.startswith("torch.")
+        may_draw = not (is_torchs or options.shard or comm.logical_ranks)
+        self._seed = derive_seed(seed, len(self._tracked)) if may_draw else None
         if options.shard:
             arrival = self._arrival_of if options.shard_gradients else None
             self._sharding = Sharding(optimizer, group, arrival)
@@ -118,6 +127,7 @@ class Wrapper:
                 result = self._evaluate(closure, checks=False)
             kwargs.pop("closure", None)
             self._update(step, (), kwargs)
+        self._streams.separate()
         self._drift.after_step()
         reducer.forget(self._state)
         reducer.begin_step(self._state)
@@ -152,6 +162,9 @@ class Wrapper:
     @torch.compiler.disable
     def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._adopt_new_parameters()
+        if not self._is_training:
+            self._is_training = True
+            self._streams.separate()
         self._reducer.forget(self._state, zeroing=True)
         zero_grad(*args, **kwargs)
 
@@ -172,10 +185,14 @@ class Wrapper:
             }
         elif any(each.arrival >= 0 for each in self._state.members):
             result[_ORDER] = [each.arrival for each in self._state.members]
+        if self._seed is not None:
+            result[_SEED] = self._seed
         return result
 
     def load_state_dict(self, load: Callable[..., None], state_dict: dict[str, Any]) -> None:
         load(state_dict)
+        if self._seed is not None:
+            self._seed = state_dict.get(_SEED, self._seed)
         if self._sharding is not None:
             self._sharding.drop_foreign_state(self._parameters())
         if isinstance(self._reducer, StaleReducer):
@@ -192,7 +209,11 @@ class Wrapper:
     def _update(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self._sharding is None:
             self._reducer.wants_drift_check |= self._drift.before_update()
-            return step(*args, **kwargs)
+            if self._seed is None:
+                return step(*args, **kwargs)
+            self._seed = derive_seed(self._seed)
+            with self._streams.alike(self._seed):
+                return step(*args, **kwargs)
         wait_for_all()
 
         def check(description: str) -> None:

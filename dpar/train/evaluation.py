@@ -81,8 +81,18 @@ def validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] |
     """The `val_` entries of a row, or None if `goes_on` says no after a batch. Collective."""
     if job.validation_loader is None:
         return {}
+    # Batch norm without running statistics needs the whole batch in evaluation too.
+    converted = (
+        m for m in job.modules.modules() if isinstance(m, dpar.MultiNodeBatchNormalization)
+    )
+    norms = [each for each in converted if each.running_mean is None and not each.training]
+    for each in norms:
+        each.train()
     with _buffers_as_exported(job):
-        return _validate(job, goes_on)
+        row = _validate(job, goes_on, job.objective.communicates or bool(norms))
+    for each in norms:
+        each.eval()  # A callback may evaluate on one rank.
+    return row
 
 
 @contextmanager
@@ -114,7 +124,9 @@ def _buffers_as_exported(job: Job) -> Iterator[None]:
             each.detach().copy_(values)
 
 
-def _validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] | None:
+def _validate(
+    job: Job, goes_on: Callable[[], bool], communicates: bool
+) -> dict[str, float | None] | None:
     tally, states = Tally(), MetricStates(job.objective.stateful, job.comm)
     sums = torch.zeros(2 * len(job.measure_names), dtype=torch.float64, device=job.comm.device)
     for parts in validation_steps(job, in_parts=True):
@@ -123,8 +135,9 @@ def _validate(job: Job, goes_on: Callable[[], bool]) -> dict[str, float | None] 
             sums += of_batch
         else:
             for batch, samples in parts:
-                if samples or job.objective.communicates:
-                    measured = job.measure(batch, is_borrowed=not samples)
+                if samples or communicates:
+                    with dpar.excluded_from_batchnorm(job.comm, not samples):
+                        measured = job.measure(batch, is_borrowed=not samples)
                 tally.add(measured if samples else None)
             outputs = states.gather(tally.take_outputs())
         states.update(outputs)

@@ -5,14 +5,14 @@ A seed is not enough: a sample's dropout mask depends on its place in the batch.
 
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from dpar.util.torch_private import DispatchMode, argument_names
 
 _CONSTANTS = {"bernoulli": 1.0} | dict.fromkeys(
     ["rand", "rand_like", "uniform", "randn", "randn_like", "normal"], 0.5
 )
 
 
-class FixedRandomness(TorchDispatchMode):
+class FixedRandomness(DispatchMode):
     """Inside it, dropout keeps everything and noise is constant. Other draws stay random."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -20,8 +20,8 @@ class FixedRandomness(TorchDispatchMode):
         if name == "native_dropout":
             return op(args[0], 0.0, True)
         # A GPU's attention and recurrent kernels draw their masks themselves.
-        for index, argument in enumerate(op._schema.arguments[: len(args)]):
-            if argument.name in ("dropout_p", "dropout"):
+        for index, argument in enumerate(argument_names(op)[: len(args)]):
+            if argument in ("dropout_p", "dropout"):
                 args = (*args[:index], 0.0, *args[index + 1 :])
         result = op(*args, **kwargs)
         return result.fill_(_CONSTANTS[name]) if name in _CONSTANTS else result

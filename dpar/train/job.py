@@ -59,6 +59,8 @@ class Job:
             dpar.convert_batchnorm(self.modules, comm)
         else:
             warnings.filterwarnings("ignore", "batch norm is not synchronised")
+        # Each logical rank has a stream of its own, and what is drawn outside them must be shared.
+        seed_all(comm.device, config.seed, 0 if config.logical_ranks else comm.rank)
         reads_gradients = self.step_runs_users_code or bool(config.callbacks)
         dpar.create_multi_node_optimizer(
             self.optimizer,
@@ -78,8 +80,6 @@ class Job:
         self.train_metrics = MetricStates(self.objective.stateful, comm)
         if config.compile is not False:
             self._forward = together("compiling", lambda: CompiledForward(config, self.model))
-        # Each logical rank has a stream of its own, and what is drawn outside them must be shared.
-        seed_all(comm.device, config.seed, 0 if config.logical_ranks else comm.rank)
 
     @property
     def measure_names(self) -> list[str]:

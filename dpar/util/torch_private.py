@@ -19,6 +19,7 @@ from torch.overrides import (
     _get_current_function_mode_stack,
 )
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
@@ -26,6 +27,7 @@ from dpar.util.uncompiled import uncompiled
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode
 _splitters: list["_GraphSplitter"] = []  # One for each open communicator that overlaps.
 _undo_sparing = ExitStack()
 _probes = itertools.count()
@@ -35,6 +37,11 @@ current_stream_id: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRaw
 version: Callable[[torch.Tensor], int] = attrgetter("_version")  # Each in-place change raises it.
 # An autograd node's is greater than those of the nodes that its inputs come from, except a leaf's.
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+
+def argument_names(operation: Any) -> list[str]:
+    """Of an operation that a `DispatchMode` is given."""
+    return [each.name for each in operation._schema.arguments]
 
 
 def never_traced(function: Function) -> Function:

@@ -16,6 +16,7 @@ from tests.nn.cases import (
     overlap,
     parameters,
     pitfalls,
+    random_streams,
     replicas,
     sharded_gradients,
     sharding,
@@ -32,7 +33,7 @@ suite = suite_of(
     *(batches, loading, parameters, loops, batch_norm, conversion, models, replicas, pitfalls),
     *(sharding, sharded_gradients, wire_dtype, overlap, buckets, double_buffering, streams),
     *(coupled_losses, drift, unusual_optimizers, specification, logical_ranks, closing),
-    steady_steps,
+    *(steady_steps, random_streams),
 )
 
 test_case, test_case_on_gpu = suite.tests()

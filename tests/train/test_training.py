@@ -40,6 +40,7 @@ suite.cases |= identity_cases.suite.cases
 VARIANTS = {
     "default": ([], {}),
     "shard": (["shard=true"], {}),
+    "batch norm without running statistics": (["model.norm=untracked"], {"norm": "untracked"}),
     "clip": (["clip_grad_norm=0.1"], {"clip": 0.1}),
     "tokens in micro-batches": (
         [

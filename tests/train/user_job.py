@@ -158,6 +158,7 @@ class Net(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(1, 3, 2)
         others = {"none": nn.Identity, "centre": Centre, "running": RunningCentre}
+        others["untracked"] = functools.partial(nn.BatchNorm2d, 3, track_running_stats=False)
         self.norm = nn.BatchNorm2d(3) if norm == "batch" else others[norm]()
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(27, 3)
