@@ -320,8 +320,8 @@ class Group:
             raise self.mismatch(f"collective {number}", calls, "\n".join(fix[:3]))
         require_two_values(all_values)
         if conflicts:
-            fix = dict.fromkeys(claim.fix for each in conflicts for claim in each if claim.fix)
-            raise self.mismatch(f"what came before {collective}", texts, "\n".join(fix))
+            fixes = dict.fromkeys(claim.fix for each in conflicts for claim in each if claim.fix)
+            raise self.mismatch(f"what came before {collective}", texts, "\n".join(fixes))
 
     def _join_unchecked_calls(self, count: int) -> list[str]:
         """Send zeros in those that only other ranks have queued, so that every GPU comes free."""

@@ -69,7 +69,7 @@ def fingerprint_of(
     requests = [Request(0, 0, index, index, is_empty=False) for index in indices]
     found = read(Fetcher(dataset, _summarise, seed=0), requests * (1 + may_be_random))
     # A sample that cannot be read is reported when the loop gets to it.
-    samples = [{} if isinstance(each, Failure) else each for each in found]
+    samples: list[Any] = [{} if isinstance(each, Failure) else each for each in found]
     first, again = samples[: len(requests)], samples[-len(requests) :]
     fields = {}
     for name in dict.fromkeys(name for sample in first for name in sample):

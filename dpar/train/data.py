@@ -35,8 +35,9 @@ class Data:
         if self.validation is not None:
             self.validation_loader = self._loader(self.validation, training=False)
         loader = self.train_loader
-        is_per_rank = isinstance(loader, StreamLoader)
-        self.steps_per_epoch = loader.steps_per_epoch if is_per_rank else length_of(loader)
+        self.steps_per_epoch = (
+            loader.steps_per_epoch if isinstance(loader, StreamLoader) else length_of(loader)
+        )
 
     def watch(self) -> DataWatch | None:
         """None unless a callback may change data that is copied to workers, or read early."""

@@ -28,7 +28,7 @@ def declared_kind(config: Config, stream: Any) -> str:
 def require_sample(config: Config, item: Any) -> None:
     """Only a sample has a single label, unless a loss of the user's own takes one for a batch."""
     _, target = inputs_and_target(item)
-    if target is None or getattr(target, "ndim", 0) or ":" in config.loss.name:
+    if target is None or getattr(target, "ndim", 0) > 0 or ":" in config.loss.name:
         raise config.error(
             "loader.stream",
             "dpar cannot tell what each item of the data stream is. If it is one sample, set "

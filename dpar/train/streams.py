@@ -46,9 +46,9 @@ class StreamLoader:
         self.epoch = self.batches_done = 0
         self._ranks = comm.size  # That `batches_done` was counted on.
         self._first_batches: list[int] | None = None  # Each rank's checksum, in this epoch.
-        lengths = comm.allgather_object(length_of(stream))
+        lengths: list[Any] = comm.allgather_object(length_of(stream))
         self.steps_per_epoch = None if None in lengths else max(lengths)
-        self._used = False
+        self._used, self._checksum = False, 0  # Of the epoch's samples, in any order.
         self._opened: list[Any] = []  # After `first_item`: that item, and the rest of epoch 0.
 
     def first_item(self) -> Any:
@@ -76,10 +76,8 @@ class StreamLoader:
     def steps(self, micro_batches: int = 1) -> Iterator[list[tuple[Any, int]]]:
         """As `dpar.Loader.steps`, but a stream's batches are never split."""
         comm, device = self._comm, self._comm.device
-        self._ranks, checksums = comm.size, []
-        items = self._open_epoch()
-        if self._must_differ:
-            items = (checksums.append(_checksum_in_any_order(each)) or each for each in items)
+        self._ranks, self._checksum = comm.size, 0
+        items = map(self._add_to_checksum, self._open_epoch())
         remaining = ([batch] for batch in islice(items, self.batches_done, None))
         has_workers = comes_from_workers(self._stream)
         steps = on_device(remaining, device, never_refilled=has_workers, read_ahead=has_workers)
@@ -97,7 +95,7 @@ class StreamLoader:
             yield [(stand_in, 0) if batch is _ENDED else (batch, _samples_in(batch))]
         if not self.batches_done:
             raise InputError("the data stream gave no batch on any rank", on_every_rank=True)
-        self._require_own_samples(sum(checksums))  # Each rank may have shuffled the same ones.
+        self._require_own_samples(self._checksum)  # Each rank may have shuffled the same ones.
         self.epoch, self.batches_done, self._must_differ = self.epoch + 1, 0, False
 
     def _open_epoch(self) -> Iterator[Any]:
@@ -146,6 +144,11 @@ class StreamLoader:
         # A generator runs only once.
         self._stream, self._used = self._reopen(), False
         return self._open()
+
+    def _add_to_checksum(self, batch: Any) -> Any:
+        if self._must_differ:
+            self._checksum += _checksum_in_any_order(batch)
+        return batch
 
     def _require_own_samples(self, digest: int) -> None:
         """Two ranks with one digest have the same samples. A rank that cannot tell gives 0."""
