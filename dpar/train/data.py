@@ -111,7 +111,14 @@ class Data:
             if kind != "samples":
                 # A function that splits its training set may have every rank validate on it all.
                 must_differ = training or not components.data_takes(config, "rank")
-                batches = StreamLoader(data, build_again, comm, config, must_differ=must_differ)
+                batches = StreamLoader(
+                    data,
+                    build_again,
+                    comm,
+                    config.seed,
+                    is_strict=config.checks.data,
+                    must_differ=must_differ,
+                )
                 if kind == "batches":
                     return batches
                 first = comm.together("reading the data", batches.first_item)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from dpar import Communicator, InputError
-from dpar.train.config import Config
 from dpar.util.batches import checksum, comes_from_workers, map_batch, on_device, tensors_in
 from dpar.util.seeding import DataSeeder, random_state_kept
 
@@ -35,13 +34,14 @@ class StreamLoader:
         stream: Iterable[Any],
         reopen: Callable[[], Iterable[Any]],
         comm: Communicator,
-        config: Config,
+        seed: int,
         *,
+        is_strict: bool,
         must_differ: bool,
     ) -> None:
         """Collective. If the ranks' streams `must_differ`, their first epoch is compared."""
-        self._stream, self._reopen, self._comm, self._seed = stream, reopen, comm, config.seed
-        self._is_strict = config.checks.data
+        self._stream, self._reopen, self._comm, self._seed = stream, reopen, comm, seed
+        self._is_strict = is_strict  # It refuses to repeat or miss samples.
         self._must_differ = must_differ and comm.size > 1 and self._is_strict
         self.epoch = self.batches_done = 0
         self._ranks = comm.size  # That `batches_done` was counted on.

@@ -16,7 +16,7 @@ topic = Topic()
 
 def stream_of(comm, batches):
     """The train command's loader over the generator function `batches`."""
-    return StreamLoader(batches(), batches, comm, 0, knows_its_rank=True)
+    return StreamLoader(batches(), batches, comm, 0, is_strict=True, must_differ=False)
 
 
 def pairs(count=4):

@@ -31,6 +31,7 @@ from benchmarks import sharing
 from dpar import MismatchError
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.label import StepLabel
+from dpar.nn.random_streams import RandomStreams
 from tests import simulated_gpu
 from tests.gpu_check import recorder
 from tests.support import launch
@@ -207,7 +208,8 @@ def _run_case(comm, case):
             case.function(comm, *case.values)
     except (Exception, pytest.fail.Exception):
         failure = f"rank {comm.rank}: {traceback.format_exc()}"
-    comm._group.shared(StepLabel).__init__(comm._group)
+    for kind in (StepLabel, RandomStreams):
+        comm._group.shared(kind).__init__(comm._group)
     while True:
         try:
             failures = comm._group.allgather_object(failure, "the end of the case")

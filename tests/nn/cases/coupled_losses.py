@@ -155,8 +155,7 @@ def allgathered(job, rows):
 def allgather_is_differentiable(job):
     model = job.place(Towers())
     optimizer = job.wrap(sgd(model), model)
-    for step in range(3):
-        whole = torch.randn(12, 4, dtype=torch.float64).to(job.device)
+    for step, whole in enumerate(torch.randn(3, 12, 4, dtype=torch.float64).to(job.device)):
         x, pairs = (t.chunk(job.size)[job.rank] for t in (whole, torch.arange(12).to(job.device)))
         optimizer.zero_grad()
         columns = allgathered(job, model.right(x).T.contiguous().T)
@@ -220,8 +219,8 @@ def batch_norm_may_come_after_the_gather(job, kind):
     norms = [nn.BatchNorm1d(4, momentum=0.1 if kind == "momentum" else None) for _ in range(3)]
     model = job.place(nn.ModuleList([nn.Linear(4, 4, bias=False), *norms]))
     optimizer, constant = job.wrap(sgd(model), model), torch.randn(1, 4, 2).double()
-    for _ in range(3):
-        x = torch.randn(12, 4, dtype=torch.float64).to(job.device).chunk(job.size)[job.rank]
+    for whole in torch.randn(3, 12, 4, dtype=torch.float64).to(job.device):
+        x = whole.chunk(job.size)[job.rank]
         optimizer.zero_grad()
         x = x + model[1](constant.to(job.device).repeat(len(x), 1, 1))[..., 0]
         model[3](job.cat(model[2](model[0](x).sin()).cos())).sin().mean().backward()

@@ -50,6 +50,7 @@ def assert_same_gradients(fast, naive):
 
 
 def compare(comm, stale):
+    torch.manual_seed(0)
     fast = random_parameters(comm)
     naive = copy.deepcopy(fast)
     specification = NaiveReducer(naive, comm)
