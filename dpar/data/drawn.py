@@ -106,7 +106,7 @@ class DrawnOrder(Order):
         else:
             is_same = self._replay(last.bookmark["history"])
             # Between two rounds, only the earlier ones can show that a stream's data has changed.
-            if not (is_same or last.number) and self._kind == "stream":
+            if not (is_same or last.number) and self._kind == "stream" and self._is_seeded():
                 self._refuse_other_batches()
             self._return_to(last.bookmark)
             batches = self._whole_round(last.round)
@@ -133,6 +133,15 @@ class DrawnOrder(Order):
             for name, value in counters.items():
                 setattr(self._source, name, value)
         return is_same
+
+    def _is_seeded(self) -> bool:
+        """If not, each round has its own order, and the next misses nothing by being another."""
+        checksums = []
+        for _ in range(2):
+            self._return_to(self._origin)
+            batches = self._draw(Batch(0, 0), {}, PrivateGlobals(self.cutting.seed, 0))
+            checksums.append([batch.bookmark["checksum"] for batch in islice(batches, 1)])
+        return checksums[0] == checksums[1]
 
     def _refuse_other_batches(self) -> None:
         if self.must_resume_exactly:

@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -20,7 +21,7 @@ from dpar.data.datasets import only_looks_up
 from dpar.data.fetch import Failure, Fetcher, Request
 from dpar.util.batches import map_batch
 
-_SAMPLES = 16
+_SAMPLES, _DEPTH = 16, 3
 _ROUNDING = 1e-3
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Steps by it do not fall in with labels that repeat in turn.
 
@@ -139,3 +140,15 @@ def _leaves_of(value: Any) -> Iterator[np.ndarray | bytes]:
         elif isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__"):
             array = np.asarray(leaf)
             yield b"" if array.dtype.hasobject else thinned(array)
+        elif not isinstance(leaf, torch.Tensor):
+            yield from _leaves_of(_arrays_in(leaf, _DEPTH))
+
+
+def _arrays_in(value: Any, depth: int) -> list[Any]:
+    """Of an object, such as a graph. Its other attributes may be handles of this process."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return [value] if getattr(value, "layout", torch.strided) is torch.strided else []
+    parts = value if type(value) is dict else getattr(value, "__dict__", None)
+    if not depth or type(parts) is not dict:
+        return []
+    return [array for each in islice(parts.values(), 64) for array in _arrays_in(each, depth - 1)]

@@ -83,7 +83,7 @@ class PrivateGlobals:
 
 
 def _search(root: Any, ignored: Any) -> Iterator[tuple[str, Any]]:
-    for path, value in reachable(root, (ignored, *_GLOBALS), leaves=_KINDS):
+    for path, value in reachable(root, lambda each: isinstance(each, _KINDS), (ignored, *_GLOBALS)):
         if isinstance(value, _KINDS) and _can_be_seeded(value):
             yield path, value
 

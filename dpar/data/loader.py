@@ -13,7 +13,6 @@ from dpar.communicator import Communicator, group_of
 from dpar.data.datasets import (
     Decoded,
     is_stream,
-    only_looks_up,
     reads_batches,
     reads_samples,
     runs_no_code_of_the_users,
@@ -129,7 +128,7 @@ def create_loader(
         prefetch_factor=prefetch_factor,
         timeout=timeout,
     )
-    repeats = Repeats(could_differ=shuffle or order.is_drawn or not only_looks_up(dataset))
+    repeats = Repeats(could_differ=shuffle or order.is_drawn)
     tracker = Tracker(order, group_of(comm).shared(AllLooks), repeats)
     # Now, since a resumed program passes here too, before it has changed the data for its epoch.
     is_checked = check_data and not is_stream(dataset)
@@ -200,6 +199,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that is running, or that the next pass will run, from 0. It can be set."""
+        self._tracker.leave_finished_epoch()
         return self._tracker.position.epoch
 
     @epoch.setter

@@ -53,7 +53,8 @@ class Repeats:
     def note_pass(self) -> None:
         """One has given its first batch."""
         if self._looks == 3 and self._could_differ:
-            warn(
+            self.forget()
+            raise JobError(
                 "next(iter(loader)) gives the same batch each time, because looking at a batch "
                 f"does not move the loader on. {_KEEP_AN_ITERATOR}"
             )

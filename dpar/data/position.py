@@ -4,7 +4,6 @@ A pass that is left early ends its epoch, as with a DataLoader. A look (see look
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,9 +50,13 @@ class Tracker:
         self._look: Look | None = None  # The latest pass, if it has given one batch.
         self._looked_at: Place | None = None  # The start of a round that only a look has opened.
         self._before_pass: tuple[Position, Look | None] | None = None
+        self._loaded: Position | None = None  # Until a pass begins.
+        self._may_be_at_the_end = False  # Of the loaded epoch.
 
     def begin_pass(self, made_at: int) -> PassState:
         """`made_at` is what `batches_given` was when the pass was made."""
+        self.leave_finished_epoch()
+        self._loaded = None
         while self._look and not self._look.is_open:
             self._undo_look()
         self._before_pass = self.position, self._look
@@ -108,6 +111,9 @@ class Tracker:
             state.steps = None
 
     def go_to_epoch(self, epoch: int) -> None:
+        if self._loaded and epoch == self._loaded.epoch:  # It gets a pass, even an empty one.
+            self.position, self._may_be_at_the_end = self._loaded, False
+        self.leave_finished_epoch()
         while self._look:
             self._undo_look()
         self._repeats.forget()
@@ -125,14 +131,7 @@ class Tracker:
         # A program that does not train may have used the batch in some other way.
         if is_training and look and not look.is_open and look.is_unused:
             position = look.before
-        for running in self._open:  # After a look inside the loop, only its place can go on.
-            if running.position[:2] == position[:2]:
-                position = running.position
-        if position.is_begun and self._is_at_the_end(position):
-            position = self._epoch_after(position)  # Or a restored loader's first pass is empty.
         state = {"epoch": position.epoch, "batches_done": position.batches_done, **self._settings()}
-        if position.batches_done:
-            state["has_more"] = True
         if self._order.cutting.batches_per_epoch is not None:
             batch = position.place.batch
             state.update(round=batch.round, batches_in_round=batch.number)
@@ -154,19 +153,23 @@ class Tracker:
         self.position = Position(epoch, done, self._order.resume(last, self._looked_at))
         self._look = self._looked_at = self._before_pass = None
         self._repeats.forget()
-        # Earlier releases saved the end of an epoch as it was.
-        if "has_more" not in state and self._is_at_the_end(self.position):
-            self.position = self._epoch_after(self.position)
+        self._loaded, self._may_be_at_the_end = self.position, done > 0
 
-    def _is_at_the_end(self, position: Position) -> bool:
-        """Whether the epoch has given its last batch. This may draw the next from the order."""
-        if not position.batches_done:
-            return False
-        if (limit := self._order.cutting.batches_per_epoch) is not None:
-            return position.batches_done == limit
-        with suppress(Exception):  # The place keeps it, for when that batch is asked for.
-            return position.place.following() is None
-        return False
+    def leave_finished_epoch(self) -> None:
+        """A loader that was saved after an epoch's last batch goes on with the next epoch.
+
+        It may take a batch from the order to tell, so that waits until the answer is needed.
+        """
+        if not self._may_be_at_the_end:
+            return
+        self._may_be_at_the_end, position = False, self.position
+        limit = self._order.cutting.batches_per_epoch
+        try:
+            if position.batches_done == limit if limit else position.place.following() is None:
+                self.position = self._epoch_after(position)
+        except Exception:  # The program may not have set its sampler or stream up yet.
+            place = self._order.resume(position.place.batch, None)
+            self.position = self._loaded = position._replace(place=place)
 
     def _settings(self) -> dict[str, Any]:
         settings = {**self._order.settings(), **self._order.cutting._asdict()}

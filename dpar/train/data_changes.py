@@ -18,7 +18,7 @@ _LARGEST_ARRAY_BYTES = 1 << 14
 
 
 class DataWatch:
-    """Watches all that the data set of `loader` leads to."""
+    """Watches all that the data set of `loader` leads to, but of a long list only its length."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -34,8 +34,8 @@ class DataWatch:
             self._find_objects()
 
     def _find_objects(self) -> None:
-        objects = [each for _, each in reachable(self._loader.dataset)]
-        self._long = list(filter(is_long, objects))
+        objects = [each for _, each in reachable(self._loader.dataset, is_long)]
+        self._long = [each for each in objects if is_long(each) or type(each) is set]
         self._holders = [each for each in objects if not is_long(each) and any(parts_of(each))]
         values = self._values()
         self._tensors = [each for each in values if isinstance(each, Tensor)]

@@ -1,7 +1,8 @@
 """Refuses a job whose loss or metrics depend on how a batch is split between the ranks.
 
-A few small batches go forward twice: whole on rank 0, and in parts on ranks 0 and 1. The totals
-must agree. A control run of the whole shows how far rounding and chance alone can move them.
+A few small batches go forward twice: whole on rank 0, and in parts on ranks 0 and 1, or on one
+rank in turn. The totals must agree. A control run of the whole shows how far rounding and chance
+alone can move them.
 """
 
 import math
@@ -24,8 +25,8 @@ from dpar.util.text import warn
 from dpar.util.torch_private import BatchNorm
 
 _TOLERANCE, _SMALLEST_SCALE, _TIMES_THE_CONTROL = 1e-6, 0.1, 10
-_LARGE_BYTES = 1 << 20
-_UNTRIED = "dpar could not try whether the result depends on the number of ranks; dpar.verify can."
+_CONTROLS, _LARGE_BYTES = 4, 1 << 20
+_UNTRIED = "dpar could not try whether the result depends on how a batch is split; dpar.verify can."
 
 
 class _Run(NamedTuple):
@@ -38,9 +39,12 @@ class _Run(NamedTuple):
 def require_exactness(job: Job) -> None:
     """Collective. Call it before loading a checkpoint, so that a restart gets the same answer."""
     config = job.config
-    if job.comm.size == 1 or config.logical_ranks or not config.checks.exactness:
+    is_split = job.comm.size > 1 or config.micro_batches > 1
+    if not is_split or config.logical_ranks or not config.checks.exactness:
         return
-    splits = splits_of(job)
+    splits, failure = splits_of(job)
+    if failure and not splits:
+        warn(f"{_UNTRIED} Cutting a small batch gave {failure}")
     # Evaluation mode turns off most randomness that cannot be held fixed, such as masks from NumPy.
     for training in (True, False):
         trial = _Trial(job, training)
@@ -53,8 +57,9 @@ def require_exactness(job: Job) -> None:
             if not any(_gaps(*pair) for pair in runs):
                 return
             noise: dict[str, float] = {}
-            for each, (whole, _) in zip(splits, runs, strict=True):
-                for name, gap in _gaps(whole, trial.run(each, is_control=True), 0).items():
+            for number in range(_CONTROLS):
+                each, (whole, _) = splits[number % len(splits)], runs[number % len(splits)]
+                for name, gap in _gaps(whole, trial.run(each, control=1 + number), 0).items():
                     noise[name] = max(gap, noise.get(name, 0))
             for name in job.measure_names:
                 limit = _TIMES_THE_CONTROL * noise.get(name, 0)
@@ -75,46 +80,52 @@ def _gaps(one: _Run, other: _Run, tolerance: float = _TOLERANCE) -> dict[str, fl
 
 
 class _Trial:
-    """Runs copies of the model and the loss that share their weights, so that neither changes."""
+    """Runs copies of the model and the loss, which forward is free to change."""
 
     def __init__(self, job: Job, training: bool) -> None:
         self._job, self._training = job, training
+        weights = (each for each in job.modules.parameters() if type(each) is nn.Parameter)
+        # A last layer that starts at zero gives all samples one loss, which would hide any fault.
+        self._zeros = {w for w in weights if w.requires_grad and w.ndim > 1 and not w.any()}
 
     def run(
         self,
         split: Split,
         *,
         in_parts: bool = False,
-        is_control: bool = False,
+        control: int = 0,
         traced: bool = False,
     ) -> _Run:
         """Collective. A rank with no part runs the whole, which then counts for nothing."""
         comm, trace = self._job.comm, None
         is_counted = comm.rank < 1 + in_parts
-        batch = split.parts[comm.rank] if in_parts and is_counted else split.whole
-        measured: dict[str, Any] = {}
+        batches = [split.whole]
+        if in_parts and is_counted:
+            batches = list(split.parts[comm.rank :: comm.size])
+        measured: list[dict[str, Any]] = []
         failure = ""
         try:
-            with ExitStack() as stack:
-                job = self._copy_of_job()
-                stack.enter_context(dpar.excluded_from_batchnorm(comm, not is_counted))
-                if is_control:
-                    self._disturb(job, batch, is_counted)
-                if traced:
-                    trace = stack.enter_context(ForwardTrace(job.model, comm.device))
-                elif not isinstance(job.model, torch.jit.ScriptModule):
-                    job.model.register_forward_hook(_with_larger_numbers)
-                measured = self._measure(job, batch, is_counted, seed=int(is_control))
+            for batch in batches:
+                with ExitStack() as stack:
+                    job = self._copy_of_job()
+                    stack.enter_context(dpar.excluded_from_batchnorm(comm, not is_counted))
+                    if control:
+                        self._disturb(job, batch, is_counted)
+                    if traced:
+                        trace = trace or stack.enter_context(ForwardTrace(job.model, comm.device))
+                    elif not isinstance(job.model, torch.jit.ScriptModule):
+                        job.model.register_forward_hook(_with_larger_numbers)
+                    measured.append(self._measure(job, batch, is_counted, seed=control))
         except Exception as error:  # It is no verdict. Training reports it, if it fails there too.
             failure = f"{type(error).__name__}: {error}"
         if failures := self._failures_of_all(failure):
             return _Run({}, None, failures[0])
-        if self._job.dtype.itemsize < 4:  # In 16 bits, rounding often tips an accuracy.
-            measured = {"loss": measured["loss"]}
-        sums = [[float(value) if is_counted else 0 for value in each] for each in measured.values()]
-        totals = comm.allreduce(torch.tensor(sums, dtype=torch.float64))
-        means = totals[:, 0] / totals[:, 1]
-        return _Run(dict(zip(measured, means.tolist(), strict=True)), trace)
+        # In 16 bits, rounding often tips an accuracy.
+        names = ["loss"] if self._job.dtype.itemsize < 4 else self._job.measure_names
+        sums = [[list(map(float, each[name])) for name in names] for each in measured]
+        totals = torch.tensor(sums, dtype=torch.float64).sum(0)
+        totals = comm.allreduce(totals if is_counted else totals.zero_())
+        return _Run(dict(zip(names, (totals[:, 0] / totals[:, 1]).tolist(), strict=True)), trace)
 
     def refusal(self, split: Split, name: str) -> InputError:
         """Collective."""
@@ -125,9 +136,9 @@ class _Trial:
         what = "the loss" if name == "loss" else f"the metric {name!r}"
         cause = self._job.comm.broadcast_object(cause) or f"{what} {NOT_A_SUM}"
         return InputError(
-            f"the result would depend on the number of ranks. On {samples} samples, {what} is "
-            f"{whole.means.get(name, math.nan):.9g} when one rank has them all, and "
-            f"{parts.means.get(name, math.nan):.9g} when two share them.\nLikely cause: {cause}\n"
+            f"the result would depend on how each batch is split. On {samples} samples, {what} is "
+            f"{whole.means.get(name, math.nan):.9g} in one piece, and "
+            f"{parts.means.get(name, math.nan):.9g} in two.\nLikely cause: {cause}\n"
             "Ways on: have the loss or metric return (total, count), as sums over its samples or "
             "tokens; set `logical_ranks`, which cuts each batch alike on any number of ranks; or "
             "accept the difference with `checks.exactness: false`.",
@@ -136,21 +147,38 @@ class _Trial:
 
     def _copy_of_job(self) -> Job:
         job = self._job
-        # Large buffers of integers are packed weights or masks, which forward does not change.
-        tables = [b for b in job.modules.buffers() if not b.is_floating_point()]
-        shared = [job.train_data, *job.modules.parameters()]
-        shared += [each for each in tables if each.nbytes > _LARGE_BYTES]
+        # Large weights are not copied, nor large tables of integers, such as packed weights.
+        tables = [each for each in job.modules.buffers() if not each.is_floating_point()]
+        shared = [job.train_data, *(each for each in tables if each.nbytes > _LARGE_BYTES)]
         # deepcopy refuses a tensor that was computed from weights, as weight_norm's is.
         attributes = (each for module in job.modules.modules() for each in vars(module).values())
         shared += [each for each in attributes if isinstance(each, Tensor) and not each.is_leaf]
-        twin = job.plain_copy(shared)
+        memo = {id(each): each for each in shared}
+        memo |= {id(each): self._stand_in(each) for each in job.modules.parameters()}
+        twin = job.plain_copy(memo)
         twin.modules.train(self._training)
+        is_synchronised = job.config.sync_batchnorm and job.comm.size > 1
         for module in twin.modules.modules():
-            if isinstance(module, BatchNorm) and not job.config.sync_batchnorm:
-                # The user has chosen that it depends on the split.
+            if isinstance(module, BatchNorm) and not is_synchronised:
+                # The user has chosen that it sees one part at a time.
                 vars(module)["forward"] = nn.Identity().forward
             elif isinstance(module, BatchNorm) and not self._training:
                 module.train()
+        return twin
+
+    def _stand_in(self, weight: nn.Parameter) -> nn.Parameter:
+        if type(weight) is not nn.Parameter:
+            return weight
+        values = weight.detach()
+        if weight in self._zeros:
+            waves = (
+                torch.arange(weight.numel(), device=weight.device).sin() / weight.shape[-1] ** 0.5
+            )
+            values = waves.view(weight.shape).to(weight.dtype)
+        elif weight.nbytes <= _LARGE_BYTES:
+            values = values.clone()
+        twin = nn.Parameter(values, weight.requires_grad)
+        vars(twin).update(vars(weight))
         return twin
 
     def _measure(self, job: Job, batch: Any, is_counted: bool, seed: int) -> dict[str, Any]:
@@ -162,7 +190,7 @@ class _Trial:
 
     def _disturb(self, job: Job, batch: Any, is_counted: bool) -> None:
         """Move on whatever state the model keeps, and have each layer round differently."""
-        self._measure(job, batch, is_counted, seed=2)
+        self._measure(job, batch, is_counted, seed=-1)
         for module in job.model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_hook(_rounded_otherwise)

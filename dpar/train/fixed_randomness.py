@@ -10,10 +10,13 @@ from dpar.util.torch_private import DispatchMode, argument_names
 _CONSTANTS = {"bernoulli": 1.0} | dict.fromkeys(
     ["rand", "rand_like", "uniform", "randn", "randn_like", "normal"], 0.5
 )
+_MOST_CONSTANTS = 10_000  # Or a loop that draws until it is content would never end.
 
 
 class FixedRandomness(DispatchMode):
     """Inside it, dropout keeps everything and noise is constant. Other draws stay random."""
+
+    _constants = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.__name__.partition(".")[0].rstrip("_"), kwargs or {}
@@ -24,4 +27,7 @@ class FixedRandomness(DispatchMode):
             if argument in ("dropout_p", "dropout"):
                 args = (*args[:index], 0.0, *args[index + 1 :])
         result = op(*args, **kwargs)
-        return result.fill_(_CONSTANTS[name]) if name in _CONSTANTS else result
+        if name in _CONSTANTS and self._constants < _MOST_CONSTANTS:
+            self._constants += 1
+            result.fill_(_CONSTANTS[name])
+        return result

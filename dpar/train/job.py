@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -115,12 +115,12 @@ class Job:
         with self.autocast():
             return self.objective(self.model, batch, is_borrowed=is_borrowed, forward=self._forward)
 
-    def plain_copy(self, shared: Iterable[Any]) -> "Job":
+    def plain_copy(self, stand_ins: dict[int, Any]) -> "Job":
         """One to `measure` with, uncompiled and without autocast.
 
-        It has its own model and loss, apart from the `shared` objects in them.
+        Its model and loss are deep copies, with `stand_ins` for the objects of those ids.
         """
-        job, memo = copy.copy(self), {id(each): each for each in (self.comm, *shared)}
+        job, memo = copy.copy(self), stand_ins | {id(self.comm): self.comm}
         parts = self.model, self.modules, self.objective
         job.model, job.modules, job.objective = copy.deepcopy(parts, memo)
         vars(job).update(_forward=None, config=self.config.model_copy(update={"precision": "fp32"}))

@@ -86,6 +86,7 @@ class _Loop:
         finally:
             self._batches = None  # Lets go of the loader's workers.
 
+        self._require_a_result()
         best_step = self._state.export()
         self._hooks.at_end()
         weights = "The weights" if best_step is None else f"The best weights, of step {best_step},"
@@ -94,6 +95,19 @@ class _Loop:
             ending = "This run had already ended, so nothing was trained"
         self._reporter.end("finished", f"{ending}. {weights} are in {config.output / output.MODEL}")
         return 0
+
+    def _require_a_result(self) -> None:
+        rows, config = self._progress.rows, self._config
+        if rows and sum(row["skipped_steps"] for row in rows) == self._progress.step:
+            problem = "no step had a finite gradient, so nothing was trained"
+        elif (
+            config.early_stopping and rows and all(r.get(config.best.metric) is None for r in rows)
+        ):
+            problem = f"{config.best.metric} was never finite, so no weights are the best"
+        else:
+            return
+        fix = "Check the data for NaN, or lower the learning rate, and set a new output."
+        raise JobError(f"{problem}. {fix}", on_every_rank=True)
 
     def _is_over(self) -> bool:
         progress, config = self._progress, self._config

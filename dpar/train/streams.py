@@ -1,5 +1,6 @@
 """A loader over per-rank streams of ready batches, such as DALI's."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
@@ -7,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from dpar import Communicator, InputError
 from dpar.util.batches import checksum, comes_from_workers, map_batch, on_device, tensors_in
+from dpar.util.complex import as_real
 from dpar.util.seeding import DataSeeder, random_state_kept
 
 _ENDED = object()
@@ -48,7 +51,7 @@ class StreamLoader:
         self._first_batches: list[int] | None = None  # Each rank's checksum, in this epoch.
         lengths: list[Any] = comm.allgather_object(length_of(stream))
         self.steps_per_epoch = None if None in lengths else max(lengths)
-        self._used, self._checksum = False, 0  # Of the epoch's samples, in any order.
+        self._used, self._checksum = False, 0.0  # Of the epoch's samples, in any order.
         self._opened: list[Any] = []  # After `first_item`: that item, and the rest of epoch 0.
 
     def first_item(self) -> Any:
@@ -103,9 +106,15 @@ class StreamLoader:
         opened, self._opened = self._opened, []
         if opened and self.epoch and isinstance(self._stream, Iterator):
             self._stream, self._used = self._reopen(), False  # It has lost its first item.
+        is_persistent = isinstance(self._stream, DataLoader) and self._stream.persistent_workers
+        if self.epoch and is_persistent and not self._used:
+            with random_state_kept():
+                iter(self._stream)  # Its first pass draws a seed more, and so shuffles otherwise.
         items = chain(*opened) if opened and not self.epoch else self._read()
         first = list(islice(items, 1))
-        self._require_own_samples(checksum(first) if self._must_differ else 0)
+        if self._must_differ:
+            copies = map_batch(torch.Tensor.cpu, first)
+            self._require_own_samples(_checksum_in_any_order(copies) + checksum(copies))
         # Labels and tokens tell which samples these are. Other values may be augmented at random.
         labels = [each for each in tensors_in(first) if each.dtype in (torch.int32, torch.int64)]
         saved = self._first_batches
@@ -147,13 +156,13 @@ class StreamLoader:
 
     def _add_to_checksum(self, batch: Any) -> Any:
         if self._must_differ:
-            self._checksum += _checksum_in_any_order(batch)
+            self._checksum = (self._checksum + _checksum_in_any_order(batch)) % 2**52
         return batch
 
-    def _require_own_samples(self, digest: int) -> None:
-        """Two ranks with one digest have the same samples. A rank that cannot tell gives 0."""
+    def _require_own_samples(self, digest: float) -> None:
+        """Two ranks with one digest have the same samples. One that is 0 or NaN tells nothing."""
         if self._must_differ:
-            digests = list(filter(None, self._comm.allgather_object(digest)))
+            digests = [each for each in self._comm.allgather_object(digest) if each > 0]
             if len(set(digests)) < len(digests):
                 raise InputError(SAME_STREAM, on_every_rank=True)
 
@@ -178,16 +187,22 @@ def length_of(iterable: Any) -> int | None:
         return None
 
 
-def _checksum_in_any_order(batch: Any) -> int:
-    """The sum of each sample's. Tensors on a GPU are left out, since reading them would wait."""
-    samples = _samples_in(batch)
-    tables = [
-        each.detach().reshape(samples, -1)
-        for each in tensors_in(batch)
-        if each.is_cpu and each.layout is torch.strided and each.shape[:1] == (samples,)
-    ]
-    columns = [each[:, :: each.shape[1] // _VALUES_OF_A_SAMPLE + 1].double() for each in tables]
-    return sum(map(zlib.crc32, torch.cat(columns, 1).numpy())) if columns else 0
+def _checksum_in_any_order(batch: Any) -> float:
+    """The sum of each sample's, or NaN if some of it cannot be read without waiting for a GPU."""
+    samples, leaves = _samples_in(batch), list[Any]()
+    map_batch(leaves.append, batch, leaves.append)
+    columns, total = [], 0.0
+    for leaf in leaves:
+        if isinstance(leaf, str | bytes | int | float | None):
+            total += zlib.crc32(ascii(leaf).encode())
+        elif not (isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout is torch.strided):
+            return math.nan
+        elif leaf.shape[:1] != (samples,):
+            total += checksum(leaf)
+        else:
+            rows = as_real(leaf.detach()).reshape(samples, -1)
+            columns.append(rows[:, :: rows.shape[1] // _VALUES_OF_A_SAMPLE + 1].double())
+    return total + (sum(map(zlib.crc32, torch.cat(columns, 1).numpy())) if columns else 0)
 
 
 def _from_dlpack(value: Any) -> Any:

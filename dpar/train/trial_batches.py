@@ -3,12 +3,10 @@
 import copy
 import pickle
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, RandomSampler, default_collate
 
@@ -30,8 +28,11 @@ class Split(NamedTuple):
     samples: tuple[int, int]
 
 
-def splits_of(job: Job) -> list[Split]:
-    """The same on every rank, on the CPU. Training's data is left as it was. Collective."""
+def splits_of(job: Job) -> tuple[list[Split], str]:
+    """The same on every rank, and this rank's error if it had one. Collective.
+
+    Training's data is left as it was.
+    """
     comm, config = job.comm, job.config
     # Without gradients, a rank has room for twice its usual samples.
     usual = config.batch_size // (comm.size * config.micro_batches)
@@ -39,11 +40,15 @@ def splits_of(job: Job) -> list[Split]:
     is_stream = not is_map_style(job.train_data)
     senders = range(min(comm.size, _BATCHES) if is_stream else 1)
     mine: list[bytes] = []
-    if comm.rank in senders:
-        with suppress(Exception), random_state_kept():  # Training reports what cannot be read.
-            mine = (_from_stream if is_stream else _from_data_set)(job, most)
+    failure = ""
+    try:
+        if comm.rank in senders:
+            with random_state_kept():
+                mine = (_from_stream if is_stream else _from_data_set)(job, most)
+    except Exception as error:  # Training reports what cannot be read.
+        failure = f"{type(error).__name__}: {error}"
     found = [each for rank in senders for each in comm.broadcast_object(mine, rank)]
-    return list(filter(None, map(pickle.loads, found)))
+    return list(filter(None, map(pickle.loads, found))), failure
 
 
 def _from_data_set(job: Job, most: int) -> list[bytes]:
@@ -106,10 +111,11 @@ def _cut(samples: int) -> int:
 
 
 def _rows(batch: Any, samples: int, wanted: slice) -> Any:
-    def of(tensor: Tensor) -> Tensor:
-        if tensor.ndim and len(tensor) != samples:
-            raise ValueError("this tensor has no row for each sample")
-        return (tensor[wanted] if tensor.ndim else tensor).clone()
+    def of(value: Any) -> Tensor | None:
+        if value is None:
+            return None
+        if not isinstance(value, Tensor) or value.shape[:1] != (samples,):
+            raise ValueError("a collated batch can be cut only if it is all tensors of rows")
+        return value[wanted].clone()
 
-    with torch.no_grad():
-        return map_batch(of, batch)
+    return map_batch(of, batch, of)

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
@@ -21,9 +21,9 @@ _LIBRARIES = ("site-packages", "dist-packages")
 
 
 def reachable(
-    root: Any, ignoring: Iterable[Any] = (), leaves: tuple[type, ...] = ()
+    root: Any, is_leaf: Callable[[Any], bool], ignoring: Iterable[Any] = ()
 ) -> Iterator[tuple[str, Any]]:
-    """Each with its path, apart from numbers, text and arrays. It does not look into `leaves`.
+    """Each with its path, apart from numbers, text and arrays. It does not look into a leaf.
 
     It goes breadth first, and takes long containers last, so that they do not use up the limit.
     """
@@ -32,7 +32,7 @@ def reachable(
     while queue or long_ones:
         path, value = (queue or long_ones).popleft()
         yield path, value
-        for name, part in () if isinstance(value, leaves) else parts_of(value):
+        for name, part in () if is_leaf(value) else parts_of(value):
             if len(seen) > _MOST_OBJECTS:
                 break
             if not issubclass(type(part), _DATA) and id(part) not in seen:

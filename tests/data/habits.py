@@ -44,7 +44,7 @@ def a_look_costs_nothing_with(comm, workers):
             batches.append(batch)
             next(iter(loader))
             backward()
-            assert loader.state_dict()["batches_done"] == done % 3
+            assert loader.state_dict()["batches_done"] == done
     first, second = epochs_of(comm, 2)
     assert global_batches(comm, batches) == first + second
 
@@ -68,7 +68,7 @@ def a_loop_that_trains_on_first_batches_gets_a_new_one_each_time(comm):
             batches.append(next(iter(loader)))
             backward()
     assert global_batches(comm, batches) == [epoch[0] for epoch in epochs_of(comm, 6)]
-    with pytest.warns(UserWarning, match="same batch each time"):
+    with pytest.raises(dpar.JobError, match="same batch each time"):
         for _ in range(4):
             next(iter(loader))
 

@@ -1,7 +1,9 @@
 """Cases for data that differs between the ranks, or from what a checkpoint was made with."""
 
 import random
+import tempfile
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +52,7 @@ OTHER = {
         lambda i: (np.random.default_rng().random(2), (i + v) % 10)
     ),
     "the order of files": lambda v: Made(lambda i: f"/data/{99 - i if v else i}.jpg"),
+    "objects": lambda v: Made(lambda i: SimpleNamespace(store={"x": table(v)[i]})),
     "images": lambda v: Made(lambda i: (picture(i + 9 * v), 0)),
     "classes": lambda v: Subset(Made(float, classes=["ab", "ba"][v].split("b")), range(50)),
 }
@@ -146,6 +149,8 @@ def a_stream_that_would_repeat_or_miss_samples_is_refused(comm):
         with pytest.raises(InputError, match=r"repeated or missed.*check_data=False"):
             resumed(Unseeded(), loader.state_dict())
         assert len(resumed(Unseeded(), loader.state_dict(), check_data=False)) == batches_left
+    list(loader)
+    assert len(resumed(Unseeded(), loader.state_dict())) == 10  # Between epochs, none is.
 
     class Range(IterableDataset):
         start = 0
@@ -170,13 +175,52 @@ ORDERS = {
 @topic.case(**ON_CPU, each=ORDERS)
 def the_first_pass_after_an_epochs_last_batch_is_the_next_epoch_with(comm, name):
     unbroken = ORDERS[name](comm)
-    *_, before_the_last, after_the_last = [unbroken.state_dict() for _ in unbroken]
-    states = [after_the_last]
-    if name in ("indices", "short epochs"):  # As the earlier releases stored it.
-        states.append({**before_the_last, "batches_done": 3, "batches_in_round": 3})
-        del states[1]["has_more"]
+    *_, state = [unbroken.state_dict() for _ in unbroken]
     expected = global_batches(comm, unbroken)
-    for state in states:
-        resumed = ORDERS[name](comm)
-        resumed.load_state_dict(state)
-        assert (resumed.epoch, global_batches(comm, resumed)) == (1, expected)
+    asked, unasked, told = resumed = [ORDERS[name](comm) for _ in range(3)]
+    for loader in resumed:
+        loader.load_state_dict(state)
+    assert asked.epoch == told.epoch == 1
+    told.epoch = 0
+    assert list(told) == []
+    assert [global_batches(comm, each) for each in (asked, unasked, told)] == [expected] * 3
+
+
+@topic.case(**ON_CPU, each=["epoch", "step"])
+def a_loop_that_was_saved_after_any_batch_goes_on_alike_with_a_scheduler_by(comm, unit):
+    def rates(checkpointer, saved_step=None):
+        optimizer = torch.optim.SGD([torch.zeros(1)], 1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        loader, found = ORDERS["a sampler"](comm), {"rates": []}
+        objects = {"optimizer": optimizer, "scheduler": scheduler, "loader": loader, "found": found}
+        checkpointer.restore(**objects)
+        for _ in range(loader.epoch, 3):
+            before = len(found["rates"])
+            for _ in loader:
+                optimizer.step()
+                found["rates"].append(scheduler.get_last_lr())
+                if unit == "step":
+                    scheduler.step()
+                if len(found["rates"]) == saved_step:
+                    checkpointer.save(saved_step, **objects)
+            assert unit == "epoch" or len(found["rates"]) > before
+            if unit == "epoch":
+                scheduler.step()
+        return found["rates"]
+
+    for saved_step in (2, 3, 6, 9):
+        with tempfile.TemporaryDirectory() as own:
+            with dpar.Checkpointer(comm.broadcast_object(own), comm) as checkpointer:
+                unbroken = rates(checkpointer, saved_step)
+                assert len(unbroken) == 9 and rates(checkpointer) == unbroken
+            comm.barrier()
+
+
+@topic.case(**ON_CPU)
+def saving_draws_nothing_from_a_sampler(comm):
+    drawn = []
+    sampler = (drawn.append(index) or index for index in range(6))
+    loader = dpar.create_loader(numbers(6), comm, 2, sampler=sampler)
+    for done, _ in enumerate(loader, 1):
+        loader.state_dict()
+        assert len(drawn) == 2 * done

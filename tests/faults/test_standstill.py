@@ -48,7 +48,8 @@ JOBS = {
     "alone with the GIL": (None, "default", JOB, "holds_the_gil", 1),
     "rank 0 holds the GIL": (2, "default", JOB, "holds_the_gil", 1),
     "cannot print": (None, "default", JOB, "cannot_print"),
-    "train": (2, "default", "-m", "dpar.train", "job.yaml"),
+    # Without the trial, both ranks read as many samples, and so block in the same step.
+    "train": (2, "default", "-m", "dpar.train", "job.yaml", "checks.exactness=false"),
     "train's config": (None, "default", "-m", "dpar.train", "fifo", "progress_timeout_s=3"),
 }
 HOST = r"on [\w.-]+"

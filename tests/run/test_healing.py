@@ -252,8 +252,6 @@ OWN_LOOP = """
     with dpar.Checkpointer(f"checkpoints-{comm.size}", comm) as checkpointer:
         step = checkpointer.restore(**objects) or 0
         while loader.epoch < 3:
-            if scheduler.last_epoch < loader.epoch:
-                scheduler.step()
             for parts in loader:
                 step += 1
                 optimizer.zero_grad()
@@ -268,6 +266,7 @@ OWN_LOOP = """
                 optimizer.step()
                 seen["losses"][-1] = parts.sums[0][0].item()
                 checkpointer.mark(step, **objects)
+            scheduler.step()
     if comm.rank == 0:
         print(seen, [each.tolist() for each in model.state_dict().values()])
 """

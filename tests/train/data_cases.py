@@ -1,8 +1,10 @@
 """Cases for data that differs between the ranks, changes in mid-run, or would be repeated."""
 
 import pytest
+import torch
 
-from dpar import InputError, MismatchError
+from dpar import InputError, JobError, MismatchError
+from dpar.train.streams import StreamLoader
 from tests.support.suite import Suite
 from tests.train import data_job
 from tests.train.folders import Folder, folder, three_ranks, two_ranks
@@ -57,6 +59,30 @@ def a_resume_that_would_repeat_batches_needs_the_users_word(comm):
                 with pytest.raises(InputError, match=text):
                     run.train(*options, comm=again)
                 run.train(*options, "checks.data=false", comm=again)
+
+
+@suite.case(**ON_CPU)
+def streams_that_differ_only_in_their_text_are_their_ranks_own(comm):
+    batches = [(torch.arange(2), [f"{comm.rank} {step}"] * 2) for step in range(2)]
+    loader = StreamLoader(batches, list, comm, 0, is_strict=True, must_differ=True)
+    assert len(list(loader.steps())) == 2
+
+
+@suite.case(only=["shm"], ranks=[1], gpu=False)
+def a_dataloader_with_persistent_workers_resumes_in_a_later_epoch(comm):
+    with folder(comm) as unbroken, folder(comm) as broken:
+        unbroken.train(*data("persistent"))
+        broken.stop_at_call(8, *data("persistent"))
+        broken.train(*data("persistent"))
+        assert_same_bits(broken.output, unbroken.output)
+
+
+@suite.case(**ON_CPU)
+def a_run_without_a_result_is_not_finished(comm):
+    with folder(comm) as run, pytest.raises(JobError, match="nothing was trained"):
+        run.train(f"data.poisoned={list(range(26))}")
+    with folder(comm) as run, pytest.raises(JobError, match="val_loss was never finite"):
+        run.train(*data("spoiled_validation"), "early_stopping.patience_epochs=1")
 
 
 @suite.case(**two_ranks, each=[1, 4])

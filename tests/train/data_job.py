@@ -31,6 +31,15 @@ def shards(rank, size, is_split=True, shuffle=False):
     return DataLoader(Shards(range(rank, 24, size) if is_split else range(24), shuffle), 4)
 
 
+def persistent(rank, size):
+    mine = TensorDataset(*(each[rank::size] for each in user_job.tensors(24, 0)))
+    return DataLoader(mine, 4, shuffle=True, num_workers=1, persistent_workers=True)
+
+
+def spoiled_validation():
+    return user_job.Samples(), user_job.Samples(poisoned=[0])
+
+
 def changing():
     SAMPLES.noise = 1.0
     return SAMPLES

@@ -27,6 +27,7 @@ REFUSED = {
     "that, in mixed precision": ([TOKEN_MEAN, "precision=bf16"], "is not a sum"),
     "that, on samples": ([TOKEN_MEAN, f"data={JOB}:Stream", "loader.stream=samples"], "not a sum"),
     "that, on batches": ([TOKEN_MEAN, f"data={JOB}:batches"], "is not a sum"),
+    "that, with a head of zeros": ([TOKEN_MEAN, "model.layer=zeros"], "is not a sum"),
     "a metric": ([f"metrics.m={JOB}:token_mean"], "the metric 'm' is not a sum"),
     "experts": (["model.layer=experts", FIXED], r"'experts' \(Experts\) returns a number"),
     "padding": (["model.layer=norm", "loader.workers=1"], "padding reaches 'norm'"),
@@ -36,6 +37,7 @@ ACCEPTED = {
     "attention": ["model.layer=attention"],
     "noise": ["model.layer=noise"],
     "masks from NumPy": ["model.layer=own masks"],
+    "masks that are drawn until they fit": ["model.layer=redrawn masks"],
     "mixup": ["data.collate=mixup"],
     "masking": ["data.collate=masking"],
     "fixed padding": ["model.layer=norm", FIXED],
@@ -71,6 +73,15 @@ def the_trial_accepts(comm, name):
     with folder(comm) as run, warnings.catch_warnings(record=True, action="always") as said:
         run.call(trial, *BASE, *ACCEPTED[name])
     assert any("could not try" in str(each.message) for each in said) == ("a model that" in name)
+
+
+@suite.case(only=["shm"], ranks=[1], gpu=False)
+def the_trial_covers_micro_batches_on_one_rank(comm):
+    with folder(comm) as run:
+        run.call(trial, *BASE, TOKEN_MEAN)
+        run.call(trial, *BASE, "model.layer=norm", "micro_batches=2")
+        with pytest.raises(InputError, match="is not a sum"):
+            run.call(trial, *BASE, TOKEN_MEAN, "micro_batches=2")
 
 
 @suite.case(**two_ranks)

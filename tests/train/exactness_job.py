@@ -75,10 +75,14 @@ class Tagger(nn.Module):
         self.norm, self.experts = nn.BatchNorm1d(8), Experts()
         self.attention = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.3, batch_first=True)
         self.dropout = nn.Dropout(dropout)
+        self.visits = nn.Parameter(torch.zeros(()), requires_grad=False)
+        if layer == "zeros":
+            nn.init.zeros_(self.head.weight), nn.init.zeros_(self.head.bias)
         self.generator, self.calls = np.random.default_rng(0), 0
 
     def forward(self, x):
         self.calls += 1
+        self.visits.add_(1)
         hidden, term = self.first(x), x.new_zeros(())
         if self.layer == "norm":
             hidden = self.norm(hidden.mT).mT
@@ -90,6 +94,10 @@ class Tagger(nn.Module):
             hidden = hidden + torch.randn_like(hidden)
         elif self.layer == "own masks" and self.training:
             hidden = hidden * torch.tensor(self.generator.random(hidden.shape) < 0.8).to(x.device)
+        elif self.layer == "redrawn masks":
+            while not (mask := torch.rand(hidden.shape[:2]) < 0.3).any():
+                pass
+            hidden = hidden.masked_fill(mask[..., None], 0)
         elif self.layer == "needs gradients":
             (slope,) = torch.autograd.grad(hidden.sum(), hidden)
             hidden = hidden * slope
