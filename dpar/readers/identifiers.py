@@ -11,6 +11,7 @@ from dpar.readers.labels import abridged
 
 _HEAD_ROWS = 256
 _FEWEST_ROWS = 8  # Fewer numbers may count up by chance.
+_MOST_CATEGORIES = 20  # A store_id with so few values is a category.
 _THING = (
     "(row|line|record|entry|item|sample|case|obs|observation|instance|serial|seq|s|sl|sr|subject"
     "|patient|participant|person|passenger|customer|client|user|student|employee|member|account"
@@ -48,17 +49,19 @@ def refuse_identifiers(
 
 
 def _is_id(name: str, column: np.ndarray) -> bool:
+    rows, head = len(column), column[:_HEAD_ROWS]
+    if _is_id_name(name):  # It may repeat, as when a patient has several rows.
+        return _distinct_integers(column) >= min(0.8 * rows, _MOST_CATEGORIES + 1)
     # The first rows rule out nearly every real feature, so few columns are read in full.
-    if not _mostly_distinct(column[:_HEAD_ROWS], 0.5) or not _mostly_distinct(column, 0.8):
+    if rows < _FEWEST_ROWS or _distinct_integers(head) < 0.5 * len(head):
         return False
-    return _is_id_name(name) or (len(column) >= _FEWEST_ROWS and _counts_rows(column))
+    return _distinct_integers(column) >= 0.8 * rows and _counts_rows(column)
 
 
-def _mostly_distinct(column: np.ndarray, share: float) -> bool:
-    """Whether these are whole numbers, of which at least `share` differ."""
+def _distinct_integers(column: np.ndarray) -> int:
+    """How many values differ, or 0 unless all are whole numbers."""
     column = np.sort(column)
-    whole = bool((column == np.trunc(column)).all())
-    return whole and 1 + int(np.count_nonzero(np.diff(column))) >= share * len(column)
+    return 1 + int(np.count_nonzero(np.diff(column))) if (column == np.trunc(column)).all() else 0
 
 
 def _is_id_name(name: str) -> bool:

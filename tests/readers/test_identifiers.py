@@ -41,6 +41,7 @@ IDENTIFIERS = {
     "a row twice": ("n", np.r_[COUNTER, 149]),
     "short": ("n", COUNTER[:8]),
     "tiny but named": ("Id", COUNTER[:4] + 1),
+    "several rows each": ("patient_id", COUNTER // 5),
     "some twice": ("Sample code number", np.r_[drawn(10**7), drawn(10**7)[:12]]),
     **{
         name: (name, drawn(10**7))

@@ -12,12 +12,20 @@ from tests.support.configs import make_config
 
 NAMES = (
     "token hf_token use_auth_token accessToken password db_password passphrase client_secret "
-    "api_key apikey X-Api-Key aws_access_key_id aws_secret_access_key Authorization credentials"
+    "api_key apikey X-Api-Key aws_access_key_id aws_secret_access_key Authorization credentials "
+    "db_pass PRIVATE-TOKEN"
 )
 SECRETS = [
     *({name: "FAKE1"} for name in NAMES.split()),
     {"wandb_key": "0123456789FAKE1abcdef"},
     {"github_token": "ghp_0123456789FAKE1abcdef"},
+    {"service_token": "FAKE1567-e89b-12d3-a456-426614174000"},
+    {"maps_key": "AIzaSyA-b3dE_FAKE1j9k-Op5qRs8tU"},
+    {"headers": ["PRIVATE-TOKEN: glpat-FAKE1"]},
+    {"url": "postgresql://me@corp.invalid:FAKE1@localhost/x"},
+    {"url": "postgresql://me:12/FAKE1@localhost/x"},
+    {"url": "mysql://me:FAKE1 FAKE1@localhost/x"},
+    {"url": "https://glpat-FAKE1@localhost/x.git"},
     {"auth": ["me", "FAKE1"]},
     {"storage": [{"headers": {"Authorization": "Bearer FAKE1"}}]},
     {"url": "postgresql://me:FAKE1@localhost/x"},
@@ -36,9 +44,13 @@ ORDINARY = {
     **{"eos_token": "<|reserved_special_token_250|>", "pad_token_id": 0, "token": 103},
     **{"key": "image", "sort_key": "annotation_level_2_cell_type", "session_key": "session"},
     **{"use_auth_token": True, "password": None, "author": "me", "secret_weight": 2},
+    **{"label_map": {"auth": 0, "pass": 1}, "session_tokens": 512},
+    **{"low_pass": 8000, "forward_pass": "fast", "warmup_pass": True},
     "revision": "0123456789abcdef0123456789abcdef01234567",
     "urls": [
         "http://localhost:80/a@b?split=train&key=image",
+        "postgresql://localhost:5432/a?user=me@corp.invalid",
+        "pipe:curl http://localhost:80 -u me@corp.invalid",
         "abfs://container@account/a",
         "hf://datasets/a/b@main",
         "zip://a.csv::s3://bucket/a@b",
@@ -82,6 +94,17 @@ def test_only_the_callable_gets_a_secret_and_it_may_change(tmp_path, options):
 def test_ordinary_options_are_stored_as_they_are(tmp_path):
     config = with_options(tmp_path, ORDINARY)
     assert config.resolved()["model"] == {"name": "m:f", **ORDINARY}
+
+
+def test_a_number_is_a_secret_only_as_a_password(tmp_path):
+    config = with_options(tmp_path, {"password": 987654, "db_pass": 987654})
+    assert "987654" not in dump_config(config)
+
+
+@pytest.mark.parametrize("key", ["output", "init_weights"])
+def test_a_reference_is_not_taken_for_a_folders_name(tmp_path, key):
+    with pytest.raises(InputError, match=rf'on the command line: {key}="\$SCRATCH/'):
+        make_config(tmp_path, key + ": /a/${env:SCRATCH}/run")
 
 
 def test_the_rest_of_a_url_is_compared(tmp_path):

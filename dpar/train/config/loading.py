@@ -107,6 +107,11 @@ def _setting(keys: Keys, node: Node) -> Any:
     if key in _PATH_KEYS:
         if isinstance(node.value, list | dict) or node.value == "" or "://" in node.text:
             raise node.place.error(f"{key}: should be a path, not {show(node.plain())}.")
+        if reference := REFERENCE.search(node.text):
+            raise node.place.error(
+                f"{key}: only a component's options can hold {reference[0]}. Write the path out, "
+                f'or let the shell fill it in on the command line: {key}="${reference[1]}/...".'
+            )
         return _path(node)
     if _is_component(keys):
         return _component(key, node)

@@ -15,20 +15,33 @@ from urllib.parse import unquote
 REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 
 # The endings of names. Most options that end in `token` or `key` name a word or a column.
+_PASSWORD_NAME = re.compile(r"(password|passwd|passphrase)s?$|(^|_)pwd$|_pass$")
+_ORDINARY_PASS = re.compile(
+    r"(^|_)(forward|backward|low|high|band|first|second|last|one|two|single|multi|per|n|num)_pass$"
+)
 _SECRET_NAME = re.compile(
-    r"(password|passwd|passphrase|secret|credential|authorization|webhook(_url)?)s?$"
-    r"|(^|_)(auth|pwd|cookie|(access|api|auth|bearer|hf|hub|refresh|secret|session)_?tokens?"
+    r"^(token|pass)$|(secret|credential|authorization|webhook(_url)?)s?$"
+    r"|(^|_)(auth|cookie|(access|api|auth|bearer|hf|hub|private|refresh|secret|session)_?tokens?"
     r"|(access|account|api|auth|encryption|private|secret)_?key(s|_id)?)$"
 )
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{16}|[A-Za-z0-9]{24}")
+_LONG_WORD = re.compile(r"[\w-]{20,}")
+# A column's name has few of these, and random text has many.
+_SWITCH = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
 # In text. Group 1 is the secret.
 _SECRET_PARTS = (
-    re.compile(r"://([^\s/:@\[]*:(?!\d+/|:)[^\s@]*(?:@[^\s/@?]*)*)@"),  # user:password@host
+    # user:password@host, unless a port follows the colon.
+    re.compile(r"://([^\s/:\[]*:(?!\d+[/?\s]|:)(?:(?!://)[^\n@])*(?:@[^\s/@?]*)*)@"),
+    # What looks like a port may begin a password. Only on the web do paths often have an @.
+    re.compile(r"(?<!http)(?<!https)://([^\s/:\[]*:\d+[/? ](?:(?!://)[^\n@=])*)@"),
+    re.compile(r"(?i)https?://([^\s/?#]+)@"),
     re.compile(r"://([\w-]*[A-Za-z0-9]{32}[\w-]*)@"),  # token@host
     re.compile(r"(?i)\?((?:[^\s?#'\"]*[&-])?sig(?:nature)?=[^\s#'\"]+)"),  # All of it expires.
     re.compile(r"(?i)\bauthorization: *([^\n'\"]+)"),
 )
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?=('[^']+'|"[^"]+"|[^\s&;'"]+))""")
+_ASSIGNMENT = re.compile(  # name=value, or Header-Name: value
+    r"""(?<![\w-])([\w-]+(?==)|\w+-[\w-]+)(?:=|: +)(?=('[^']+'|"[^"]+"|[^\s&;'"]+))"""
+)
 _SHORTEST_SCRUBBED = 4  # Anything shorter occurs in every message.
 
 _known: set[str] = set()  # The secrets that this process has met, in each form that may be printed.
@@ -37,11 +50,16 @@ _known: set[str] = set()  # The secrets that this process has met, in each form 
 def is_secret(name: str, value: object) -> bool:
     """Whether the whole value of an option of this name is one."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
-    if _SECRET_NAME.search(words):
-        return True
+    if _PASSWORD_NAME.search(words):
+        return not _ORDINARY_PASS.search(words)
     if not isinstance(value, str):
         return False
-    return words == "token" or (words.endswith(("token", "key")) and bool(_RANDOM.search(value)))
+    if _SECRET_NAME.search(words):
+        return True
+    if not words.endswith(("token", "key")):
+        return False
+    is_no_name = words.endswith("token") or len(_SWITCH.findall(value)) >= 4
+    return bool(_RANDOM.search(value) or (is_no_name and _LONG_WORD.fullmatch(value)))
 
 
 def hidden(value: Any, keys: Sequence[Any] = ()) -> Any:
