@@ -22,14 +22,13 @@ from dpar.train import command, components, objectives, output, weights
 from dpar.train.config import Component, Config, load_config
 from dpar.train.measures import widen
 from dpar.train.prediction_inputs import OwnInputs, ReaderInputs, ReadyInputs
+from dpar.train.probabilities import OPTION, SOFTMAX_LOSSES, TAKES_LOGITS, kind_of_loss
 from dpar.util.batches import map_batch, tensors_in
 from dpar.util.files import way_to_write
 from dpar.util.seeding import seed_all
 
 Row = Sequence[str | float]
 
-_CLASS_LOSSES = ("crossentropy", "nll")
-_PROBABILITY_LOSSES = ("bce", "binarycrossentropy")
 _OUR_HEADER = re.compile(rb'"name",("class","probability"\n|"predicted_)')
 # A spreadsheet would run such a cell. An apostrophe is doubled, so that the change can be undone.
 _FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)\s*[-+=@']")
@@ -63,15 +62,18 @@ class Predictor:
         weights.load_weights(self._model, run / output.MODEL, checks_frozen=True)
         dtypes = (each.dtype for each in self._model.parameters() if each.is_floating_point())
         self._dtype = next(dtypes, torch.float32)
-        self._loss = re.sub(r"^torch\..*:|_|loss$", "", config.loss.name.lower())
-        task = data.get("task")
-        self._classifies = task == "classification" if task else self._loss in _CLASS_LOSSES
-        if config.inputs is not None and not task:  # With a loss of the user's, a metric may tell.
-            metrics = (config.metrics or {}).values()
-            self._classifies |= any(each.name.lower() == "accuracy" for each in metrics)
+        self._loss, task = kind_of_loss(config.loss.name), data.get("task")
+        self._classifies = task == "classification" if task else self._loss in SOFTMAX_LOSSES
+        self._from_logits = TAKES_LOGITS.get(self._loss or "")
+        for metric in (config.metrics or {}).values():  # It may tell what a user's loss does not.
+            if metric.name.lower() == "accuracy":
+                self._classifies |= config.inputs is not None and not task
+                self._from_logits = metric.options.get(OPTION, self._from_logits)
+        # Then it is the loss that turns the output, such as an embedding, into classes.
+        self._classifies &= not (run / output.LOSS).exists()
 
     def header(self, row: Row) -> Row:
-        if self._classifies:
+        if isinstance(row[1], str):
             return ["name", "class", "probability"]
         labels, width = self._data.get("labels") or [], len(row) - 1
         columns = labels if len(labels) == width else range(width)
@@ -81,13 +83,8 @@ class Predictor:
         if not indices:
             return []
         names, scores = [str(self._inputs.names[index]) for index in indices], self._run(indices)
-        if not self._classifies:
+        if (probabilities := self._probabilities(scores)) is None:
             return [[name, *_shortest(row)] for name, row in zip(names, scores, strict=True)]
-        if scores.shape[1] == 1:
-            second = scores if self._loss in _PROBABILITY_LOSSES else scores.sigmoid()
-            probabilities = torch.cat([1 - second, second], 1)
-        else:
-            probabilities = scores.softmax(1)
         best, chosen = probabilities.max(1)
         if best.isnan().any():
             raise JobError(
@@ -97,6 +94,19 @@ class Predictor:
         known = dict(enumerate(self._data.get("classes") or []))
         classes = [str(known.get(index, index)) for index in chosen.tolist()]
         return list(zip(names, classes, _shortest(best), strict=True))
+
+    def _probabilities(self, scores: Tensor) -> Tensor | None:
+        """Of each class, or None if the run does not show how the scores give them."""
+        width = scores.shape[1]
+        if not self._classifies or (width == 1 and self._from_logits is None):
+            return None
+        if width == 1:
+            second = scores.sigmoid() if self._from_logits else scores
+            return torch.cat([1 - second, second], 1)
+        classes = len(self._data.get("classes") or []) or self._data.get("outputs", width)
+        if width != classes and self._loss not in SOFTMAX_LOSSES:
+            return None
+        return scores if self._from_logits is False else scores.softmax(1)
 
     def _run(self, indices: range) -> Tensor:
         def place(tensor: Tensor) -> Tensor:

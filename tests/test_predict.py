@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -244,6 +245,40 @@ def test_a_single_output_is_the_logit_of_the_second_class(predict, trained):
     np.testing.assert_allclose(numbers(rows, 2)[:, 0], logits.abs().sigmoid(), rtol=1e-5)
 
 
+def as_if_trained_with(run, **settings):
+    path = Path(run, "config.resolved.yaml")
+    YAML().dump(YAML(typ="safe").load(path) | settings, path)
+
+
+def test_a_single_output_is_read_as_the_run_tells_or_else_written_raw(predict, trained):
+    outputs = outputs_of(trained[0] / "runs/binary", SAMPLES, outputs=1)
+    as_logits = predict("runs/binary", "new.csv")
+    as_if_trained_with("runs/binary", loss="torch.nn:BCELoss")
+    classes = [row[1] for row in predict("runs/binary", "new.csv")[1:]]
+    assert classes == [str(int(each > 0.5)) for each in outputs]
+    as_if_trained_with("runs/binary", loss="job.py:bce")
+    header, *rows = predict("runs/binary", "new.csv")
+    assert header == ["name", "predicted_positive"]
+    np.testing.assert_allclose(numbers(rows, 1), outputs, atol=1e-6)
+    as_if_trained_with("runs/binary", metrics={"a": {"name": "accuracy", "from_logits": True}})
+    assert predict("runs/binary", "new.csv") == as_logits
+
+
+@pytest.mark.parametrize("sign", ["the loss has weights", "the width"])
+def test_an_embedding_is_not_taken_for_class_scores(predict, sign):
+    run, options = Path("runs/classes"), {"outputs": 3, "batch_norm": True, "dropout": 0.5}
+    as_if_trained_with(run, loss="job.py:CosFace")
+    assert predict(str(run), "new.csv")[0] == ["name", "class", "probability"]
+    if sign == "the width":
+        data = json.loads((run / "data.json").read_text())
+        (run / "data.json").write_text(json.dumps(data | {"classes": CLASSES[:2]}))
+    else:
+        save_file({"centres": torch.eye(3)}, run / "loss.safetensors")
+    header, *rows = predict(str(run), "new.csv")
+    assert header == ["name", "predicted_0", "predicted_1", "predicted_2"]
+    np.testing.assert_allclose(numbers(rows, 1), outputs_of(run, SAMPLES, **options), atol=1e-5)
+
+
 def test_regression_gives_a_column_for_each_label(predict, trained):
     header, *rows = predict("runs/values", "new.csv")
     assert header == ["name", "predicted_b", "predicted_c"]
@@ -275,12 +310,10 @@ def test_numbers_and_words_are_left_alone(cell):
     assert module._as_text(cell) == cell
 
 
-def test_a_run_from_a_gpu_is_read_on_the_cpu(predict, tmp_path, monkeypatch):
+def test_a_run_from_a_gpu_is_read_on_the_cpu(predict, monkeypatch):
     monkeypatch.setattr("dpar.comm.devices.visible_gpus", list)
     expected = predict("runs/classes", "new.csv")
-    path = tmp_path / "project/runs/classes/config.resolved.yaml"
-    settings = {"device": "cuda", "backend": "nccl", "precision": "mixed16"}
-    YAML().dump(YAML(typ="safe").load(path) | settings, path)
+    as_if_trained_with("runs/classes", device="cuda", backend="nccl", precision="mixed16")
     assert predict("runs/classes", "new.csv") == expected
     assert "no GPU is visible" in predict("runs/classes", "new.csv", "--device=cuda", code=1)
 

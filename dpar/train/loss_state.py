@@ -84,7 +84,7 @@ class SavedLoss:
     def export(self, folder: output.Folder, trained: set[Tensor], only_trained: bool) -> None:
         """Write loss.safetensors, unless the run has left the loss as it is built."""
         untrained = {name for name, each in _parameters(self._loss) if each not in trained}
-        if self.has_changed() or not trained.isdisjoint(self._loss.parameters()):
+        if self.has_changed() or self._frozen - untrained:  # A callback has unfrozen those.
             tensors = {
                 name: each
                 for name, each in self._loss.state_dict().items()

@@ -77,11 +77,19 @@ class NegativeLogLikelihood(CrossEntropy):
         )
 
 
-def accuracy(output: Tensor, target: Tensor, *, ignore_index: int = -100) -> Sums:
-    """The share of labels with the highest score. A single score is the logit of class 1."""
+def accuracy(
+    output: Tensor, target: Tensor, *, ignore_index: int = -100, from_logits: bool | None = None
+) -> Sums:
+    """The share of labels with the highest score. A single score is that of class 1."""
     if output.dim() == 1 or output.shape[1] == 1:
-        logit, target = aligned(output, target)
-        predicted = (logit > 0).long()
+        if from_logits is None:
+            raise InputError(
+                "accuracy must know whether the model's single output is a logit or a probability, "
+                "and the loss does not tell. Give the metric the option `from_logits: true` or "
+                "`from_logits: false`."
+            )
+        score, target = aligned(output, target)
+        predicted = (score > (0 if from_logits else 0.5)).long()
     elif target.is_floating_point() and target.shape == output.shape:
         predicted, target = output.argmax(1), target.argmax(1)
     else:

@@ -47,7 +47,7 @@ class Objective:
     """A loss and metrics. `metrics=None` takes the usual metric of the loss.
 
     Attributes:
-        loss_module: Holds the parameters and buffers of the user's loss, if it has any.
+        loss_module: Holds the loss's parameters and buffers, if it has any that may change.
     """
 
     def __init__(
@@ -57,13 +57,18 @@ class Objective:
         comm: Communicator | None = None,
         *,
         copies_loss: bool = False,
+        model: nn.Module | None = None,
     ) -> None:
         self._loss = _Measure(loss, comm, copies=copies_loss)
-        module = self._loss.module if self._loss.kind is None else None
-        tensors = [] if module is None else [*module.parameters(), *buffer_slots(module)]
-        self.loss_module = module if tensors else None
-        layers = [] if module is None else module.modules()
-        self._is_training, self._always_in_eval = True, [m for m in layers if not m.training]
+        module = nn.Module() if self._loss.module is None else self._loss.module
+        buffers = buffer_slots(module) if self._loss.kind is None else []  # torch's are constant.
+        self.loss_module = module if [*module.parameters(), *buffers] else None
+        of_model = set() if model is None else set(model.modules())
+        self._is_training = True
+        self._always_in_eval = [m for m in module.modules() if not m.training and m not in of_model]
+        for layer in self._always_in_eval:  # Or a perceptual network would learn to return zeros.
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
         if self._loss.kind == "accuracy":
             raise loss.error("accuracy has no gradient. List it under `metrics`.")
         if metrics is None:
@@ -79,7 +84,9 @@ class Objective:
             if (metric := _metric_with_state(item, self._loss.ignore_index)) is not None:
                 self.stateful[name] = StatefulMetric(item, metric, self._loss.kind)
             else:
-                self._means[name] = _Measure(_inherit(item, loss), comm, self._loss.kind)
+                self._means[name] = _Measure(
+                    _inherit(item, loss, self._loss.kind), comm, self._loss.kind
+                )
         means = [self._loss, *self._means.values()]
         self.loss_communicates = self._loss.takes_comm
         self.communicates = any(each.takes_comm for each in means)
@@ -144,11 +151,13 @@ def predict(model: nn.Module, inputs: Any) -> Tensor:
         return _logits(_run(model, inputs))
 
 
-def _inherit(metric: Component, loss: Component) -> Component:
-    """Accuracy skips the labels that the loss skips, unless it is told otherwise."""
-    if metric.name.lower() != "accuracy" or "ignore_index" not in loss.options:
+def _inherit(metric: Component, loss: Component, kind: str | None) -> Component:
+    """Accuracy reads the output and skips labels as the loss does, unless it is told otherwise."""
+    if metric.name.lower() != "accuracy":
         return metric
-    return replace(metric, options={"ignore_index": loss.options["ignore_index"]} | metric.options)
+    options = {key: each for key, each in loss.options.items() if key == "ignore_index"}
+    options[probabilities.OPTION] = probabilities.TAKES_LOGITS.get(kind or "")
+    return replace(metric, options=options | metric.options)
 
 
 def inputs_and_target(batch: Any) -> tuple[Any, Any]:
@@ -258,15 +267,22 @@ def _makes_a_metric(function: Any, options: Mapping[str, Any]) -> bool:
 
 
 def _module_of(function: Any) -> nn.Module | None:
-    """The callable itself, or else a module of what is trainable among its attributes."""
-    if isinstance(function, nn.Module):
-        return function
-    holder = nn.Module()
-    for name, value in getattr(function, "__dict__", {}).items():
+    """The callable or a new module, with all that is trainable in the callable's attributes."""
+    module = function if isinstance(function, nn.Module) else nn.Module()
+    known = set(module.parameters())
+    for name, value in list(_holders_of_weights(getattr(function, "__dict__", {}))):
         weights = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(isinstance(each, nn.Parameter) and each.requires_grad for each in weights):
-            setattr(holder, name, value)
-    return holder if [*holder.parameters()] else None
+        if any(each.requires_grad and each not in known for each in weights):
+            setattr(module, name.replace(".", "_"), value)
+    return module if module is function or [*module.parameters()] else None
+
+
+def _holders_of_weights(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, nn.Module | nn.Parameter):
+        yield name, value
+    elif isinstance(value, dict | list | tuple):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _holders_of_weights(each, f"{name}_{key}" if name else str(key))
 
 
 def _no_rows(tensor: Tensor) -> Tensor:
@@ -289,7 +305,7 @@ class _Measure:
         self._component = component
         self.kind = None  # stays None for a user's own
         if hasattr(factory, "__name__") and any(comes_from(factory, p) for p in ("torch", "dpar")):
-            self.kind = factory.__name__.lower().replace("_", "").removesuffix("loss")
+            self.kind = probabilities.kind_of_loss(factory.__name__)
         if self.kind and comes_from(factory, "torch"):
             options = dict(component.options)
             if options.get("reduction") == "mean":

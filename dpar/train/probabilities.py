@@ -18,9 +18,9 @@ from dpar.train.config.signatures import parameters_of
 
 OPTION = "from_logits"
 
-_SOFTMAX_LOSSES = ("crossentropy", "nll")
+SOFTMAX_LOSSES = ("crossentropy", "nll")
 # Whether the model's output is logits, by the kind of torch's loss that takes it.
-_TAKES_LOGITS = dict.fromkeys(_SOFTMAX_LOSSES, True) | {
+TAKES_LOGITS = dict.fromkeys(SOFTMAX_LOSSES, True) | {
     **dict.fromkeys(("bcewithlogits", "binarycrossentropywithlogits"), True),
     **dict.fromkeys(("softmargin", "multilabelsoftmargin"), True),
     **dict.fromkeys(("bce", "binarycrossentropy"), False),
@@ -31,6 +31,13 @@ _CURVES = ("curve", "roc", "averageprecision", "eer", "logauc", "atfixed", "sens
 _READ_SCORES = (*_CURVES, "calibration", "hinge")
 # Without `thresholds`, these depend only on the order of the scores, which a sigmoid keeps.
 _READ_ORDER = (*_CURVES, "ranking", "coverage")
+
+
+def kind_of_loss(name: str) -> str | None:
+    """Such as "bce" for BCELoss or torch.nn:BCELoss. None for a name in the user's code."""
+    source, _, name = name.rpartition(":")
+    is_stock = source.partition(".")[0] in ("", "torch")
+    return name.lower().replace("_", "").removesuffix("loss") if is_stock else None
 
 
 def name_if_classifier(metric: Any) -> str | None:
@@ -68,7 +75,7 @@ class Probabilities:
         self._reads_order &= thresholds is None
         # The user's code acts on the option itself, if it takes it.
         options = component.options if is_direct or not takes_option(component) else {}
-        self._from_logits = options.get(OPTION, _TAKES_LOGITS.get(self._loss or ""))
+        self._from_logits = options.get(OPTION, TAKES_LOGITS.get(self._loss or ""))
         if not isinstance(self._from_logits, bool | None):
             raise self._component.error("should be true or false.", OPTION)
         matters = self._reads_scores and not self._reads_order
@@ -82,7 +89,7 @@ class Probabilities:
     def __call__(self, scores: Any, target: Any) -> tuple[Any, Any]:
         if not (isinstance(scores, Tensor) and isinstance(target, Tensor)):
             return scores, target
-        has_classes = self._loss in _SOFTMAX_LOSSES
+        has_classes = self._loss in SOFTMAX_LOSSES
         if has_classes:
             if target.is_floating_point():  # Mixed or smoothed.
                 target = target.argmax(1)
@@ -90,9 +97,9 @@ class Probabilities:
         elif target.is_floating_point():
             target = target.round().long()
         if self._reads_scores and scores.is_floating_point():
-            has_classes |= self._is_multiclass and self._loss not in _TAKES_LOGITS
+            has_classes |= self._is_multiclass and self._loss not in TAKES_LOGITS
             scores = self._probabilities(scores, has_classes)
-        is_pair = self._is_binary and self._loss in _SOFTMAX_LOSSES and scores.shape[1] == 2
+        is_pair = self._is_binary and self._loss in SOFTMAX_LOSSES and scores.shape[1] == 2
         return scores[:, 1] if is_pair else scores, target
 
     def _probabilities(self, scores: Tensor, has_classes: bool) -> Tensor:
@@ -110,7 +117,7 @@ class Probabilities:
 
 def takes_option(component: Component) -> bool:
     """Whether the user's class or function has a parameter of that name."""
-    code = find(component, {})
+    code = find(component, {}) if ":" in component.name else None
     return (isinstance(code, type) or inspect.isfunction(code)) and OPTION in parameters_of(code)
 
 

@@ -181,3 +181,13 @@ def the_best_checkpoint_is_not_picked_by_a_guess(comm):
         assert "the highest val_top1" in run.printed
         with pytest.raises(InputError, match="val_top2 does not say whether a higher or a lower"):
             run.call(check, metrics, "best.metric=val_top2")
+
+
+@suite.case(**two_ranks, gpu=False, each=["top1", "top2"])
+def a_stored_run_keeps_its_best_mode(comm, name):
+    metrics = f"metrics={{top1: accuracy, top2: '{__file__}:top_two'}}"
+    overrides = [metrics, f"best.metric=val_{name}"]
+    with folder(comm) as run:
+        run.train(*overrides, "max_steps=1", "best.mode=min")  # An earlier release's default.
+        run.train(*overrides, "max_steps=2")
+        assert "mode: min" in (run.output / "config.resolved.yaml").read_text()

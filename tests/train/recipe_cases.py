@@ -263,6 +263,13 @@ def a_run_that_did_not_train_its_loss_resumes_and_does(comm, variant):
         assert_run(run, Plain(10, kind=kind, after_step=after_step), [4, 8, 10])
 
 
+@suite.case(**two_ranks, gpu=False)
+def a_teacher_that_did_not_change_is_not_exported(comm):
+    with folder(comm) as run:
+        run.train(*STEPS, f"loss={own('Distilling')}", "max_steps=2", "optimizer.weight_decay=0.1")
+        assert exported_by(run).keys() == weights(run.output).keys()
+
+
 @suite.case(**three_ranks)
 def a_losss_buffers_are_saved_only_if_they_change(comm):
     def saved_objects(run):
@@ -312,9 +319,10 @@ def what_only_rank_0_keeps_resumes_on_fewer_ranks(comm):
 @suite.case(**two_ranks, gpu=False)
 def a_stored_run_may_gain_from_logits_but_not_change_it(comm):
     metric = "{name: 'torchmetrics.classification:MulticlassAUROC', num_classes: 3}"
-    overrides = [*STEPS, f"metrics={{m: {metric}}}"]
+    overrides = [*STEPS, f"metrics={{m: {metric}, a: accuracy}}"]
     with folder(comm) as run:
         run.train(*overrides, "max_steps=1")
+        overrides.append("metrics.a.from_logits=true")
         run.train(*overrides, "max_steps=2", "metrics.m.from_logits=true")
         with pytest.raises(InputError, match=r"metrics\.m\.from_logits: true -> false"):
             run.train(*overrides, "metrics.m.from_logits=false")

@@ -311,12 +311,12 @@ class OwnRows(nn.Module):
 
 
 class Centres(nn.Module):
-    """A loss with weights to train, a frozen layer in eval mode, and a mode of its own."""
+    """A loss with weights to train, a layer that eval mode freezes, and a mode of its own."""
 
     def __init__(self):
         super().__init__()
         self.centres = nn.Parameter(torch.randn(3, 3))
-        self.fixed = nn.BatchNorm1d(3).requires_grad_(False).eval()
+        self.fixed = nn.BatchNorm1d(3).eval()
 
     def scores(self, output):
         return self.fixed(output @ self.centres) * (2 if self.training else 1)
@@ -331,6 +331,7 @@ class NetAndCentres(Net):
     def __init__(self, frozen=(), **options):
         super().__init__(**options)
         self.loss = Centres()
+        self.loss.fixed.requires_grad_(False)
         for name in frozen:
             self.get_submodule(name).requires_grad_(False)
 
@@ -340,6 +341,17 @@ class NetAndCentres(Net):
 
     def forward(self, x):
         return self.loss.scores(super().forward(x))
+
+
+class Distilling(nn.Module):
+    """Its teacher is neither frozen nor in eval mode, but gets no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Embedding(3, 3)
+
+    def forward(self, output, target):
+        return (output - self.teacher(target).detach()).square().mean(1)
 
 
 def of_the_model(model):

@@ -124,6 +124,21 @@ def test_accuracy():
     assert binary(IDENTITY, batch)["right"] == (2, 3)
 
 
+def test_accuracy_reads_a_single_output_as_the_loss_does_or_asks():
+    def right(loss, **options):
+        metrics = {"right": Component("accuracy", options)}
+        batch = torch.tensor([0.9, 0.2, 0.4]), torch.tensor([1.0, 0.0, 0.0])
+        return objective(loss, metrics)(IDENTITY, batch)["right"][0]
+
+    own = f"{MODULE}:mean"
+    assert right("BCELoss") == right(own, from_logits=False) == 3
+    assert right("BCEWithLogitsLoss") == right(own, from_logits=True) == 1
+    with pytest.raises(InputError, match=r"the loss does not tell.*from_logits: true"):
+        right(own)
+    several = objective(own, {"right": Component("accuracy")})
+    assert several(IDENTITY, (torch.eye(3), torch.eye(3)))["right"] == (3, 3)
+
+
 def test_metrics_hold_no_graph_and_may_be_python_numbers():
     metrics = {"a": Component("mae"), "b": Component(f"{MODULE}:number")}
     sums = objective("mse", metrics)(IDENTITY, (randn(4).requires_grad_(), randn(4)))
@@ -206,3 +221,39 @@ def test_the_weights_of_a_loss_that_is_no_module_are_found_and_may_be_copied():
     copied(IDENTITY, (torch.ones(1), torch.zeros(1)))["loss"][0].backward()
     assert (copied.loss_module.scale.grad, TEMPERED.scale.grad) == (2, None)
     assert objective("cross_entropy", weight=WEIGHT).loss_module is None
+
+
+class Heads:
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(2, 2, bias=False)
+        self.heads = [self.first, {"a.b": (nn.Linear(2, 2, bias=False),)}]
+        self.perceptual = nn.Sequential(nn.Linear(2, 2)).eval()
+
+    def __call__(self, output, target): ...
+
+
+class HeadsModule(Heads, nn.Module):
+    forward = Heads.__call__
+
+
+@pytest.mark.parametrize("name", ["Heads", "HeadsModule"])
+def test_a_losss_layers_are_trained_wherever_it_holds_them_unless_in_eval_mode(name):
+    parameters = objective(f"{__name__}:{name}").loss_module.named_parameters()
+    trained = [name for name, each in parameters if each.requires_grad]
+    assert trained == ["first.weight", "heads_1_a_b_0.weight"]
+
+
+SHARING = HeadsModule()
+
+
+def test_a_layer_that_the_loss_shares_with_the_model_is_not_frozen():
+    Objective(Component(f"{__name__}:SHARING"), model=SHARING.perceptual)
+    assert all(each.requires_grad for each in SHARING.perceptual.parameters())
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyLoss"), reason="needs a newer torch")
+def test_the_weights_of_torchs_own_losses_are_trained():
+    loss = objective("LinearCrossEntropyLoss", in_features=3, num_classes=2).loss_module
+    assert loss.linear.weight.requires_grad
+    assert objective("BCEWithLogitsLoss", pos_weight=[2.0]).loss_module is None
