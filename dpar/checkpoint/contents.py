@@ -51,14 +51,15 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
 
     common, unlike_rank_0 = differences.compare_tensors(comm, shared.pieces)
     kinds = comm.broadcast_object(frozen.untrained_kinds(objects, states, shared))
-    new_names = {name: f"rank {comm.rank}: {name}" for name in unlike_rank_0}
+    new_names = {name: differences.own_name(comm.rank, name) for name in unlike_rank_0}
     state = {"objects": encoded}
-    if found := differences.find(comm, objects, encoded, shared.pieces, new_names):
+    found, changes = differences.find(comm, objects, encoded, shared.pieces, common, new_names)
+    if found:
         state["differences"] = found
     state["random"] = shared.encode(random_state.gather(comm), "random")
 
     stored_here = unlike_rank_0 if comm.rank else shared.pieces.keys() - set(common)
-    mine = list(own.pieces.values())
+    mine = [*own.pieces.values(), *changes]
     for name, piece in shared.pieces.items():
         if name in stored_here:
             mine.append(piece._replace(name=new_names.get(name, name)))

@@ -1,13 +1,15 @@
 """What each rank's objects hold that rank 0's do not.
 
 A checkpoint has rank 0's objects in full. For an object that differs, it also has each rank's
-*changes*: pairs of a path into rank 0's encoded state, and the value that this rank has there.
+*changes*: pairs of a path into rank 0's encoded state, and the value that this rank has there. Each
+rank stores its own, as JSON in a tensor of bytes, so that no rank holds those of all.
 """
 
-import copy
 import json
+import marshal
 import operator
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -16,7 +18,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from dpar.checkpoint.encoding import is_tag, memory_of, tags_in
+from dpar.checkpoint.encoding import is_tag, memory_of, tag_for, tags_in
 from dpar.checkpoint.pieces import Piece, bytes_of
 from dpar.communicator import Communicator, group_of
 from dpar.data.loader import Loader
@@ -24,6 +26,7 @@ from dpar.nn.batch_norm import keeps_own_statistics
 from dpar.optim.drift import Replicas
 
 _HASHED_AT_ONCE_BYTES = 8 << 20  # The most that is copied from a GPU at a time.
+_OWNER = re.compile(r"rank \d+: [^/]*")
 
 Change = tuple[list[int | str], Any]
 
@@ -60,55 +63,86 @@ def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece]) -> tuple[li
     return alike_everywhere(), {name for name in mine if mine[name] != rank_0s.get(name)}
 
 
+def own_name(rank: int, name: str) -> str:
+    """What a tensor is stored as if rank 0 has it otherwise, or not at all."""
+    return f"rank {rank}: {name}"
+
+
+def owner_of(stored_name: str) -> str | None:
+    """If `own_name` gave it, the start that it shares with that rank's others in the object."""
+    return match[0] if (match := _OWNER.match(stored_name)) else None
+
+
 def find(
     comm: Communicator,
     objects: Mapping[str, Any],
     encoded: dict[str, Any],
     pieces: Mapping[str, Piece],
+    common: Collection[str],
     new_names: Mapping[str, str],
-) -> dict[str, Any]:
-    """The checkpoint's `differences`, by object. Collective.
+) -> tuple[dict[str, Any], list[Piece]]:
+    """The checkpoint's `differences` by object, and the pieces with this rank's changes.
 
-    In `encoded`, this rank's own tensors get their `new_names`, so the JSON shows every difference.
+    Collective. In `encoded`, this rank's own tensors get their `new_names`, so the JSON shows
+    every difference.
     """
     if comm.size == 1:
-        return {}
-    local = _local_tensors(comm, objects.values(), pieces)
-    local = {new_names.get(name, name) for name in local}
-    for tag in tags_in(list(encoded.values())):
+        return {}, []
+    gather = group_of(comm).allgather_object
+    for tag in tags_in(list(encoded.values())) if new_names else ():
         tag["tensor"] = new_names.get(tag["tensor"], tag["tensor"])
-    rank_0s, rank_0s_local = comm.broadcast_object((encoded, local))
+    # Far quicker than JSON. Later versions of marshal depend on which objects are shared.
+    hashes = {name: xxhash.xxh3_128_digest(marshal.dumps(encoded[name], 2)) for name in encoded}
+    rank_0s_hashes = comm.broadcast_object(hashes)
+    unlike = [name for name in hashes if hashes[name] != rank_0s_hashes.get(name)]
+    if not (anyones := set().union(*gather(unlike, "saving what differs"))):
+        return {}, []
 
-    mine: dict[str, tuple[list[Change], bool]] = {}
-    for name, state in encoded.items():
-        if name not in rank_0s:
-            mine[name] = [([], state)], False
-        elif not _same(rank_0s[name], state):
+    local = {new_names.get(name, name) for name in _local_tensors(comm, objects.values(), pieces)}
+    states = {name: encoded[name] for name in encoded if name in anyones}
+    rank_0s, rank_0s_local = comm.broadcast_object((states, local))
+    mine, own = {}, []
+    for name in unlike:
+        changes: list[Change] = [([], encoded[name])]
+        rank_0_will_do = False
+        if name in rank_0s:
+            changes = list(_changes(rank_0s[name], encoded[name], []))
             # A loader's state loads at any size. Each rank notes a slow stream's at other moments.
             rank_0_will_do = isinstance(objects[name], Loader) or _same(
-                _without(rank_0s[name], rank_0s_local), _without(state, local)
+                _without(rank_0s[name], rank_0s_local), _without(encoded[name], local)
             )
-            mine[name] = list(_changes(rank_0s[name], state, [])), rank_0_will_do
+        data = torch.frombuffer(bytearray(json.dumps(changes), "ascii"), dtype=torch.uint8)
+        own.append(Piece.of(f"changes of {own_name(comm.rank, name)}", data))
+        mine[name] = tag_for(own[-1].name, data), rank_0_will_do
 
     found: dict[str, Any] = {}
-    for rank, theirs in enumerate(group_of(comm).allgather_object(mine, "saving what differs")):
-        for name, (changes, rank_0_will_do) in theirs.items():
-            entry = found.setdefault(name, {"rank_0_will_do": True, "changes": {}})
-            entry["rank_0_will_do"] &= rank_0_will_do
-            entry["changes"][str(rank)] = changes
-    return found
+    uncommon = pieces.keys() - set(common)
+    for rank, theirs in enumerate(gather(mine, "saving what differs")):
+        for name, (tag, rank_0_will_do) in theirs.items():
+            if name not in found:
+                tensors = uncommon.intersection(t["tensor"] for t in tags_in(rank_0s.get(name)))
+                found[name] = {"rank_0_will_do": True, "tensors": sorted(tensors), "changes": {}}
+            found[name]["rank_0_will_do"] &= rank_0_will_do
+            found[name]["changes"][str(rank)] = tag
+    return found, own
 
 
-def objects_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
-    """The encoded objects that `rank` saved, and rank 0's of those that it did not pass."""
-    objects = dict(state["objects"])
-    for name, entry in state.get("differences", {}).items():
-        if changes := entry["changes"].get(str(rank)):
-            objects[name] = copy.deepcopy(objects.get(name))
-            for path, value in changes:
-                keys = [name, *path]
-                reduce(operator.getitem, keys[:-1], objects)[keys[-1]] = value
-    return objects
+def apply(state: Mapping[str, Any], rank: int, read: Callable[[Any], Any]) -> None:
+    """Turn the `objects` into those that `rank` saved. Of any that it did not pass, rank 0's stay.
+
+    `read` gives the tensors for a list of tags.
+    """
+    mine = {
+        name: entry["changes"].get(str(rank), [])
+        for name, entry in state.get("differences", {}).items()
+    }
+    stored = [name for name in mine if is_tag(mine[name])]  # Those of earlier versions are lists.
+    for name, data in zip(stored, read([mine[name] for name in stored]), strict=True):
+        mine[name] = json.loads(data.numpy().tobytes())
+    for name, changes in mine.items():
+        for path, value in changes:
+            keys = [name, *path]
+            reduce(operator.getitem, keys[:-1], state["objects"])[keys[-1]] = value
 
 
 def _digest(tensor: Tensor) -> bytes:
@@ -167,6 +201,8 @@ def _without(value: Any, names: Collection[str]) -> Any:
                 return name in names
         return False
 
+    if not names:
+        return value
     if isinstance(value, list):
         return [_without(item, names) for item in value if not is_named(item)]
     if isinstance(value, dict):

@@ -143,7 +143,8 @@ def tags_in(value: Any) -> Iterator[TensorTag]:
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tags_in(item)
+            if isinstance(item, dict | list):
+                yield from tags_in(item)
 
 
 def entries(value: Any) -> dict[Any, Any]:

@@ -161,7 +161,9 @@ def _turn_ranks_into_differences(state: dict[str, Any]) -> None:
             name, key = place["tuple"]
             keys = [each for each, _ in state["objects"][name]["dict"]]
             differences = state.setdefault("differences", {})
-            entry = differences.setdefault(name, {"rank_0_will_do": True, "changes": {}})
+            new = {"rank_0_will_do": True, "tensors": [], "changes": {}}
+            entry = differences.setdefault(name, new)
+            entry["tensors"] += (tag["tensor"] for tag in tags_in(tensor))
             change = ["dict", keys.index(key), 1], tensor
             entry["changes"].setdefault(str(rank), []).append(list(change))
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from dpar.checkpoint import format, frozen, pieces
+from dpar.checkpoint.differences import own_name, owner_of
 from dpar.checkpoint.encoding import decode, empty_for, tags_in
 from dpar.checkpoint.pieces import Part, Piece, Window, into_parts
 from dpar.checkpoint.store import Store
@@ -36,7 +37,10 @@ class Reader:
     ) -> None:
         self._comm, self._files, self._unwritten = comm, files, unwritten
         self.step, self.state = outline.step, outline.state
-        self._names = sorted({tag["tensor"] for tag in format.tags_of(self.state)})
+        names = [tag["tensor"] for tag in format.tags_of(self.state)]
+        for name, entry in self.state.get("differences", {}).items():
+            names += (own_name(int(rank), name) for rank in entry["changes"])
+        self._requests = sorted(set(map(_request_for, names)))
 
     def read(self, encoded: Any, rooms: Mapping[str, Piece] | None = None) -> Any:
         """Decode a part of `state`. Tensors that have no place in `rooms` get new host memory."""
@@ -62,9 +66,10 @@ class Reader:
 
     def _fill(self, targets: dict[str, Piece]) -> bool:
         """Collective. Returns whether any rank wanted anything."""
-        comm = self._comm
-        flags = comm.allreduce(np.array([name in targets for name in self._names], np.uint8), "max")
-        if not (wanted := {name for name, flag in zip(self._names, flags, strict=True) if flag}):
+        comm, requests = self._comm, self._requests
+        asked = set(map(_request_for, targets))
+        flags = comm.allreduce(np.array([each in asked for each in requests], np.uint8), "max")
+        if not (wanted := {each for each, flag in zip(requests, flags, strict=True) if flag}):
             return False
         parts, window = self._parts(wanted), Window()
         missing = {name: target.values.numel() for name, target in targets.items()}
@@ -82,13 +87,18 @@ class Reader:
 
     def _parts(self, wanted: set[str]) -> Iterator[Part]:
         for path, names in self._files.items():
-            if names.isdisjoint(wanted):
+            if not (to_send := {name for name in names if _request_for(name) in wanted}):
                 continue
             try:
                 stored = format.read_part(path, self._unwritten.get(path))
             except (OSError, RuntimeError) as error:
                 raise JobError(f"cannot read {path}: {error}. Run the job again.") from None
-            yield from into_parts((p for p in stored if p.name in wanted), pieces.PART_BYTES)
+            yield from into_parts((p for p in stored if p.name in to_send), pieces.PART_BYTES)
+
+
+def _request_for(name: str) -> str:
+    """Only a rank itself knows the names of its own tensors, so it asks for all of an object's."""
+    return owner_of(name) or name
 
 
 def open_checkpoint(

@@ -3,19 +3,21 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpar.checkpoint import differences, random_state
-from dpar.checkpoint.encoding import empty_for, entries, is_tag
+from dpar.checkpoint.encoding import decode, empty_for, entries, tags_in
 from dpar.checkpoint.reading import Reader
 from dpar.checkpoint.rooms import Rooms
 from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
+from dpar.nn.local_buffers import LocalBuffers
 from dpar.util.optimizers import load_optimizer_state
-from dpar.util.torch_private import saved_buffers
+from dpar.util.torch_private import BufferSlot, buffer_slots
 
 _UNREAD = object()
 
@@ -65,7 +67,10 @@ def restore(
     """Collective, although the ranks need not restore the same objects."""
     label = f"restoring step {reader.step}"
     is_resized = len(reader.state["random"]) != comm.size
-    encoded = differences.objects_of(reader.state, 0 if is_resized else comm.rank)
+    differences.apply(reader.state, 0 if is_resized else comm.rank, reader.read)
+    reader.serve()
+    encoded = reader.state["objects"]
+    local = {(id(each.module), each.key) for each in group_of(comm).shared(LocalBuffers).slots()}
 
     def examine() -> dict[str, Any]:
         try:
@@ -91,9 +96,13 @@ def restore(
     mine = [(hasattr(each, "optimizer"), name) for name, each in targets.items()]
     everyones = dict.fromkeys(each for rank in comm.allgather_object(mine) for each in rank)
     for _, name in sorted(everyones, key=lambda each: each[0]):
-        state = None
+        state, kept = None, []
         if isinstance(targets.get(name), nn.Module) and name in encoded:
-            _resize_own_buffers(targets[name], name, encoded[name], reader.state)
+            for slot, room, is_local in _misfits(targets[name], name, reader.state, local, comm):
+                # Its shape may follow the size of a rank's batch, which has changed.
+                if is_local and is_resized and name not in from_rank_0:
+                    kept.append((slot, slot.get()))
+                slot.set(room)
         if name in targets and states[name] is _UNREAD:
             rooms = Rooms(targets[name], encoded[name], group_of(comm))
             state = reader.read(rooms.encoded, rooms.pieces)
@@ -101,6 +110,8 @@ def restore(
             state = states.pop(name)
         reader.serve()
         comm.together(label, partial(_load, name, targets.get(name), state))
+        for slot, buffer in kept:
+            slot.set(buffer)
 
     generators = reader.read(reader.state["random"])
     reader.serve()
@@ -137,21 +148,30 @@ def _require_alike(reader: Reader, names: list[str], size: int) -> None:
         )
 
 
-def _resize_own_buffers(model: nn.Module, name: str, encoded: Any, state: Any) -> None:
-    """A buffer whose shape differed between the ranks, such as a cache, takes its saved shape."""
-    if name not in state.get("differences", {}):
-        return
+def _misfits(
+    model: nn.Module, name: str, state: Any, local: set[tuple[int, str]], comm: Communicator
+) -> list[tuple[BufferSlot, Tensor, bool]]:
+    """A rank's own buffers that lack their saved shapes, each with room and whether it is local.
 
-    def shape_in(model_state: Any, key: str) -> list[int] | None:
-        return tag["shape"] if is_tag(tag := entries(model_state).get(key, {})) else None
-
-    saved, ranks = entries(encoded), range(len(state["random"]))
-    for slot in saved_buffers(model):
-        buffer, tag = slot.get(), saved.get(slot.name, {})
-        if type(buffer) is Tensor and is_tag(tag) and list(buffer.shape) != tag["shape"]:
-            models = (differences.objects_of(state, rank).get(name) for rank in ranks)
-            if any(shape_in(each, slot.name) != tag["shape"] for each in models):
-                slot.set(empty_for(tag, device=buffer.device))
+    They are those that are `local`, or differed between the ranks, such as a cache.
+    """
+    if not (local or name in state.get("differences", {})):
+        return []
+    differing = set(state.get("differences", {}).get(name, {}).get("tensors", ()))
+    saved, found = entries(state["objects"][name]), []
+    for slot in buffer_slots(model):
+        buffer, value = slot.get(), saved.get(slot.name)
+        if not (tag := next(tags_in(value), None)) or value not in (tag, {"complex": tag}):
+            continue
+        is_local = (id(slot.module), slot.key) in local
+        is_own = is_local or tag["tensor"] in differing or differences.owner_of(tag["tensor"])
+        shape = tag["shape"] if value is tag else tag["shape"][:-1]
+        if is_own and (buffer is None or (type(buffer) is Tensor and list(buffer.shape) != shape)):
+            beside = chain([buffer], slot.module.parameters(), model.parameters())
+            device = next((each.device for each in beside if each is not None), comm.device)
+            room = decode(value, {tag["tensor"]: empty_for(tag, device=device)}.__getitem__)
+            found.append((slot, room, is_local))
+    return found
 
 
 def _load(name: str, target: Any, state: Any) -> None:

@@ -36,16 +36,18 @@ class Store:
 
     def try_to_open(self) -> bool:
         """False while the lock's holder is being watched. Call it again until it is True."""
+        is_locked = False
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
-            if not self.lock.try_to_take():
+            if not (is_locked := self.lock.try_to_take()):
                 return False
             try_a_save(self.lock.scratch_path(), self.lock.leftover_path())
         except OSError as error:
             held = []
             with suppress(OSError):
                 held = self.checkpoints()
-            if not held or error.errno in _MAY_PASS:  # With nothing to restore, it is of no use.
+            # With nothing to restore it is of no use, and with no lock it may be another job's.
+            if not held or (error.errno in _MAY_PASS and not is_locked):
                 self.close()
                 kind = RetryableError if error.errno in (*_MAY_PASS, *_IS_FULL) else InputError
                 raise kind(self._refusal(error)) from None

@@ -31,14 +31,18 @@ class LocalBuffers:
                 )
         self._globs.setdefault(model, []).extend(globs)
 
-    def tensors(self) -> set[Tensor]:
-        """Those that the models hold now, since forward may put new tensors in their places."""
-        return {
-            slot.get()
+    def slots(self) -> list[BufferSlot]:
+        """Where the models keep them. Some may hold None."""
+        return [
+            slot
             for model, globs in self._globs.items()
             for slot in buffer_slots(model)
-            if slot.get() is not None and any(_matches(slot, glob) for glob in globs)
-        }
+            if any(_matches(slot, glob) for glob in globs)
+        ]
+
+    def tensors(self) -> set[Tensor]:
+        """Those that the models hold now, since forward may put new tensors in their places."""
+        return {slot.get() for slot in self.slots() if slot.get() is not None}
 
 
 def _matches(slot: BufferSlot, glob: str) -> bool:

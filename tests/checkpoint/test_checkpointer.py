@@ -259,6 +259,12 @@ def test_a_folder_that_cannot_hold_checkpoints_is_found_at_once(
         old.require_directory()
 
 
+def test_a_folder_whose_rename_gives_an_io_error_can_be_restored_from(tmp_path, comm, monkeypatch):
+    save_values(tmp_path, comm, [1])
+    monkeypatch.setattr(os, "rename", failing(errno.EIO))
+    assert restore_value(tmp_path, comm) == 1
+
+
 def test_everything_is_synced_before_the_rename(tmp_path, comm, monkeypatch):
     synced = []
     monkeypatch.setattr(

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import random
 import shutil
 import subprocess
@@ -367,6 +368,48 @@ def buffers_that_are_meant_to_differ_need_no_word(comm, kind):
                 with dpar.Checkpointer(folder, fewer) as checkpointer:
                     checkpointer.restore(model=(weights := {}), optimizer={})
                 assert exactly(weights) == rank_0s
+
+
+@suite.case(each=["None", "empty", "sized"], **oracle.FEW)
+def a_local_buffer_takes_its_saved_shape_unless_the_job_is_resized(comm, built):
+    rows = {"empty": 0, "sized": 6}.get(built)
+
+    def resumed(comm, **options):
+        model = nn.Linear(2, 2).to(comm.device)
+        model.register_buffer("hidden", None if rows is None else model.bias.new_zeros(rows, 2))
+        dpar.create_multi_node_optimizer(oracle.sgd(model), comm, model=model, local_buffers=["h*"])
+        with dpar.Checkpointer(folder, comm, **options) as checkpointer:
+            if checkpointer.restore(model=model) is None:
+                model.hidden = torch.full((4, 2), 1.0 + comm.rank, device=comm.device)
+                checkpointer.save(1, model=model)
+        assert model.hidden is None or model.hidden.device == model.bias.device
+        return None if model.hidden is None else model.hidden.tolist()
+
+    with shared_folder(comm) as folder:
+        resumed(comm)
+        assert resumed(comm) == [[1 + comm.rank] * 2] * 4
+        with all_but_rank_0(comm) as fewer:
+            if fewer:
+                assert resumed(fewer) == (None if rows is None else [[0, 0]] * rows)
+                assert resumed(fewer, from_rank_0=["model"]) == [[1, 1]] * 4
+
+
+@suite.case(**oracle.FEW)
+def no_rank_holds_what_the_others_have_of_their_own(comm):
+    values, gather = {"own": [comm.rank + 0.5] * 20_000}, comm._group.allgather_object
+
+    def small_gather(value, *arguments):
+        assert len(pickle.dumps(value)) < 40_000
+        return gather(value, *arguments)
+
+    with shared_folder(comm) as folder, mock.patch.object(pieces, "PART_BYTES", 1 << 15):
+        with dpar.Checkpointer(folder, comm) as checkpointer:
+            with mock.patch.object(comm._group, "allgather_object", small_gather):
+                checkpointer.save(1, values=values)
+            checkpointer.restore(values=(restored := {}))
+        assert restored == values
+        outline = (folder / "000001-step-1" / "state.json").read_text()
+        assert "0.5, 0.5" in outline and "1.5, 1.5" not in outline
 
 
 @suite.case(**oracle.FEW)
