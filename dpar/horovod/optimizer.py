@@ -56,6 +56,8 @@ def DistributedOptimizer(
     _replace_step(optimizer, exchange.step)
     for method in ("synchronize", "skip_synchronize", "set_backward_passes_per_step"):
         setattr(optimizer, method, getattr(exchange, method))
+    if op is Sum:
+        vars(optimizer)["zero_grad"] = partial(exchange.zero_grad, optimizer.zero_grad)
     return optimizer
 
 
@@ -83,6 +85,8 @@ class _Exchange:
         self._pause = ExitStack()
         self._passes = 1
         self._is_skipping = self._is_synchronized = False
+        self._summed: set[int] = set()  # The parameters' ids, until new gradients come.
+        self._watched: set[Tensor] = set()
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """With one pass, gradients travel during backward. With more, they travel once, after."""
@@ -97,6 +101,22 @@ class _Exchange:
     def synchronize(self) -> None:
         """Put the combined gradients in `.grad`, for example to clip them."""
         self._is_synchronized = True
+        self._combine()
+        if self._op is Sum:
+            summed = self._summed
+            summed.update(id(each) for each in _parameters(self._optimizer))
+            for each in _parameters(self._optimizer):
+                if each.requires_grad and each not in self._watched:
+                    self._watched.add(each)
+                    each.register_post_accumulate_grad_hook(lambda _: summed.clear())
+
+    def zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Call the optimizer's own, which drops the sums."""
+        self._summed.clear()
+        zero_grad(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _combine(self) -> None:
         if size() == 1:
             return
         parameters = [each for each in _parameters(self._optimizer) if each.requires_grad]
@@ -133,21 +153,27 @@ class _Exchange:
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = partial(self._evaluate, kwargs["closure"])
         else:
+            self._combine()
             if self._is_synchronized and self._op is Sum:  # A second average changes nothing.
-                raise JobError(
-                    "optimizer.step() would sum the gradients a second time. After synchronize(), "
-                    "call it inside `with optimizer.skip_synchronize():`."
-                )
-            self.synchronize()
+                self._require_new_gradients()
         result = step(*args, **kwargs)
         self._is_synchronized = False
         return result
+
+    def _require_new_gradients(self) -> None:
+        """Collective, since a rank with no samples may have run no backward pass."""
+        if not allreduce(torch.tensor(float(not self._summed)), op=Sum):
+            raise JobError(
+                "optimizer.step() would sum the gradients a second time. After synchronize(), "
+                "call it inside `with optimizer.skip_synchronize():`.",
+                on_every_rank=True,
+            )
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         self._is_synchronized = False
         loss = closure()
         if not self._is_synchronized:  # The closure may have done so itself, in order to clip.
-            self.synchronize()
+            self._combine()
         if isinstance(self._optimizer, LBFGS):  # It branches on the loss, and the ranks must agree.
             return allreduce(torch.as_tensor(loss, dtype=torch.float64).detach(), op=self._op)
         return loss

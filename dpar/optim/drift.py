@@ -30,7 +30,7 @@ from dpar.util.torch_private import (
     versions,
 )
 
-_LARGEST_ROUNDING = 4e-6  # Of the largest element. In 16 bits, a rounding is as large as an update.
+_LARGEST_ROUNDING = 4e-6  # Relative. In 16 bits, a rounding is as large as an update.
 _TURN_OFF = "drift_every_steps=0 turns this check off."
 _parameter_of = operator.attrgetter("parameter")
 _values_of = operator.methodcaller("values")
@@ -317,7 +317,7 @@ def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: se
             f"numbers, so the result would depend on the number of ranks. {own_data} If a buffer "
             "is meant to differ, as a hidden state or a cache is, name it in "
             "create_multi_node_optimizer(..., local_buffers=[GLOB]), or in a config's "
-            "checks.local_buffers.",
+            "checks.local_buffers. Those match no parameter, so make a frozen one a buffer first.",
         )
 
 
@@ -327,9 +327,20 @@ def _mend_rounding(group: Group, name: str, mine: Tensor) -> bool:
     if not mine.is_floating_point() or mine.layout is not torch.strided:
         return False
     first = group.broadcast_object(mine.detach().to("cpu", copy=True)).to(mine.device)
-    tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING) * first.abs().max()
-    is_far = not (mine - first).abs().max() <= tolerance
+    is_far = not _differ_by_rounding(mine, first)
     if group.check(f"measuring the drift of {name}", is_far).high:
         return False
     mine.copy_(first)
     return True
+
+
+def _differ_by_rounding(mine: Tensor, first: Tensor) -> bool:
+    """Only the elements that differ set the scale, or a sentinel such as -1e9 would hide all."""
+    differs = mine != first
+    errors, sizes = (mine - first)[differs].abs(), first[differs].abs()
+    if not len(errors):
+        return True
+    # An element near 0 is rounded as its neighbours are. A buffer's may be of any magnitudes.
+    scale = sizes.clamp(min=sizes.max() if mine.requires_grad else sizes.median())
+    tolerance = min(16 * torch.finfo(mine.dtype).eps, _LARGEST_ROUNDING)
+    return bool((errors.double() / scale <= tolerance).all())

@@ -126,6 +126,23 @@ def accumulating_and_clipping(job, name):
     return norms, job.train(model, optimizer).state_dict()
 
 
+@exact(each=["sum", "custom sum"])
+def a_batch_may_be_skipped_after_synchronize(job, name):
+    model = job.mlp()
+    optimizer = job.wrap(sgd(model), **OPTIONS[name])
+    for step in range(6):
+        (model if step < 4 else optimizer).zero_grad(set_to_none=step < 2)
+        if step == 5:
+            weight = model[0].weight
+            [weight.grad] = torch.autograd.grad(job.error(model, step), weight)
+        elif step != 1:
+            job.error(model, step).backward()
+        elif 0 in job.ranks:  # The other ranks have no samples.
+            model(job.batch(step, 0)).sum().backward()
+        optimizer.step() if step % 2 else optimizer.synchronize()
+    return model
+
+
 @exact(each=["default", "sum", "two passes", "custom"])
 def closures(job, name):
     model = job.mlp()

@@ -68,6 +68,7 @@ class PartMeans:
         nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
         if nodes == self._nodes[:1]:  # The usual loss: the first mean, and nothing else.
             return
+        self._has_other_terms |= writes_gradients and None in nodes  # A parameter is its own loss.
         inputs = _inputs_since(nodes, node_number(self._nodes[0])) if self._nodes else {}
         sums: set[Any] = set()  # The means that the pass reaches, and weighted sums of them.
         terms = set(nodes)

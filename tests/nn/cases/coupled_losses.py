@@ -185,6 +185,8 @@ def into_chunks(comm, x):
 WITHOUT_GRADIENT = [
     ("allreduce", lambda comm, x: comm.allreduce(x)),
     ("allreduce", lambda comm, x: (comm.allreduce(x.view(2, -1).T), x)[1]),
+    ("allreduce", lambda comm, x: comm.allreduce(x.chunk(2)[1])),
+    ("allreduce", lambda comm, x: (comm.allreduce(x[4:]), x)[1]),
     ("broadcast", lambda comm, x: comm.broadcast(x.detach() if comm.rank else x)),
     ("reduce_scatter", lambda comm, x: comm.reduce_scatter(x)),
     ("allgather", lambda comm, x: comm.allgather(x, out=x.new_empty(comm.size, *x.shape))),
@@ -210,6 +212,23 @@ def other_collectives_can_be_logged_but_refuse_backward(comm):
     comm.allreduce(weight[:3])
     comm.allgather(2 * weight[:3], out=comm.broadcast(weight))
     assert weight.is_leaf and weight.tolist() == [2, 6, 10] * 2
+
+
+@topic.case(**ONCE)
+def a_collective_on_a_view_leaves_the_rest_usable(comm):
+    weight = nn.Parameter(torch.arange(4.0, device=comm.device) + comm.rank)
+    assert [(comm.allreduce(each) / 2).item() for each in 2 * weight] == [1, 3, 5, 7]
+
+    trained, logged = (whole := 2 * weight).chunk(2)
+    comm.allreduce(comm.allreduce(logged), "max")
+    assert logged.mean() == 12
+    (trained.sum() + whole[0]).backward()
+    assert weight.grad.tolist() == [4, 2, 0, 0]
+
+    incoming = torch.empty(4, device=comm.device).chunk(2)
+    for _ in range(2):
+        comm.all_to_all((2 * weight).chunk(2), incoming)
+        assert [each.sum() - 8 * comm.rank for each in incoming] == [2, 6]
 
 
 @topic.case(**FEW, each=["momentum", "average"])

@@ -242,6 +242,20 @@ def a_buffer_that_learns_from_one_ranks_rows_is_an_error(comm, how):
     own.close()
 
 
+@topic.case(**ONCE)
+def a_huge_element_hides_no_drift(comm):
+    model, rounding = mlp(), 1 + comm.rank * 4e-16
+    model.register_buffer("top", torch.zeros(3))
+    optimizer = train_on_shares(comm, model, 0)
+    model.top.copy_(model.top.new_tensor([-torch.inf, -1e18 * rounding, rounding]))
+    optimizer.check_drift()
+    assert model.top.tolist() == [-torch.inf, -1e18, 1]
+    for huge in (-1e18, -1e18 * rounding):
+        model.top.copy_(model.top.new_tensor([-1e18, huge, comm.rank]))
+        with pytest.raises(MismatchError, match=r"(?s)top has checksum.*a frozen one a buffer"):
+            optimizer.check_drift()
+
+
 @topic.case(**ONCE, gpu=False)
 def a_buffer_that_drifts_between_checks_is_not_saved(comm):
     train_on_shares(comm, model := mlp(Centring(start=3)), 3)

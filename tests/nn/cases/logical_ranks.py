@@ -295,6 +295,11 @@ def _term_beside_tokens(comm, model, optimizer, parts, x):
     (dpar.global_mean(model(x).sum(), 3, comm) + model[0].bias.square().sum()).backward()
 
 
+def _parameter_as_a_loss(comm, model, optimizer, parts, x):
+    dpar.global_mean(model(x).sum(), 3, comm).backward()
+    model[0].bias.backward(torch.ones_like(model[0].bias))
+
+
 def _left_early(comm, model, optimizer, parts):
     next(iter(parts))
     optimizer.step()
@@ -341,6 +346,7 @@ MISUSE = {
     r"call backward\(\) in the loop": _late_backward,
     "a weighted sum of": _inside(_square_root),
     "a term outside global_mean": _inside(_term_beside_tokens),
+    "rescales the whole gradient": _inside(_parameter_as_a_loss),
     "run to its end": _left_early,
     "were not summed": _outside_the_loop,
     "must have the same count": _two_counts,
