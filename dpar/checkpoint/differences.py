@@ -91,8 +91,7 @@ def find(
     gather = group_of(comm).allgather_object
     for tag in tags_in(list(encoded.values())) if new_names else ():
         tag["tensor"] = new_names.get(tag["tensor"], tag["tensor"])
-    # Far quicker than JSON. Later versions of marshal depend on which objects are shared.
-    hashes = {name: xxhash.xxh3_128_digest(marshal.dumps(encoded[name], 2)) for name in encoded}
+    hashes = {name: xxhash.xxh3_128_digest(_exactly(encoded[name])) for name in encoded}
     rank_0s_hashes = comm.broadcast_object(hashes)
     unlike = [name for name in hashes if hashes[name] != rank_0s_hashes.get(name)]
     if not (anyones := set().union(*gather(unlike, "saving what differs"))):
@@ -154,7 +153,12 @@ def _digest(tensor: Tensor) -> bytes:
 
 def _same(one: Any, other: Any) -> bool:
     """Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    return json.dumps(one) == json.dumps(other)
+    return _exactly(one) == _exactly(other)
+
+
+def _exactly(encoded: Any) -> bytes:
+    """Far quicker than JSON. Later versions of marshal depend on which objects are shared."""
+    return marshal.dumps(encoded, 2)
 
 
 def _changes(old: Any, new: Any, path: list[int | str]) -> Iterator[Change]:
