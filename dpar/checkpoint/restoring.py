@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from dpar.checkpoint import differences, random_state
 from dpar.checkpoint.encoding import decode, empty_for, entries, tags_in
+from dpar.checkpoint.epoch_end import keep_unfinished_epochs
 from dpar.checkpoint.reading import Reader
 from dpar.checkpoint.rooms import Rooms
 from dpar.communicator import Communicator, group_of
@@ -116,6 +117,7 @@ def restore(
     generators = reader.read(reader.state["random"])
     reader.serve()
     random_state.restore(comm, generators)
+    keep_unfinished_epochs(targets.values())
 
 
 def _after_check(

@@ -14,8 +14,7 @@ from torch import Tensor
 from dpar.comm.group import Group
 from dpar.errors import JobError
 from dpar.nn.cat import attach_gathered
-from dpar.nn.views import allow_writes, sparing_siblings
-from dpar.util.torch_private import base_of
+from dpar.util.torch_private import allow_writes, base_of, sparing_siblings
 
 
 def allgathered(group: Group, mine: Tensor, result: Tensor) -> Tensor:

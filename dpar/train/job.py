@@ -179,7 +179,7 @@ class Job:
                 "precision", "mixed16 cannot train float16 weights. Set `dtype: float32`."
             )
         self.objective = objective = Objective(
-            config.loss, config.metrics, self.comm, copies_loss=self._copies_loss
+            config.loss, config.metrics, self.comm, copies_loss=self._copies_loss, model=self.model
         )
         objective.place_loss(self.comm.device, self.dtype)
         loss = objective.loss_module
