@@ -104,7 +104,7 @@ class Group:
         self._shared: dict[Any, Any] = {}
         self._early_buckets: EarlyBuckets | None = None
         self._step_key: Hashable = None
-        self._claims: dict[int, Claims] = {}  # By thread.
+        self._claims: dict[int | None, Claims] = {}  # By thread.
         self._few_values: dict[tuple[int, str], int] = {}  # See `count_values`.
         self.detours = 0  # Times that a check has gathered details, over any data sent with it.
         if mpi is None:
@@ -219,9 +219,9 @@ class Group:
         if self._refusal:
             self.require_allowed(collective)
         waiter, (encoded, digest) = self.waiter, _encode(collective)
+        caller = self.guard.caller_checksum()
         claims: Sequence[Claim] = ()
-        if self._claims and (by_subject := self._claims.pop(threading.get_ident(), None)):
-            claims = sorted(by_subject.values(), key=ascii)
+        if self._claims and (claims := self._take_claims(caller)):
             digest ^= digest_of(claims)
         few_values, self._few_values = self._few_values, {}
         if few_values and 1 in few_values.values():
@@ -233,7 +233,6 @@ class Group:
 
         early = self._early_buckets
         started = early.started if early else 0
-        caller = self.guard.caller_checksum()
         not_caller = _NO_SAY if caller == threads.AUTOGRAD_THREAD else ~caller
         note = int(note)
         digest, not_digest, caller, not_caller, most_started, high, not_low = self.host.combine(
@@ -296,6 +295,12 @@ class Group:
     def claim(self, subject: Hashable, claim: Claim) -> None:
         """Have this thread's next collective compare `claim`, in place of any on that `subject`."""
         self._claims.setdefault(threading.get_ident(), {})[subject] = claim
+
+    def _take_claims(self, caller: int) -> list[Claim]:
+        """On a GPU, a step's only check may run in autograd's thread, which acts for the loop's."""
+        is_autograds = caller == threads.AUTOGRAD_THREAD
+        thread = threading.main_thread() if is_autograds else threading.current_thread()
+        return sorted(self._claims.pop(thread.ident, {}).values(), key=ascii)
 
     def _explain_difference(
         self, collective: str, claims: Sequence[Claim], few_values: dict[tuple[int, str], int]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from dpar import Checkpointer, JobError
 from dpar.sync.arriving import arriving as mode
 from dpar.train.verification import verify
 from tests import simulated_gpu
@@ -82,9 +83,12 @@ def last_row_overflows():
 def all_ranks_skip_a_step_that_is_bad_in_one_shard(comm):
     with folder(comm) as run:
         model = f"model={{name: '{__file__}:last_row_overflows'}}"
-        run.train(model, "shard=true", "optimizer=AdamW", "epochs=1")
+        with pytest.raises(JobError, match="nothing was trained"):
+            run.train(model, "shard=true", "optimizer=AdamW", "epochs=1")
+        with Checkpointer(run.output / "checkpoints", comm) as checkpointer:
+            checkpointer.restore(model=(saved := {}))
         torch.manual_seed(0)
-        assert_weights(run.output, Wide(), tolerance=0)
+        torch.testing.assert_close(saved, Wide().state_dict(), rtol=0, atol=0, check_device=False)
         assert rows(run.output)[0]["skipped_steps"] == 4
 
 
@@ -134,7 +138,7 @@ def each_element_travels_once_and_forward_does_not_wait_for_all(comm):
 
     two_buckets = mock.patch("dpar.sync.sizes.GPU_BUCKET_BYTES", 100_000)
     with folder(comm) as run, mock.patch.object(nn.Module, "__call__", watch), two_buckets:
-        run.train(*WIDE, "epochs=1")
+        run.train(*WIDE, "epochs=1", "checks.drift_every_steps=0")  # A check waits for them all.
     assert arriving[-2:] == [True, True]
     with folder(comm) as run:
         run.train(*WIDE, "epochs=1")

@@ -122,7 +122,7 @@ def a_step_is_reported_once_the_device_is_done_with_it(comm):
         mock.patch.object(Console, "progress", lambda _, shown: seen.append(shown.step)),
         mock.patch.object(Readback, "wait", lambda _: (seen.append(0), torch.cuda.synchronize())),
     ):
-        run.train("epochs=1", "optimizer=AdamW")
+        run.train("epochs=1", "optimizer=AdamW", "checks.drift_every_steps=0")  # A check waits.
     assert comm.rank or (seen[:3] == [1, 2, 3] and sorted(seen[3:]) == [0, 4])
 
 

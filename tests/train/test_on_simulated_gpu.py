@@ -29,7 +29,7 @@ RANDOM = ["model.dropout=0.3", "precision=mixed16", "shard=true", "optimizer={na
 # A fused AdamW counts its steps on the GPU, and a plain one on the host.
 ADAMW = {"name": "AdamW", "lr": 0.01, "eps": 0.001}
 THERE_AND_BACK = [f"optimizer={json.dumps(ADAMW)}", "dtype=float64", "epochs=1"]
-DRIFT_CHECK = 200
+DRIFT_CHECKS = {1, 2, 4, 8, 16, 32, 64, 128, 200}
 GPU, CPU = ["device=cuda", "backend=nccl"], ["device=cpu"]
 
 
@@ -130,6 +130,6 @@ def test_the_digits_reach_their_usual_accuracy(tmp_path):
     # A step's count includes what followed the step before: a report, or an epoch's end.
     epoch_ends = {row["step"] for row in rows(tmp_path / "run")}
     waits = {done: step["host_synchronisations"] for done, step in enumerate(steps)}
-    for done in waits.keys() - epoch_ends - {0, DRIFT_CHECK}:
+    for done in waits.keys() - epoch_ends - {0, *DRIFT_CHECKS}:
         assert waits[done] == (done % 20 == 0), f"after step {done}"
     assert steps[10] == steps[-10], "a step's cost changes as the run goes on"

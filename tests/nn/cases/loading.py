@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
 import dpar
@@ -80,6 +81,18 @@ def ranks_with_different_random_splits_are_stopped(comm):
     torch.manual_seed(comm.rank)
     with pytest.raises(MismatchError):
         train_on(comm, dpar.create_loader(random_split(dataset, [16, 4])[0], comm, 4))
+
+
+@topic.case(**ONCE)
+def ranks_with_other_values_are_stopped_before_their_first_update(comm):
+    model = nn.Linear(4, 2).to(comm.device)
+    optimizer = dpar.create_multi_node_optimizer(sgd(model), comm, drift_every_steps=0)
+    before = model.weight.detach().clone()
+    with pytest.raises(MismatchError, match="sort files and classes"):
+        for (x,) in dpar.create_loader(TensorDataset(torch.ones(8, 4) * comm.rank), comm, 4):
+            model(x).sum().backward()
+            optimizer.step()
+    assert torch.equal(model.weight, before)
 
 
 @topic.case(**ONCE)
