@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from dpar.data.loader import Loader
+from dpar.util.torch_private import unchained
 
 
 def keep_unfinished_epochs(restored: Collection[Any]) -> None:
@@ -13,7 +14,8 @@ def keep_unfinished_epochs(restored: Collection[Any]) -> None:
 
     That skips the `scheduler.step()` after the inner loop, so this keeps the epoch's empty pass.
     """
-    schedulers = [each for each in restored if isinstance(each, LRScheduler)]
+    outer = (each for each in restored if isinstance(each, LRScheduler))
+    schedulers = [each for scheduler in outer for each in unchained(scheduler)]
     steps = [each.last_epoch for each in schedulers if hasattr(each, "last_epoch")]
     for loader in restored:
         if steps and isinstance(loader, Loader):

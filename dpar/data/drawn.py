@@ -9,6 +9,7 @@ import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
@@ -58,6 +59,7 @@ class DrawnOrder(Order):
         self._history: list[_Round] = []
         self._to_load: Any = None  # A state for the source, when it is next opened.
         self._outline: Any = None  # Of the source, after the latest look.
+        self._length: dict[int, int] = {}  # Of the round that was last saved, or 0 if it has none.
         self._latest: Batch | None = None  # The start of the round that was opened last.
         self._generators = OwnGenerators(source, ignoring=dataset)
         if self._generators and comm.size > 1:
@@ -86,11 +88,26 @@ class DrawnOrder(Order):
         self._outline = outline_of(self._source)
         return start.batch.number == 0
 
+    def is_known_to_go_on(self, place: Place) -> bool:
+        if (round := place.batch.round) not in self._length:  # Asking may run the whole sampler.
+            self._length = {round: 0}
+            with suppress(TypeError, NotImplementedError):
+                self._length[round] = self.length(round)
+        return place.batch.number < self._length[round]
+
+    def ends_at(self, place: Place) -> bool:
+        is_at_the_end = place.following() is None
+        self._outline = outline_of(self._source)
+        return is_at_the_end
+
     def refreshed(self, place: Place) -> Place:
         """A round that a look has opened is drawn again if the program has changed the source."""
-        is_looked_at = place.batch.number == 0 and place.is_followed
+        is_resumed = place.batch.number > 0 and self.cutting.batches_per_epoch is None
+        is_looked_at = (place.batch.number == 0 or is_resumed) and place.is_followed
         if not is_looked_at or self._is_as_the_look_left_it():
             return place
+        if is_resumed:
+            return self.resume(place.batch, None)
         self._return_to(place.batch.bookmark)
         return self._place(place.batch, self._whole_round(place.batch.round))
 

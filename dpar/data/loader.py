@@ -199,8 +199,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that is running, or that the next pass will run, from 0. It can be set."""
-        self._tracker.leave_finished_epoch()
-        return self._tracker.position.epoch
+        return self._tracker.epoch()
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:

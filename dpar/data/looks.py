@@ -52,7 +52,7 @@ class Repeats:
 
     def note_pass(self) -> None:
         """One has given its first batch."""
-        if self._looks == 3 and self._could_differ:
+        if self._looks == 4 and self._could_differ:
             self.forget()
             raise JobError(
                 "next(iter(loader)) gives the same batch each time, because looking at a batch "

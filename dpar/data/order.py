@@ -109,6 +109,13 @@ class Order(ABC):
     def bookmark(self, place: Place) -> Any:
         return place.batch.bookmark
 
+    def is_known_to_go_on(self, place: Place) -> bool:
+        """Whether the round has another batch, as far as that shows without drawing it."""
+        return False
+
+    def ends_at(self, place: Place) -> bool:
+        return place.following() is None
+
     def refreshed(self, place: Place) -> Place:
         """`place`, for a pass that begins now."""
         return place

@@ -27,6 +27,10 @@ _OTHER_ORDERS = (
     "not at all. Give every rank the same seed, and the same passes: one that a rank makes alone "
     "needs a loader of its own."
 )
+_NOTHING_LEFT = (
+    "the loader was saved after the last batch of an epoch that has still to be finished, so its "
+    "first pass has none left. To look at a batch, do so before you restore the loader."
+)
 
 
 class Pass(Iterator[Any]):
@@ -73,8 +77,9 @@ class Pass(Iterator[Any]):
             raise
         self._have_ranks_compare(place)
         if place is None:
+            is_resumed_at_the_end = self._calls == 1 and state.position.batches_done > 0
             self._end_epoch(state)
-            raise StopIteration
+            raise StopIteration(_NOTHING_LEFT) if is_resumed_at_the_end else StopIteration
         for part in step:
             if isinstance(part, Failure):
                 self._tracker.fail(state, place)

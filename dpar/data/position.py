@@ -50,13 +50,19 @@ class Tracker:
         self._look: Look | None = None  # The latest pass, if it has given one batch.
         self._looked_at: Place | None = None  # The start of a round that only a look has opened.
         self._before_pass: tuple[Position, Look | None] | None = None
-        self._loaded: Position | None = None  # Until a pass begins.
+        self._loaded: Position | None = None  # Until a loop begins.
         self._may_be_at_the_end = False  # Of the loaded epoch.
+        self._had_more = False  # When it was saved, by its length.
+
+    def epoch(self) -> int:
+        """A restored program asks before it sets its sampler up, so the saved word comes first."""
+        self._may_be_at_the_end &= not self._had_more
+        self._leave_finished_epoch()
+        return self.position.epoch
 
     def begin_pass(self, made_at: int) -> PassState:
         """`made_at` is what `batches_given` was when the pass was made."""
-        self.leave_finished_epoch()
-        self._loaded = None
+        self._leave_finished_epoch()
         while self._look and not self._look.is_open:
             self._undo_look()
         self._before_pass = self.position, self._look
@@ -111,11 +117,11 @@ class Tracker:
             state.steps = None
 
     def go_to_epoch(self, epoch: int) -> None:
-        if self._loaded and epoch == self._loaded.epoch:  # It gets a pass, even an empty one.
-            self.position, self._may_be_at_the_end = self._loaded, False
-        self.leave_finished_epoch()
         while self._look:
             self._undo_look()
+        if self._loaded and epoch == self._loaded.epoch:  # It gets a pass, even an empty one.
+            self.position, self._may_be_at_the_end = self._loaded, False
+        self._leave_finished_epoch()
         self._repeats.forget()
         following = self._epoch_after(self.position) if self.position.is_begun else self.position
         if epoch != following.epoch:
@@ -135,6 +141,10 @@ class Tracker:
         if self._order.cutting.batches_per_epoch is not None:
             batch = position.place.batch
             state.update(round=batch.round, batches_in_round=batch.number)
+        elif position.batches_done:
+            is_running, order = position.is_begun, self._order
+            if order.is_known_to_go_on(position.place) if is_running else self._had_more:
+                state["has_more"] = True
         if (bookmark := self._order.bookmark(position.place)) is not None:
             state["bookmark"] = bookmark
         return state
@@ -154,8 +164,9 @@ class Tracker:
         self._look = self._looked_at = self._before_pass = None
         self._repeats.forget()
         self._loaded, self._may_be_at_the_end = self.position, done > 0
+        self._had_more = state.get("has_more", False)
 
-    def leave_finished_epoch(self) -> None:
+    def _leave_finished_epoch(self) -> None:
         """A loader that was saved after an epoch's last batch goes on with the next epoch.
 
         It may take a batch from the order to tell, so that waits until the answer is needed.
@@ -165,7 +176,7 @@ class Tracker:
         self._may_be_at_the_end, position = False, self.position
         limit = self._order.cutting.batches_per_epoch
         try:
-            if position.batches_done == limit if limit else position.place.following() is None:
+            if position.batches_done == limit if limit else self._order.ends_at(position.place):
                 self.position = self._epoch_after(position)
         except Exception:  # The program may not have set its sampler or stream up yet.
             place = self._order.resume(position.place.batch, None)
@@ -200,12 +211,15 @@ class Tracker:
         look, self._look = self._look, None
         if look and look.is_unused:
             self.position, self._look = look.before, look.earlier
+            if look.is_settled:  # A look in each epoch, say for a plot, is not one in a row.
+                self._repeats.forget()
         else:
+            self._loaded = None
             self._repeats.note_training()
 
     def _note_loop(self, state: PassState) -> None:
         """The pass is no look. Nothing may hold on to the places that it leaves behind."""
-        self._look = self._before_pass = state.look = None
+        self._look = self._before_pass = state.look = self._loaded = None
         self._repeats.note_loop()
         round = state.position.place.batch.round
         if self._looked_at and self._looked_at.batch.round <= round:

@@ -65,10 +65,10 @@ class _Loop:
     def complete(self) -> int:
         config, progress = self._config, self._progress
         rows_before = len(progress.rows)
+        self._job.model.train()
+        self._hooks.start()  # First, since a callback may set the sampler up.
         if not progress.steps and self._job.train_loader.epoch > progress.epoch:
             progress.start_epoch(self._job.train_loader.epoch)  # Saved after its last evaluation.
-        self._job.model.train()
-        self._hooks.start()
         self._state.mark()
         try:
             with profiled(self._job, self._state.folder) as self._profiler_step:

@@ -499,3 +499,9 @@ def sparing_siblings(view: torch.Tensor) -> Iterator[None]:
         yield
     _ = view.grad_fn  # Reading it brings it up to date, which the old kind would refuse.
     autograd._set_creation_meta(view, kind)
+
+
+def unchained(scheduler: Any) -> list[Any]:
+    """The schedulers that count the steps: a ChainedScheduler leaves that to its members."""
+    is_chain = isinstance(scheduler, torch.optim.lr_scheduler.ChainedScheduler)
+    return list(scheduler._schedulers) if is_chain else [scheduler]

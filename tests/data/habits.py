@@ -69,7 +69,7 @@ def a_loop_that_trains_on_first_batches_gets_a_new_one_each_time(comm):
             backward()
     assert global_batches(comm, batches) == [epoch[0] for epoch in epochs_of(comm, 6)]
     with pytest.raises(dpar.JobError, match="same batch each time"):
-        for _ in range(4):
+        for _ in range(5):
             next(iter(loader))
 
 

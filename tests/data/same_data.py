@@ -186,11 +186,13 @@ def the_first_pass_after_an_epochs_last_batch_is_the_next_epoch_with(comm, name)
     assert [global_batches(comm, each) for each in (asked, unasked, told)] == [expected] * 3
 
 
-@topic.case(**ON_CPU, each=["epoch", "step"])
+@topic.case(**ON_CPU, each=["epoch", "epoch in a chain", "step"])
 def a_loop_that_was_saved_after_any_batch_goes_on_alike_with_a_scheduler_by(comm, unit):
     def rates(checkpointer, saved_step=None):
         optimizer = torch.optim.SGD([torch.zeros(1)], 1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if "chain" in unit:
+            scheduler = torch.optim.lr_scheduler.ChainedScheduler([scheduler])
         loader, found = ORDERS["a sampler"](comm), {"rates": []}
         objects = {"optimizer": optimizer, "scheduler": scheduler, "loader": loader, "found": found}
         checkpointer.restore(**objects)
@@ -203,8 +205,8 @@ def a_loop_that_was_saved_after_any_batch_goes_on_alike_with_a_scheduler_by(comm
                     scheduler.step()
                 if len(found["rates"]) == saved_step:
                     checkpointer.save(saved_step, **objects)
-            assert unit == "epoch" or len(found["rates"]) > before
-            if unit == "epoch":
+            assert unit != "step" or len(found["rates"]) > before
+            if unit != "step":
                 scheduler.step()
         return found["rates"]
 
@@ -214,6 +216,65 @@ def a_loop_that_was_saved_after_any_batch_goes_on_alike_with_a_scheduler_by(comm
                 unbroken = rates(checkpointer, saved_step)
                 assert len(unbroken) == 9 and rates(checkpointer) == unbroken
             comm.barrier()
+
+
+class Curriculum:
+    """The program sets its size for each epoch."""
+
+    size = 4
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+class SizedCurriculum(Curriculum):
+    def __len__(self):
+        return self.size
+
+
+@topic.case(**ON_CPU, each=["a length", "no length"])
+def a_sampler_that_is_set_up_in_the_loop_resumes_in_mid_epoch_with(comm, kind):
+    def steps(state=None):
+        sampler = SizedCurriculum() if kind == "a length" else Curriculum()
+        loader = dpar.create_loader(numbers(12), comm, 2, sampler=sampler)
+        if state:
+            loader.load_state_dict(state)
+            assert loader.state_dict() == state
+        for epoch in range(loader.epoch, 3):
+            sampler.size = 4 * (epoch + 1)
+            for _ in loader:
+                yield loader.state_dict()
+
+    def places(states):
+        return [(each["epoch"], each["batches_done"]) for each in states]
+
+    unbroken = list(steps())
+    assert len(unbroken) == 12
+    for done, state in enumerate(unbroken, 1):
+        # Only a length tells the second batch of a longer epoch from the end of the first size.
+        if kind == "a length" or state["batches_done"] != 2:
+            assert places(steps(state)) == places(unbroken[done:]), done
+
+
+@topic.case(**ON_CPU)
+def a_look_after_a_restore_does_not_bring_the_finished_epoch_back(comm):
+    saved, loader = (dpar.create_loader(numbers(6), comm, 2) for _ in range(2))
+    *_, state = [saved.state_dict() for _ in saved]
+    loader.load_state_dict(state)
+    next(iter(loader))
+    loader.epoch = 0
+    assert list(loader) == [] and loader.epoch == 1
+
+
+@topic.case(**ON_CPU)
+def a_few_looks_and_one_in_each_epoch_are_not_refused(comm):
+    training, shown = (dpar.create_loader(numbers(6), comm, 2, shuffle=True) for _ in range(2))
+    for _ in range(3):
+        next(iter(training))
+    for _ in range(6):
+        assert len(list(training)) == 3
+        next(iter(shown))
+    assert (training.epoch, shown.state_dict()["epoch"]) == (6, 0)
 
 
 @topic.case(**ON_CPU)

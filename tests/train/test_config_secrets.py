@@ -46,6 +46,7 @@ ORDINARY = {
     **{"use_auth_token": True, "password": None, "author": "me", "secret_weight": 2},
     **{"label_map": {"auth": 0, "pass": 1}, "session_tokens": 512},
     **{"low_pass": 8000, "forward_pass": "fast", "warmup_pass": True},
+    **{"final_pass": 2, "pad_token": "reserved_special_token_0"},
     "revision": "0123456789abcdef0123456789abcdef01234567",
     "urls": [
         "http://localhost:80/a@b?split=train&key=image",

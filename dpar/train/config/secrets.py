@@ -26,7 +26,7 @@ _SECRET_NAME = re.compile(
 )
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{16}|[A-Za-z0-9]{24}")
 _LONG_WORD = re.compile(r"[\w-]{20,}")
-# A column's name has few of these, and random text has many.
+# A column's or a token's name has few of these, and random text has many.
 _SWITCH = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
 # In text. Group 1 is the secret.
 _SECRET_PARTS = (
@@ -51,14 +51,15 @@ def is_secret(name: str, value: object) -> bool:
     """Whether the whole value of an option of this name is one."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
     if _PASSWORD_NAME.search(words):
-        return not _ORDINARY_PASS.search(words)
+        is_count = words.endswith("_pass") and isinstance(value, int) and value < 1000
+        return not (is_count or _ORDINARY_PASS.search(words))
     if not isinstance(value, str):
         return False
     if _SECRET_NAME.search(words):
         return True
     if not words.endswith(("token", "key")):
         return False
-    is_no_name = words.endswith("token") or len(_SWITCH.findall(value)) >= 4
+    is_no_name = len(_SWITCH.findall(value)) >= 4
     return bool(_RANDOM.search(value) or (is_no_name and _LONG_WORD.fullmatch(value)))
 
 
