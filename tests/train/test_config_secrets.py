@@ -20,6 +20,7 @@ SECRETS = [
     {"wandb_key": "0123456789FAKE1abcdef"},
     {"github_token": "ghp_0123456789FAKE1abcdef"},
     {"service_token": "FAKE1567-e89b-12d3-a456-426614174000"},
+    {"slack_token": "xoxb-1234567890-1234567890-FAKE1"},
     {"maps_key": "AIzaSyA-b3dE_FAKE1j9k-Op5qRs8tU"},
     {"headers": ["PRIVATE-TOKEN: glpat-FAKE1"]},
     {"url": "postgresql://me@corp.invalid:FAKE1@localhost/x"},

@@ -26,7 +26,8 @@ _SECRET_NAME = re.compile(
 )
 _RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{16}|[A-Za-z0-9]{24}")
 _LONG_WORD = re.compile(r"[\w-]{20,}")
-# A column's or a token's name has few of these, and random text has many.
+_SPECIAL_TOKEN = re.compile(r"[a-z]+(_[a-z]+)+_?\d{0,4}")  # As in reserved_special_token_0.
+# A column's name has few of these, and random text has many.
 _SWITCH = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
 # In text. Group 1 is the secret.
 _SECRET_PARTS = (
@@ -59,7 +60,8 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if not words.endswith(("token", "key")):
         return False
-    is_no_name = len(_SWITCH.findall(value)) >= 4
+    is_token = words.endswith("token") and not _SPECIAL_TOKEN.fullmatch(value)
+    is_no_name = is_token or len(_SWITCH.findall(value)) >= 4
     return bool(_RANDOM.search(value) or (is_no_name and _LONG_WORD.fullmatch(value)))
 
 
