@@ -55,7 +55,7 @@ class Tracker:
         self._had_more = False  # When it was saved, by its length.
 
     def epoch(self) -> int:
-        """A restored program asks before it sets its sampler up, so the saved word comes first."""
+        """The saved `has_more` counts first: a restored program may not have set its sampler up."""
         self._may_be_at_the_end &= not self._had_more
         self._leave_finished_epoch()
         return self.position.epoch

@@ -21,6 +21,7 @@ from dpar.nn.fingerprints import differing, has_values
 from dpar.nn.local_buffers import LocalBuffers
 from dpar.sync.arriving import wait_for_all
 from dpar.sync.parameters import Holds, OptimizerState, writes_to_means
+from dpar.util.drift_schedule import is_drift_check_due
 from dpar.util.text import listing, warn
 from dpar.util.torch_private import (
     BatchNorm,
@@ -107,7 +108,7 @@ class DriftCheck:
         # As at the latest comparison. A cast, a move or `p.data = ...` replaces a storage.
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_unchecked_steps = False
-        optimizer.is_being_checked = self._is_due(1)
+        optimizer.is_being_checked = is_drift_check_due(1, self._every)
 
     def after_backward(self) -> None:
         """Only before the first step, which a program that updates in its hooks may never take.
@@ -115,7 +116,7 @@ class DriftCheck:
         Without such hooks, the weights may be perturbed for this pass alone, as SAM does.
         """
         self._passes += 1
-        if self._passes > 1 and self._is_due(self._passes):
+        if self._passes > 1 and is_drift_check_due(self._passes, self._every):
             trained = self.trained().values()
             is_hooked = any(len(hooks_after_gradient(each)) > 1 for each in trained)
             is_suspect = is_hooked or all(each.grad is None for each in trained)
@@ -155,7 +156,7 @@ class DriftCheck:
 
     def after_step(self) -> None:
         self._step += 1
-        self._optimizer.is_being_checked = self._is_due(self._step)
+        self._optimizer.is_being_checked = is_drift_check_due(self._step, self._every)
         if self._every:
             parameters = map(_parameter_of, self._optimizer.members)
             self._stepped = [*parameters, *chain(*map(_values_of, self._tables))]
@@ -238,11 +239,6 @@ class DriftCheck:
                 "p.grad = p.grad + term, and call optimizer.prepare_gradients() before any "
                 f"clipping. {_TURN_OFF}",
             )
-
-    def _is_due(self, step: int) -> bool:
-        if not self._every:
-            return False
-        return step % self._every == 0 or (step < self._every and step.bit_count() == 1)
 
 
 def _tables_to_watch(model: nn.Module, trained: set[Tensor]) -> list[Any]:

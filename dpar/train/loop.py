@@ -20,6 +20,7 @@ from dpar.train.step import Stepper
 from dpar.train.streams import StreamLoader
 from dpar.train.tally import means
 from dpar.train.timing import Stopwatch
+from dpar.util.drift_schedule import is_drift_check_due
 
 STOPPED = 75  # EX_TEMPFAIL: run the same command again.
 _TIMING_EVERY_STEPS = 100
@@ -135,7 +136,7 @@ class _Loop:
             stopwatch.step_done()
             self._profiler_step()
             self._after_step(step)
-            checks_drift = _is_drift_check_due(step, config.checks.drift_every_steps)
+            checks_drift = is_drift_check_due(step, config.checks.drift_every_steps)
             saves = _is_due(step, config.checkpoint.every_steps)
             evaluates = self._evaluates_after(step)
             # On the CPU nothing is queued, so there is no reason to put this off.
@@ -280,11 +281,6 @@ class _Loop:
                 "and set a new output.",
                 on_every_rank=True,
             )
-
-
-def _is_drift_check_due(step: int, every: int) -> bool:
-    """A fault in the model shows at once, so steps 1, 2, 4 and so on are checked too."""
-    return _is_due(step, every) or (step < every and step.bit_count() == 1)
 
 
 def _is_due(step: int, every: int | None) -> bool:
