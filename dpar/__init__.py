@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dpar.checkpoint.checkpointer import Checkpointer
     from dpar.communicator import Communicator, create_communicator
     from dpar.data.loader import Loader, create_loader
+    from dpar.graphs.step import graphed
     from dpar.nn.batch_norm import MultiNodeBatchNormalization, excluded_from_batchnorm
     from dpar.nn.cat import global_cat
     from dpar.nn.convert import convert_batchnorm
@@ -46,6 +47,7 @@ __all__ = [
     "excluded_from_batchnorm",
     "global_cat",
     "global_mean",
+    "graphed",
 ]
 
 # Imported on first use, so that a NumPy or CuPy program never loads torch.
@@ -63,6 +65,7 @@ _MODULES = {
     "excluded_from_batchnorm": "dpar.nn.batch_norm",
     "global_cat": "dpar.nn.cat",
     "global_mean": "dpar.nn.mean",
+    "graphed": "dpar.graphs.step",
 }
 
 _start_up.report_failure_before_mpi()

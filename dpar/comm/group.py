@@ -16,6 +16,7 @@ from dpar.comm import threads
 from dpar.comm.arrays import BYTE, Buffer, buffer_of
 from dpar.comm.backends.alone import AloneBackend
 from dpar.comm.backends.base import HEADER, Backend, HostBackend
+from dpar.comm.backends.mirror import MirrorBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
 from dpar.comm.claims import Claim, Claims, digest_of, in_conflict, require_two_values
@@ -95,6 +96,7 @@ class Group:
         self.shm: ShmBackend | None = None  # `host` again, if all the ranks share memory.
         self.gpu: Gpu | None = None
         self.nccl: NcclBackend | None = None
+        self.capture: MirrorBackend | None = None  # `host` again, inside `capturing`.
         self.progress_timeout_s: float | None = None
         self.logical_ranks: int | None = None
         self.schedule = Schedule()
@@ -162,6 +164,21 @@ class Group:
     def require_allowed(self, collective: str) -> None:
         if self._refusal:
             raise JobError(f"{collective} {self._refusal}")
+
+    @contextmanager
+    def capturing(self) -> Iterator[MirrorBackend]:
+        """A block for capturing a CUDA graph, in which the hosts never meet. It follows a check."""
+        host, sequence = self.host, self.waiter.sequence
+        self.host = self.capture = MirrorBackend(self.size)
+        try:
+            yield self.capture
+            self.check("the end of a capture")  # It counts the calls since the last one.
+        finally:  # The ranks may have stopped at different calls.
+            self.host, self.capture, self.waiter.sequence = host, None, sequence
+            self._few_values.clear()
+            self.schedule.unchecked.clear()
+            self.schedule.forget()
+            self.begin_step()
 
     def attach_gpu(self, gpu: Gpu, *, nccl: bool) -> None:
         """Collective. Without `nccl`, GPU arrays are staged through the host."""

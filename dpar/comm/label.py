@@ -16,8 +16,7 @@ class StepLabel:
         self._rates = self._batch = ""
         self.has_optimizer = False  # One has been wrapped, so the program is one that trains.
 
-    def note_step(self, param_groups: Iterable[Mapping[str, object]]) -> None:
-        self.steps += 1
+    def note_rates(self, param_groups: Iterable[Mapping[str, object]]) -> None:
         rates = [group.get("lr") for group in param_groups]
         distinct = {f"{rate:.12g}": None for rate in rates if isinstance(rate, float)}
         self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""

@@ -125,6 +125,8 @@ class DriftCheck:
 
     def before_update(self) -> bool:
         """Compare all if this step is checked. Returns whether to ask for a check of the next."""
+        if self._group.capture is not None:
+            return False
         new_writes = self._new_writes()
         if self._optimizer.is_being_checked:
             self.check_weights(mends=True)
@@ -138,13 +140,9 @@ class DriftCheck:
 
     def before_sharded_update(self, description: str) -> bool:
         """The same, but gathering the shards would hide a fault for good, so it cannot wait."""
-        group, members = self._group, self._optimizer.members
-        is_new, now = self.before_update(), versions(list(map(_parameter_of, members)))
-        written = []
-        if self._versions and now != self._versions[: len(now)]:
-            written = [
-                m.name for m, a, b in zip(members, now, self._versions, strict=False) if a != b
-            ]
+        if (group := self._group).capture is not None:
+            return False
+        is_new, written = self.before_update(), self.written_since_step()
         if group.check(description, is_new or bool(written)).high:
             any_written, any_new = zip(*group.allgather_object((written, is_new)), strict=True)
             names = set().union(*any_written)
@@ -153,6 +151,14 @@ class DriftCheck:
             if any(any_new):
                 self._check_gradients()
         return bool(self._awaited_writes) and self._step < self._awaited_until
+
+    def written_since_step(self) -> list[str]:
+        """The parameters that the program itself has changed."""
+        members = self._optimizer.members
+        now = versions(list(map(_parameter_of, members)))
+        if not self._versions or now == self._versions[: len(now)]:
+            return []
+        return [m.name for m, a, b in zip(members, now, self._versions, strict=False) if a != b]
 
     def after_step(self) -> None:
         self._step += 1

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
@@ -13,6 +14,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from dpar.comm.arrays import numpy_dtype
+from dpar.comm.group import Group
 from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
@@ -22,7 +24,7 @@ from dpar.optim.replicas import require_supported_layers
 from dpar.optim.sharding import ELEMENT_WISE, TENSOR_WISE
 from dpar.optim.wrapper import Options, Wrapper
 from dpar.util.text import warn
-from dpar.util.torch_private import finish_optimizer_init, take_over_loss_scaling
+from dpar.util.torch_private import HANDLES_LOSS_SCALING, finish_optimizer_init
 
 if TYPE_CHECKING:
 
@@ -53,6 +55,14 @@ _WIRE_DTYPES = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
 }
+
+
+class WrappedOptimizers:
+    """Those of one group. Get it with `group.shared`."""
+
+    def __init__(self, group: Group) -> None:
+        self.alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.count = 0  # Dropped ones too.
 
 
 def create_multi_node_optimizer(
@@ -131,7 +141,7 @@ def create_multi_node_optimizer(
     vars(optimizer)["__deepcopy__"] = functools.partial(_copy_unwrapped, optimizer, sharded)
     if double_buffering or scatters:
         # Makes GradScaler call step() even on an overflow, so that it is refused on every rank.
-        take_over_loss_scaling(optimizer)
+        vars(optimizer).update(HANDLES_LOSS_SCALING)
     return _finished(optimizer, comm)
 
 
@@ -155,7 +165,10 @@ def _adopt_for_logical_ranks(
 
 
 def _finished(optimizer: Optimizer, comm: Communicator) -> "MultiNodeOptimizer":
-    """The checks of logical ranks go outermost, on one rank as on many."""
+    wrapped = group_of(comm).shared(WrappedOptimizers)
+    wrapped.alive.add(optimizer)
+    wrapped.count += 1
+    # The checks of logical ranks go outermost, on one rank as on many.
     for name in ("step", "zero_grad") if comm.logical_ranks else ():
         _replace_method(optimizer, name, getattr(group_of(comm).shared(LogicalRanks), name))
     return cast("MultiNodeOptimizer", optimizer)

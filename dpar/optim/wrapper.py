@@ -29,14 +29,14 @@ from dpar.util.seeding import derive_seed
 from dpar.util.torch_private import step_within
 
 _IN_FLIGHT = "dpar_stale_gradients"
-_IS_STALE = "_dpar_double_buffering"
 _ORDER = "dpar_gradient_order"
 _SEED = "dpar_random_seed"
+_WRAPPER = "_dpar_wrapper"
 
 
 def has_gradients_in_flight(optimizer: Optimizer) -> bool:
     """Whether it was wrapped with `double_buffering`."""
-    return _IS_STALE in vars(optimizer)
+    return (wrapper := Wrapper.of(optimizer)) is not None and wrapper.is_stale
 
 
 class Options(NamedTuple):
@@ -57,10 +57,10 @@ class Wrapper:
     ) -> None:
         self._optimizer, self._comm, self._model, self._options = optimizer, comm, model, options
         self._group = group = group_of(comm)
+        self.is_stale, vars(optimizer)[_WRAPPER] = options.double_buffering, self
         self._label, self._reducer = group.shared(StepLabel), NoReducer()
         if options.double_buffering:
             self._reducer = StaleReducer(group)
-            vars(optimizer)[_IS_STALE] = True
         elif not comm.logical_ranks:
             self._reducer = group.shared(Reducer)
         self._state = state = OptimizerState(options.wire_dtype, is_sharded=options.shard)
@@ -100,10 +100,15 @@ class Wrapper:
             self._shard(self._parameters())
         self._reducer.begin_step(state)
 
+    @staticmethod
+    def of(optimizer: Optimizer) -> "Wrapper | None":
+        """None on one rank, where an optimizer needs none."""
+        return vars(optimizer).get(_WRAPPER)
+
     @torch.compiler.disable
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adopt_new_parameters()
-        is_stale, reducer = self._options.double_buffering, self._reducer
+        is_stale, reducer = self.is_stale, self._reducer
         if (is_stale or self._options.shard_gradients) and hasattr(self._optimizer, "grad_scale"):
             option = "double_buffering" if is_stale else "shard_gradients"
             raise JobError(
@@ -127,13 +132,34 @@ class Wrapper:
                 result = self._evaluate(closure, checks=False)
             kwargs.pop("closure", None)
             self._update(step, (), kwargs)
-        self._streams.separate()
-        self._drift.after_step()
-        reducer.forget(self._state)
-        reducer.begin_step(self._state)
-        self._label.note_step(self._optimizer.param_groups)
-        self._group.journal.step = (self._group.journal.step or 1) + 1
+        if self._group.capture is None:
+            self._count_step()
+        self.end_step()
         return result
+
+    def end_step(self) -> None:
+        """The gradients have been applied."""
+        self._reducer.forget(self._state)
+        self._reducer.begin_step(self._state)
+
+    def after_replay(self) -> None:
+        """A CUDA graph has taken the place of `step()`. Collective."""
+        is_due = self._state.is_being_checked
+        self._count_step()
+        self._reducer.begin_step(self._state)
+        if is_due:
+            self._drift.check_weights(mends=True)
+
+    @property
+    def is_checking_drift(self) -> bool:
+        """In the running step."""
+        return self._state.is_being_checked
+
+    @property
+    def needs_eager_step(self) -> bool:
+        """Whether the next step must check or hold back what a replay would not."""
+        is_written = self._sharding is not None and bool(self._drift.written_since_step())
+        return is_written or self._reducer.wants_drift_check or self._reducer.is_paused
 
     def prepare_gradients(self) -> None:
         """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""
@@ -205,6 +231,13 @@ class Wrapper:
         """One that a sharded optimizer's class adds. It may move parameters from their state."""
         assert self._sharding is not None
         return self._sharding.call_and_gather(name, lambda: method(*args, **kwargs))
+
+    def _count_step(self) -> None:
+        self._streams.separate()
+        self._drift.after_step()
+        self._label.steps += 1
+        self._label.note_rates(self._optimizer.param_groups)
+        self._group.journal.step = (self._group.journal.step or 1) + 1
 
     def _update(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self._sharding is None:

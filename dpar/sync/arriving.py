@@ -131,6 +131,12 @@ def note_loss(loss: Tensor) -> None:
         wait_for_all()
 
 
+def abandon_all() -> None:
+    """For transfers that only a failed capture has started."""
+    arriving.waiting.clear()
+    wait_for_all()
+
+
 def wait_for_all() -> None:
     """That includes the transfers of dropped optimizers, which keep their parameters alive."""
     while arriving.waiting:

@@ -58,7 +58,7 @@ class Exchange:
         if the bucket is windowed, wait for the handle before changing them or starting another.
         """
         if bucket.gpu is not None:
-            _prepare(bucket, stream)
+            self._prepare(bucket, stream)
         if bucket.is_windowed:
             return Handle(partial(self._run_windows, bucket, sources))
         background = background and self.overlaps(bucket.gpu)
@@ -72,9 +72,9 @@ class Exchange:
         if background and self._workers:
             self._workers.rotate()
             wait = self._workers[0].submit(partial(bucket.transfer, bucket.pack(sources, None)))
-            return Handle(partial(_finish_on_host, bucket, wait))
+            return Handle(partial(_unpack, bucket, wait))
         bucket.transfer(bucket.pack(sources, None), self._group.host)
-        return Handle(partial(_finish_on_host, bucket, lambda: None))
+        return Handle(partial(_unpack, bucket, lambda: None))
 
     def start_in_place(self, bucket: Bucket, addresses: Sequence[int], stream: Stream) -> Handle:
         """In the background, for tensors that nothing touches until the handle is waited for.
@@ -83,12 +83,12 @@ class Exchange:
         """
         if bucket.gpu is None:
             return self.start(bucket, addresses, stream, background=True)
-        _prepare(bucket, stream)
-        if self.overlaps(bucket.gpu):
-            self._run_windows(bucket, addresses, addresses, self._side_stream_after(stream))
-            self._note_in_flight(bucket)
-        else:
+        self._prepare(bucket, stream)
+        if not self.overlaps(bucket.gpu):
             self._run_windows(bucket, addresses, addresses, stream)
+            return Handle(lambda *_: None)
+        self._run_windows(bucket, addresses, addresses, self._side_stream_after(stream))
+        self._note_in_flight(bucket)
         return Handle(lambda _, stream: self._finish_on_gpu(bucket, None, stream))
 
     def drain(self) -> None:
@@ -99,19 +99,38 @@ class Exchange:
             with gpu.scope(torch_stream=True):
                 self._finish_on_gpu([*self._in_flight][-1], None, gpu.current_stream())
 
+    def abandon(self) -> None:
+        """End the transfers of a capture that has failed. Its events are of no use afterwards."""
+        try:
+            self.drain()
+        finally:
+            self._in_flight.clear()
+
+    def _prepare(self, bucket: Bucket, stream: Stream) -> None:
+        if self._group.capture is not None:
+            self._group.capture.buckets.add(bucket)
+        elif is_capturing(stream):
+            raise RuntimeError(
+                "dpar cannot exchange gradients in a CUDA graph that it does not capture itself. "
+                "Use dpar.graphed, or keep backward(), step() and mean_gradients() out of the graph."
+            )
+        if not bucket.flat.address:
+            with stream:  # The memory comes from this stream's pool.
+                bucket.flat.allocate()
+
     def _start_on_gpu(
         self, bucket: Bucket, sources: Sequence[int], stream: Stream, background: bool
     ) -> Handle:
         flat = bucket.pack(sources, stream)
         with self._side_stream_after(stream) if background else stream:
             bucket.transfer(flat, self._group.backend_for(bucket.gpu))
-        if background:
-            self._note_in_flight(bucket)
+        if not background:
+            return Handle(partial(_unpack, bucket, lambda: None))
+        self._note_in_flight(bucket)
         return Handle(partial(self._finish_on_gpu, bucket))
 
     def _finish_on_gpu(self, bucket: Bucket, targets: Targets, stream: Stream) -> None:
-        if bucket.done is not None:
-            stream.wait_event(bucket.done)
+        stream.wait_event(bucket.done)
         while bucket in self._in_flight:  # The earlier ones have ended too.
             del self._in_flight[next(iter(self._in_flight))]
         if targets is not None:
@@ -142,18 +161,7 @@ class Exchange:
         self._in_flight[bucket] = None
 
 
-def _prepare(bucket: Bucket, stream: Stream) -> None:
-    if is_capturing(stream):
-        raise RuntimeError(
-            "dpar cannot exchange gradients while a CUDA graph is being captured. Keep "
-            "backward(), step() and mean_gradients() out of the graph."
-        )
-    if not bucket.flat.address:
-        with stream:  # The memory comes from this stream's pool.
-            bucket.flat.allocate()
-
-
-def _finish_on_host(bucket: Bucket, wait: Callable[[], None], targets: Targets, _: Stream) -> None:
+def _unpack(bucket: Bucket, wait: Callable[[], None], targets: Targets, stream: Stream) -> None:
     wait()
     if targets is not None:
-        bucket.unpack(targets, None)
+        bucket.unpack(targets, None if bucket.gpu is None else stream)

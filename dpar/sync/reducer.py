@@ -61,6 +61,11 @@ class NoReducer:
     def no_sync(self, optimizer: OptimizerState) -> AbstractContextManager[None]:
         return nullcontext()
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether the program is inside `no_sync`."""
+        return False
+
     def begin_step(self, optimizer: OptimizerState) -> None: ...
 
     def prepare(self, optimizer: OptimizerState) -> None: ...
@@ -84,7 +89,7 @@ class Reducer(NoReducer):
         self._orphans: dict[ParameterState, weakref.ref[Tensor]] = {}
         self._paused: Set[ParameterState] = set()  # Those inside no_sync().
         self._backward_ids: set[int] = set()  # The passes whose end is awaited.
-        self._exchanges = 0
+        self.exchanges = 0
         self._is_expected = self._needs_layout = self._is_holding_orphans = False
         # Where all ranks share memory, the cores that would communicate are those that compute.
         self._overlaps = group.gpu is not None or group.shm is None
@@ -127,6 +132,16 @@ class Reducer(NoReducer):
         if not self._is_holding_orphans:
             self._hold_orphans(False)
 
+    def state_of(self, parameter: Tensor) -> ParameterState | None:
+        return self._hooks.state_of(parameter)
+
+    def abandon_pass(self) -> None:
+        """Forget the pass and the plan of a failed capture, wherever it stopped. Collective."""
+        self._backward_ids.clear()
+        self._is_expected, self._plan = False, Plan(self._group, self._hooks, self._layout)
+        self._end_pass(set())
+        self._group.begin_step(self._plan)
+
     def restore_order(self, optimizer: OptimizerState, arrivals: Sequence[int]) -> None:
         """Lay the buckets out as a saved run did, since the layout decides how sums are rounded."""
         if self._overlaps and len(arrivals) == len(optimizer.members):
@@ -144,6 +159,10 @@ class Reducer(NoReducer):
         finally:
             self._pause(self._paused - added)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._paused)
+
     def expect_gradients(self) -> None:
         """Exchange at the end of the running backward pass, whatever it reaches on this rank."""
         if self._layout.states and not self._paused:
@@ -152,12 +171,12 @@ class Reducer(NoReducer):
 
     def begin_step(self, optimizer: OptimizerState) -> None:
         """Other ranks may run backward in this step, so this one must join even if it runs none."""
-        optimizer.exchanges_before = self._exchanges
+        optimizer.exchanges_before = self.exchanges
 
     def prepare(self, optimizer: OptimizerState) -> None:
         """Before an update, average what no backward pass has: hand-made or unsynchronised."""
         members, arrivals = optimizer.members, self._hooks.arrivals()
-        is_needed = optimizer.exchanges_before == self._exchanges
+        is_needed = optimizer.exchanges_before == self.exchanges
         if is_needed:
             _require_unwritten(self._hooks.follow_swaps(self._layout.states))
         for each in not_plainly_global(members):
@@ -246,7 +265,7 @@ class Reducer(NoReducer):
             finally:
                 group.begin_step(self._plan, self._plan.key)
             self._end_pass(paused)
-            self._exchanges += 1
+            self.exchanges += 1
             return not agreed & _LATE
 
     def _plan_again(self, paused: Set[ParameterState], news: int) -> int:
@@ -277,7 +296,7 @@ class Reducer(NoReducer):
             for optimizer in filter(None, (each.optimizer for each in self._layout.states)):
                 optimizer.is_being_checked = True
         for bucket in plan.buckets:
-            if bucket.leaves is Holds.SCATTERED:
+            if bucket.leaves is Holds.SCATTERED and self._group.capture is None:
                 self._complete_if_checked(bucket.members)
         if news & _LATE:
             for each in () if is_late else plan.reached:  # That rank has gone past any clipping.

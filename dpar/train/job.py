@@ -16,6 +16,7 @@ from dpar.train.averaging import MovingAverage
 from dpar.train.callbacks import Callbacks
 from dpar.train.compiling import CompiledForward
 from dpar.train.config import Config
+from dpar.train.cuda_graph import uses_cuda_graph
 from dpar.train.data import Data
 from dpar.train.loss_scale import LossScale
 from dpar.train.loss_state import ModelAndLoss
@@ -41,6 +42,7 @@ class Job:
         """Collective. With `copies_loss`, a loss that the user's file has built is not changed."""
         self.config, self.comm, self._copies_loss = config, comm, copies_loss
         self.device_type = torch.device(comm.device).type
+        self.uses_cuda_graph = uses_cuda_graph(config, comm)
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
         together = comm.together
 

@@ -8,7 +8,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,12 @@ from torch import Tensor
 
 import dpar
 from dpar.train import gradients
-from dpar.train.fused import FusedOptimizer, can_fuse
 from dpar.train.job import Job
 from dpar.train.readback import Readback
 from dpar.train.running_statistics import RunningStatistics
 from dpar.train.stateful_metrics import Outputs
 from dpar.train.tally import Tally, Totals, tally_parts
+from dpar.util.fused import FusedOptimizer, can_fuse, patched
 from dpar.util.torch_private import has_step_hooks
 
 # Places in a step's totals, which are the tally's sums, the samples and the gradient's size.
@@ -55,23 +55,22 @@ class Stepper:
         self._parameters = job.optimized_parameters
         runs_users_code = job.step_runs_users_code or has_step_hooks(job.optimizer)
         fuses = can_fuse(job.optimizer) and not runs_users_code
-        self._fused = FusedOptimizer(job.optimizer, job.comm) if fuses else None
+        self._fused = FusedOptimizer(job.optimizer, job.comm.allreduce) if fuses else None
+        self._graphed = (
+            dpar.graphed(self._step_on_device, job.comm) if job.uses_cuda_graph else None
+        )
 
     def step(self, parts: dpar.Parts | list[tuple[Any, int]]) -> None:
         """Train on one item of `Job.batches`; `results` tells how it went. Collective."""
         job = self._job
-        job.optimizer.zero_grad()
-        self._statistics.save()
-        if isinstance(parts, dpar.Parts):
-            totals, outputs = self._run_logical_ranks(parts)
-        else:
-            self._backward(parts, tally := Tally())
-            totals = self._finish_gradients(parts, tally)
-            outputs = job.train_metrics.gather(tally.take_outputs())
+        totals, outputs = (self._graphed or self._compute_gradients)(parts)
         self._unread_outputs.append(outputs)
         self._before_update()
-        if self._fused is not None and self._fused.can_skip_on_device():
-            self._update_on_device(totals, self._fused)
+        if self._graphed is not None:  # It has updated too.
+            self._readback.put(totals)
+        elif self._fused is not None and self._fused.can_skip_on_device():
+            self._readback.put(totals)
+            self._update_on_device(totals, self._fused.choosing(True))
         else:
             self._update_on_host(totals.tolist())
         if job.schedule is not None:
@@ -99,6 +98,21 @@ class Stepper:
             outputs = self._unread_outputs.popleft()
             self._job.train_metrics.update(outputs if result.applied else [])
         return results
+
+    def _compute_gradients(self, parts: Any) -> tuple[Totals, list[Outputs]]:
+        job = self._job
+        job.optimizer.zero_grad()
+        self._statistics.save()
+        if isinstance(parts, dpar.Parts):
+            return self._run_logical_ranks(parts)
+        self._backward(parts, tally := Tally())
+        return self._finish_gradients(parts, tally), job.train_metrics.gather(tally.take_outputs())
+
+    def _step_on_device(self, parts: Any) -> tuple[Totals, list[Outputs]]:
+        """Inside `dpar.graphed`, every optimizer can skip a step, and is fused where it can be."""
+        totals, outputs = self._compute_gradients(parts)
+        self._update_on_device(totals, nullcontext())
+        return totals, outputs
 
     def _gradients(self) -> list[Tensor]:
         """What to scale. `gradient_shard()` would miss some that this rank's optimizer reads."""
@@ -175,19 +189,20 @@ class Stepper:
                 factor = limit / (math.sqrt(totals[_GRADIENT_SIZE]) + _CLIP_EPSILON)
                 if factor < 1:
                     gradients.scale(self._gradients(), factor)
-            (self._fused or job.optimizer).step()
+            with self._fused.choosing(False) if self._fused else nullcontext():
+                job.optimizer.step()
         if not (applied and math.isfinite(totals[_LOSS])):
             self._statistics.restore()
         job.scaler.update(not applied)
 
-    def _update_on_device(self, totals: Tensor, optimizer: FusedOptimizer) -> None:
+    def _update_on_device(self, totals: Tensor, fusing: AbstractContextManager[None]) -> None:
         job, limit = self._job, self._job.config.clip_grad_norm
-        self._readback.put(totals)
         finite = totals.abs() < math.inf  # Half the launches of isfinite.
         found_inf = (~finite[_GRADIENT_SIZE]).float()
         if limit is not None:
             factor = limit / (totals[_GRADIENT_SIZE].sqrt() + _CLIP_EPSILON)
             gradients.scale(self._gradients(), factor.clamp(max=1))
-        optimizer.step_unless(found_inf)
+        with fusing, patched(vars(job.optimizer), found_inf=found_inf):
+            job.optimizer.step()
         self._statistics.restore_unless(finite[_GRADIENT_SIZE] & finite[_LOSS])
         job.scaler.update(found_inf)

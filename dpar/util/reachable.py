@@ -1,6 +1,7 @@
 """Walks the objects that one leads to: through attributes, containers, closures and globals."""
 
 import functools
+import gc
 import inspect
 import sys
 import types
@@ -18,6 +19,11 @@ _LONG = 256  # A longer container is taken for data, unless it holds objects or 
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, PurePath)
 _CONTAINERS = (list, tuple, deque, dict)
 _LIBRARIES = ("site-packages", "dist-packages")
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All in this process, for objects that register nowhere. It takes about a tenth of a second."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def reachable(

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +19,7 @@ from torch.overrides import (
     _get_current_function_mode_stack,
 )
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpar.util.uncompiled import uncompiled
@@ -28,6 +28,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
+leaves_of, unseen_by_modes = tree_leaves, _disable_current_modes
+# GradScaler always calls the `step()` of an optimizer with this, having set its `found_inf`.
+HANDLES_LOSS_SCALING = {"_step_supports_amp_scaling": True}
 _splitters: list["_GraphSplitter"] = []  # One for each open communicator that overlaps.
 _undo_sparing = ExitStack()
 _probes = itertools.count()
@@ -42,6 +45,19 @@ node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 def argument_names(operation: Any) -> list[str]:
     """Of an operation that a `DispatchMode` is given."""
     return [each.name for each in operation._schema.arguments]
+
+
+def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Likewise. Batch norm's schemas do not say that it writes its running statistics."""
+    declared = operation._schema.arguments if hasattr(operation, "_schema") else []
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tensors_among(
+        [
+            given.get(each.name)
+            for each in declared
+            if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+        ]
+    )
 
 
 def never_traced(function: Function) -> Function:
@@ -110,9 +126,23 @@ def finish_optimizer_init(optimizer: torch.optim.Optimizer) -> None:
                 setattr(optimizer, table, OrderedDict())
 
 
-def take_over_loss_scaling(optimizer: torch.optim.Optimizer) -> None:
-    """GradScaler then always calls `step()`, having set `optimizer.found_inf`."""
-    vars(optimizer)["_step_supports_amp_scaling"] = True
+def reset_grad_scalers(scalers: Sequence[Any]) -> None:
+    """Make them ready for a new step, after one that ended before their `update()`."""
+    for each in scalers:
+        getattr(each, "_per_optimizer_states", {}).clear()
+
+
+def end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """Before torch 2.13, a failure leaves the allocator and the generator capturing."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        empty = torch.cuda.CUDAGraph()
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
+        raise
 
 
 def same_forms(tensors: list[torch.Tensor]) -> Callable[..., bool]:

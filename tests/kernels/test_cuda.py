@@ -12,7 +12,7 @@ from dpar.kernels.cuda import ALIGNMENT, CHUNK_ELEMENTS, TENSORS_A_LAUNCH, THREA
 from dpar.kernels.table import SegmentTable
 from tests.kernels.cases import assert_same_bits, cases, crowded_cases, every_kernel, run
 from tests.simulated_gpu import counts as counted
-from tests.simulated_gpu import device, memory
+from tests.simulated_gpu import device, graphs, memory
 from tests.simulated_gpu.cupy import modules
 
 FLOAT32 = np.dtype(np.float32)
@@ -145,7 +145,7 @@ def test_a_graph_can_hold_a_launch_once_its_stream_has_the_table(cupy):
     tensor, flat = cupy.asarray(np.array([1, 2], FLOAT32)), cupy.zeros(2, FLOAT32)
 
     def captured():
-        graph = device.Capture(stream._queue(), device.GLOBAL_CAPTURE)
+        graph = graphs.Graph(stream._queue(), graphs.GLOBAL_CAPTURE)
         try:
             kernels.memcpy_gather([tensor.data.ptr], flat.data.ptr, stream=stream)
         finally:

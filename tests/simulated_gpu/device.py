@@ -1,4 +1,4 @@
-"""Launching kernels and copies, waiting for them, and capturing them in graphs.
+"""Launching kernels and copies, and waiting for them.
 
 The stand-ins for torch, CuPy and NCCL all come through here, holding `streams.lock`.
 """
@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.simulated_gpu import counts, driver, memory, streams, violations
+from tests.simulated_gpu.graphs import Graph
 
-GLOBAL_CAPTURE, THREAD_LOCAL_CAPTURE, RELAXED_CAPTURE = range(3)
 SUCCESS, NOT_READY, LAUNCH_FAILURE, NOT_WHILE_CAPTURING, CAPTURED_EVENT = 0, 600, 719, 900, 907
 
 
 class _ThisThread(threading.local):
     device = 0
-    capture_mode = GLOBAL_CAPTURE
 
 
 this_thread = _ThisThread()
@@ -55,14 +54,19 @@ class Launch(NamedTuple):
 
 def launch(name, stream, reads, writes, work, *, is_copy=False, is_reduction=False, details=None):
     """Queue `work`. `reads` and `writes` list the (start, end) of the memory that it uses."""
-    if stream.capture is not None:
-        stream.capture.nodes.append((name, reads, writes, work))
-        return
-    record = Launch(name, stream, violations.callers(), is_copy, details)
-    latest_launches.append(record)
-    _touch(record, reads, writes)
-    counts.add_operation(is_reduction)
-    stream.push(work)
+    callers = violations.callers()
+
+    def issue(on):
+        record = Launch(name, on, callers, is_copy, details)
+        latest_launches.append(record)
+        _touch(record, reads, writes)
+        counts.add_operation(is_reduction)
+        on.push(work)
+
+    if stream.capture is None:
+        issue(stream)
+    else:
+        stream.capture.add_launch(stream, [*reads, *writes], issue)
 
 
 def record_accesses(name, stream, reads, writes):
@@ -129,51 +133,16 @@ def _check_pinned_copies():
 streams.after_each_host_wait.append(_check_pinned_copies)
 
 
-class Capture:
-    """A CUDA graph in the making. Its nodes are replayed one after another, on one stream."""
-
-    active = None
-
-    def __init__(self, stream, mode):
-        self.nodes, self.spoiled_by = [], None
-        self._streams, self._mode, self._thread = [], mode, threading.current_thread()
-        self.include(stream)
-        Capture.active = self
-
-    def include(self, stream):
-        if self is Capture.active or not self._streams:
-            stream.capture = self
-            self._streams.append(stream)
-
-    def forbids_this_thread(self):
-        if RELAXED_CAPTURE in (self._mode, this_thread.capture_mode):
-            return False
-        everyone = self._mode == this_thread.capture_mode == GLOBAL_CAPTURE
-        return everyone or threading.current_thread() is self._thread
-
-    def end(self):
-        Capture.active = None
-        for stream in self._streams:
-            stream.capture = None
-        if self.spoiled_by:
-            raise RuntimeError(f"CUDA error: the capture was invalidated by {self.spoiled_by}")
-
-    def replay(self, stream):
-        for name, _, _, work in self.nodes:
-            # The graph owns memory that its tensors have let go of, so accesses are not checked.
-            launch(name, stream, [], [], work)
-
-
 def _capture_status(call, points):
-    capture = Capture.active
-    if any(point.capture is not None for point in points):
+    capture = Graph.capturing
+    if any(point.mark is not None for point in points):
         status = CAPTURED_EVENT
     elif capture is not None and capture.forbids_this_thread():
         status = NOT_WHILE_CAPTURING
     else:
         return SUCCESS
     if capture is not None:
-        capture.spoiled_by = f"{call} on thread {threading.current_thread().name}"
+        capture.spoil(f"{call} on thread {threading.current_thread().name}")
     return status
 
 

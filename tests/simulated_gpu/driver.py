@@ -55,7 +55,7 @@ def cuDevicePrimaryCtxGetState(device, flags, active):
 
 
 def cuThreadExchangeStreamCaptureMode(mode):
-    from tests.simulated_gpu.device import this_thread
+    from tests.simulated_gpu.graphs import this_thread
 
     mode._obj.value, this_thread.capture_mode = this_thread.capture_mode, mode._obj.value
     return 0

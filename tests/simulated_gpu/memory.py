@@ -8,6 +8,7 @@ import bisect
 import ctypes
 import mmap
 from collections import defaultdict
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class _Home(NamedTuple):
 
     stream: object
     library: str
-    capture: object
+    pool: object  # A graph's, which keeps its memory even after the tensors have gone.
     size: int
 
 
@@ -99,6 +100,7 @@ _host_memory = Block(0, 1 << 63)
 _free = defaultdict(list)
 _held_back = []
 _freed_while_busy = []
+_replays = []
 
 
 def allocate(nbytes, stream, library):
@@ -107,7 +109,8 @@ def allocate(nbytes, stream, library):
         _held_back.remove(entry)
         _free[entry[0].home].append(entry[0])
     size = _rounded(nbytes)
-    home = _Home(stream, library, stream.capture, size)
+    pool = stream.capture.pool if stream.capture and library == "torch" else None
+    home = _Home(stream, library, pool, size)
     block = _take_busy_block(home) or (_free[home].pop() if _free[home] else _new_block(size, home))
     block.used, block.uploaded = nbytes, None
     block.tenant += 1
@@ -158,6 +161,15 @@ def block_at(address):
     return _blocks[bisect.bisect_right(_starts, address) - 1]
 
 
+@contextmanager
+def in_a_replay():
+    _replays.append(None)
+    try:
+        yield
+    finally:
+        _replays.pop()
+
+
 def touch(start, end, writes, stream, launch):
     """Note that the next work on `stream` uses these bytes."""
     if start == end:
@@ -167,7 +179,7 @@ def touch(start, end, writes, stream, launch):
             violations.report(f"{start:#x} is a host address, but was given to {launch}")
         return _host_memory.touch(start, end, writes, stream, launch)
     block = block_at(start)
-    if end > block.start + block.used:
+    if end > block.start + (block.size if _replays and block.home.pool else block.used):
         place = "past the end of an allocation" if block.used else "memory that was freed"
         violations.report(f"an illegal access, to {place}, by {launch}")
     if block.home.stream.device != stream.device and not launch.is_copy:

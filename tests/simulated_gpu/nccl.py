@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import partial, reduce
 from multiprocessing.connection import Client, Listener
 
 import numpy as np
@@ -99,6 +99,9 @@ class NcclCommunicator:
         self._unfinished = deque()  # Where in its stream each call is.
         self._latest = None
         self._error = None
+        self._kinds_run = set()
+        self._graphs = []  # Those that have captured a call.
+        self._replayed = []  # Likewise, in the order of their first replays.
         streams.start_background_thread()
         atexit.register(self._finish)
         for peer in self._links:
@@ -139,6 +142,7 @@ class NcclCommunicator:
 
     @streams.locked
     def destroy(self):
+        self._require_no_graphs()
         last = self._latest
         if last and last.stream.finished < last.position:
             violations.report("an NCCL communicator was destroyed while one of its calls ran")
@@ -151,6 +155,7 @@ class NcclCommunicator:
     @streams.locked
     def _finish(self):
         """Calls that nothing waited for must match the other ranks' too."""
+        self._require_no_graphs()  # Garbage collection destroys it.
         last, deadline = self._latest, time.monotonic() + _EXIT_WAIT_S
         while last and self._error is None and not streams.shared.crash:
             if last.stream.want(last.position):
@@ -158,6 +163,10 @@ class NcclCommunicator:
             if time.monotonic() > deadline:
                 violations.report("another rank never joined this process's last NCCL call")
             streams.lock.wait(0.05)
+
+    def _require_no_graphs(self):
+        if not all(each.is_destroyed for each in self._graphs):
+            violations.report("destroying an NCCL communicator waits for ever for a live graph")
 
     def _issue(self, call, source, target, in_place_offset, stream, combine):
         """`source` and `target` are addresses and counts. In place, source = target + offset."""
@@ -168,7 +177,7 @@ class NcclCommunicator:
         overlap = max(read[0], written[0]) < min(read[1], written[1])
         if overlap and read[0] != written[0] + in_place_offset * dtype.itemsize:
             violations.report(f"the buffers of NCCL's {call} overlap, but not as in-place ones do")
-        work = self._work(call, (*source, dtype), (*target, dtype), combine)
+        work = partial(self._work, call, (*source, dtype), (*target, dtype), combine)
         with _one_thread_at_a_time():
             self._launch(call[0], streams.find(self._gpu, stream), [read], [written], work)
 
@@ -185,12 +194,12 @@ class NcclCommunicator:
             {peer: span for *_, kind, peer, span in transfers if kind == wanted}
             for wanted in ("send", "recv")
         )
-        peers, posted = (sends.keys() | receives.keys()) - {self._rank}, {}
+        peers = (sends.keys() | receives.keys()) - {self._rank}
 
         def contents(span):
             return memory.contents(span[0], span[1] - span[0])
 
-        def work():
+        def work(posted):
             for peer in sends.keys() | receives.keys():
                 if peer not in posted:
                     posted[peer] = contents(sends[peer]).tobytes() if peer in sends else b""
@@ -213,30 +222,47 @@ class NcclCommunicator:
 
         with _one_thread_at_a_time():
             spans = list(sends.values()), list(receives.values())
-            self._launch("send and recv", streams.find(self._gpu, stream), *spans, work)
+            queue = streams.find(self._gpu, stream)
+            self._launch("send and recv", queue, *spans, lambda origin: partial(work, {}))
 
     @streams.locked
-    def _launch(self, name, stream, reads, writes, work):
+    def _launch(self, name, stream, reads, writes, make_work):
+        if (graph := stream.capture) is None:
+            self._kinds_run.add(name)
+            return self._launch_now(name, stream, reads, writes, make_work("eagerly"))
+        if self._links and name not in self._kinds_run:
+            violations.report(f"NCCL's first {name} connects the ranks, so it cannot be captured")
+
+        def issue(on):
+            if graph not in self._replayed:
+                self._replayed.append(graph)
+            work = make_work(f"from graph {self._replayed.index(graph)}")
+            self._launch_now(name, on, reads, writes, work)
+
+        self._graphs += [graph] * (graph not in self._graphs)
+        graph.add_launch(stream, [*reads, *writes], issue)
+
+    def _launch_now(self, name, stream, reads, writes, work):
         if self._latest is not None:
             stream.wait_for(self._latest)
         stream.follow_implicit_order()
         latest = _latest_on_gpu.get(self._gpu)
-        if self._links and latest and stream.capture is None and not stream.comes_after(*latest):
+        if self._links and latest and not stream.comes_after(*latest):
             violations.report(f"{name} can deadlock with a call on another NCCL communicator")
         summed = name in ("allReduce", "reduceScatter")
         device.launch(f"NCCL's {name}", stream, reads, writes, work, is_reduction=summed)
         largest = max(sum(end - start for start, end in spans) for spans in (reads, writes))
         rounds = 2 if name == "allReduce" else 1
         counts.current.bytes_sent += rounds * largest * (self._size - 1) // self._size
-        if stream.capture is None:
-            self._latest = stream.point()
-            self._unfinished.append(self._latest)
-            if self._links:
-                _latest_on_gpu[self._gpu] = self._latest[:2]
-            self._serve_waiting_ranks()
+        self._latest = stream.point()
+        self._unfinished.append(self._latest)
+        if self._links:
+            _latest_on_gpu[self._gpu] = self._latest[:2]
+        self._serve_waiting_ranks()
 
-    def _work(self, call, source, target, combine):
-        sent = []
+    def _work(self, call, source, target, combine, origin):
+        """All ranks must run the call eagerly, or else replay the same capture of it."""
+        call, sent = (*call, origin), []
 
         def work():
             if not sent:

@@ -53,7 +53,7 @@ class Point(NamedTuple):
     stream: "Stream"
     position: int
     clock: dict
-    capture: object
+    mark: object  # During a capture, its place in the graph.
 
     @property
     def is_known_to_host(self):
@@ -75,21 +75,26 @@ class Stream:
 
     def point(self):
         self.follow_implicit_order()
-        return Point(self, self.queued, dict(self.clock), self.capture)
+        mark = self.capture and self.capture.add_mark(self)
+        return Point(self, self.queued, dict(self.clock), mark)
 
     def comes_after(self, other, position):
         return max(self.clock.get(other, 0), other.known_to_host) >= position
 
     def wait_for(self, point):
-        if point.capture is not None:
-            point.capture.include(self)
-        elif self.capture is None and not self.comes_after(point.stream, point.position):
+        if point.mark is not None:
+            point.mark.make_wait(self)
+        elif self.capture is not None:
+            self.capture.spoil(f"a wait for {point.stream}, which is not being captured")
+        elif not self.comes_after(point.stream, point.position):
             for stream, position in point.clock.items():
                 self.clock[stream] = max(self.clock.get(stream, 0), position)
             self.push(lambda: point.stream.run_to(point.position))
 
     def follow_implicit_order(self):
         """The default stream takes turns with those that were not made non-blocking."""
+        if self.capture is not None:
+            return
         if self.blocking:
             others = [find(self.device, 0)]
         else:

@@ -101,6 +101,11 @@ class NcclBackend:
 
         self._queue(self._gpu.current_stream(), run_group)
 
+    def watch(self, stream: Any) -> None:
+        """Have the watchdog time the calls that have just been queued there, or replayed."""
+        self._finished.record(stream)
+        self._queued_at = time.monotonic()
+
     def _reduce(
         self, call: Callable[..., None], source: Buffer, target: Buffer, start: int, op: str
     ) -> None:
@@ -132,7 +137,7 @@ class NcclBackend:
 
     def _queue(self, stream: Any, call: Callable[..., None], *arguments: int) -> None:
         # A communicator's first calls block while NCCL connects the ranks.
-        self._waiter.waiting_since = now = time.monotonic()
+        self._waiter.waiting_since = time.monotonic()
         try:
             call(*arguments, stream.ptr)
         finally:
@@ -140,8 +145,7 @@ class NcclBackend:
         # A captured call only joins a graph, and an event recorded there could not be queried.
         # Asking the default stream can be an error while another stream captures.
         if not (stream.ptr and stream.is_capturing()):
-            self._finished.record(stream)
-            self._queued_at = now
+            self.watch(stream)
 
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""

@@ -16,6 +16,7 @@ HARMLESS_KEYS = frozenset(
         "checkpoint",
         "checks",
         "compile",
+        "cuda_graph",
         "device",
         "early_stopping",
         "epochs",

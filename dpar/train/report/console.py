@@ -26,10 +26,11 @@ def summary(job: Job) -> str:
     parameters = sum(each.numel() for each in job.model.parameters())
     precision = str(job.dtype) if config.precision == "fp32" else config.precision
     validation = "no" if job.validation_data is None else _size(job.validation_data)
+    steps = "; CUDA graphs" if job.uses_cuda_graph else "; no CUDA graphs" * (comm.device != "cpu")
     return (
         f"dpar: {comm.size} rank{'s' * (comm.size > 1)} on "
         f"{listing([f'{host} ({ranks})' for host, ranks in hosts.items()])}; "
-        f"{listing(job.devices)}; {comm.backend} back end\n"
+        f"{listing(job.devices)}; {comm.backend} back end{steps}\n"
         f"model: {os.path.basename(config.model.name)}, {parameters:,} parameters, "
         f"{precision.removeprefix('torch.')}\n"
         f"data: {_size(job.train_data)} training and {validation} validation samples, "

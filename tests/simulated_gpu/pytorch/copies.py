@@ -37,6 +37,8 @@ def copy_(self, src, non_blocking=False):
         elif on_host.is_pinned():
             device.launch_pinned_copy("copy_", stream, read, written, work, on_host)
         elif on_host is src:
+            if stream.capture is not None:
+                raise RuntimeError("a capture cannot copy from host memory that is not pinned")
             source = source.clone()  # The driver stages pageable memory before it returns.
             device.launch("copy_", stream, [], [written], work, is_copy=True)
         else:

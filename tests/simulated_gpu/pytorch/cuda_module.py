@@ -4,20 +4,21 @@ import itertools
 import warnings
 from collections import defaultdict
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.simulated_gpu import counts, device, driver, memory, streams
+from tests.simulated_gpu.graphs import Graph
 from tests.simulated_gpu.pytorch import shim
 from tests.simulated_gpu.streams import locked
 
 _POOL_SIZE = 32  # torch hands out the same streams in turn.
 _CAPTURE_MODES = ("global", "thread_local", "relaxed")
 
-_state = SimpleNamespace(is_initialized=False, sync_debug_mode="default")
+_state = SimpleNamespace(is_initialized=False, sync_debug_mode="default", captured_draws=None)
 _generators = defaultdict(lambda: [0, 0])  # A seed and an offset for each GPU, as Philox has.
 _streams_made = itertools.count()
 
@@ -36,9 +37,19 @@ def host_waits_for(stream):
     device.synchronize(stream.point())
 
 
-def next_seed(index):
-    _generators[index][1] += 4
-    return hash(tuple(_generators[index])) % (1 << 63)
+def next_seed(stream):
+    """A function that gives the seed when the kernel runs."""
+    if (draws := _state.captured_draws) is None:
+        _generators[stream.device][1] += 4
+        return partial(_seed_at, *_generators[stream.device])
+    if stream.capture is None:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
+    offset = draws.offset = draws.offset + 4
+    return lambda: _seed_at(draws.start[0], draws.start[1] + offset)
+
+
+def _seed_at(seed, offset):
+    return hash((seed, offset)) % (1 << 63)
 
 
 @cache
@@ -120,23 +131,50 @@ class Event:
 
 
 class CUDAGraph:
+    """Its random numbers follow from the generator's state at each replay, as in CUDA."""
+
+    _graph = None
+
+    @locked
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        stream = current_stream()._queue
+        if not stream.handle:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream")
+        self._graph = Graph(stream, _CAPTURE_MODES.index(capture_error_mode), pool)
+        self._draws = _state.captured_draws = SimpleNamespace(offset=0, start=None)
+        shim.library.set_capturing(True)
+
+    @locked
+    def capture_end(self):
+        shim.library.set_capturing(False)
+        self._graph.end()
+        _state.captured_draws = None  # Before torch 2.13, a failure skips this too.
+
     @locked
     def replay(self):
-        self._capture.replay(current_stream()._queue)
+        stream, draws = current_stream()._queue, self._draws
+        stream.push(partial(setattr, draws, "start", tuple(_generators[stream.device])))
+        _generators[stream.device][1] += draws.offset
+        self._graph.replay(stream)
+
+    def reset(self):
+        if self._graph is not None:
+            if Graph.capturing is not None and Graph.capturing.forbids_this_thread():
+                Graph.capturing.spoil("the destruction of another graph")
+            self._graph.is_destroyed, self._graph = True, None
+
+    __del__ = reset
 
 
 @contextmanager
 def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     synchronize()
-    stream = stream or Stream()
-    with torch.cuda.stream(stream):
-        with streams.lock:
-            mode = _CAPTURE_MODES.index(capture_error_mode)
-            cuda_graph._capture = device.Capture(stream._queue, mode)
+    with torch.cuda.stream(stream or Stream()):
+        cuda_graph.capture_begin(pool, capture_error_mode)
         try:
             yield
         finally:
-            locked(cuda_graph._capture.end)()
+            cuda_graph.capture_end()
 
 
 def current_stream(device=None):
@@ -209,6 +247,8 @@ _REPLACEMENTS = {
     **{each.__name__: each for each in (synchronize, _lazy_init, _exchange_device)},
     **{each.__name__: each for each in (_maybe_exchange_device, set_device, set_stream)},
     "is_current_stream_capturing": is_current_stream_capturing,
+    "ExternalStream": lambda handle, device: Stream(device, handle=handle),
+    "graph_pool_handle": object,
     "is_available": lambda: bool(driver.visible()),
     "is_initialized": lambda: _state.is_initialized,
     "device_count": lambda: len(driver.visible()),
@@ -239,6 +279,7 @@ def _place_in_backward():
 def install():
     vars(torch.cuda).update(_REPLACEMENTS)
     torch._C._cuda_getCurrentRawStream = lambda index: current_stream(index).cuda_stream
+    torch._C._cuda_endAllocateToPool = lambda index, pool: None
     torch._C._nccl_version = lambda: 2 << 32  # torch.distributed's logger asks for it.
     torch._C._nccl_version_suffix = lambda: b""
     # A CUDA build of torch would reach for real kernels here.

@@ -173,7 +173,7 @@ class Operation:
 
     def _issue(self, call):
         stream = shim.current_stream(cuda_module.index_of(call.device))
-        seed = cuda_module.next_seed(stream.device) if self._is_random else None
+        seed = cuda_module.next_seed(stream) if self._is_random else None
         waits = self._waits
         if self._family in _TAKE_HOST_INDICES:
             waits = any(name == "indices" and t.dtype is torch.bool for name, t in call.tensors)
@@ -214,7 +214,7 @@ class Operation:
     def _compute(self, values, seed):
         options = dict(values)
         if self._is_random:
-            options["generator"] = torch.Generator().manual_seed(seed)
+            options["generator"] = torch.Generator().manual_seed(seed())
         arguments = []
         for name in self._positional:
             if name not in options:
@@ -237,7 +237,7 @@ class Operation:
         written = _flattened([value for name, value in values.items() if name in self.written])
         written = [tensor for tensor in written if tensor is not None]
         try:
-            results = self._compute(values, 0)
+            results = self._compute(values, lambda: 0)
         except (RuntimeError, IndexError, ValueError, TypeError):
             return None  # Running it for real raises again, if the arguments are at fault.
 
@@ -257,7 +257,7 @@ class Operation:
         """For outputs that depend on the values. Only `waits` tells the program of any order."""
         values, reads, writes = call.on_host()
         device.launch(self.name, stream, reads, writes, lambda: None)
-        if waits:
+        if waits or stream.capture is not None:
             cuda_module.host_waits_for(stream)
         else:
             streams.run_until(stream.point())

@@ -39,6 +39,7 @@ int64_t to_backing = 0;
 void* (*allocate_on_device)(size_t) = nullptr;
 int64_t callback_streams[64] = {};
 bool* has_context = nullptr;
+bool is_capturing = false;
 // CUDA's own current device, which CuPy sees.
 thread_local c10::DeviceIndex cuda_device = 0;
 // Where a guard would have gone back to, had that device had a context. torch calls it current.
@@ -105,6 +106,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     current_streams[stream.device_index()] = stream.id();
     return old;
   }
+  // Optimizers ask, and only some releases have this. Any capture counts, whatever its stream.
+  bool isStreamCapturing(const c10::Stream&) const { return is_capturing; }
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag) const override {
     if (!*event) *event = reinterpret_cast<void*>(__sync_add_and_fetch(&events_made, 1));
@@ -259,6 +262,7 @@ bool next_entry(Entry* entry) {
 }
 
 void set_callback_stream(int index, int64_t handle) { callback_streams[index] = handle; }
+void set_capturing(bool value) { is_capturing = value; }
 int get_cuda_device() { return cuda_device; }
 void set_cuda_device(int index) { cuda_set_device(index); }
 int get_torch_device() { return torch_device(); }

@@ -4,18 +4,31 @@
 settings, and resumes on any device.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
-from dpar import Communicator
-
 # Exact classes only: a subclass may do more in its step, and would not skip that.
 _CLASSES: list[type] = [optim.SGD, optim.Adam, optim.AdamW]
 if torch.__version__ >= "2.13":
     _CLASSES.append(optim.Adagrad)
+
+
+@contextmanager
+def patched(table: dict[str, Any], **values: Any) -> Iterator[None]:
+    """A block in which a group, or an optimizer's `vars`, has these values."""
+    before = {key: table[key] for key in values.keys() & table.keys()}
+    table.update(values)
+    try:
+        yield
+    finally:
+        for key in values.keys() - before.keys():
+            del table[key]
+        table.update(before)
 
 
 def can_fuse(optimizer: optim.Optimizer) -> bool:
@@ -29,9 +42,9 @@ def can_fuse(optimizer: optim.Optimizer) -> bool:
 
 
 class FusedOptimizer:
-    """Steps an `optimizer` that `can_fuse`. Make it after loading any state. Collective."""
+    """For an `optimizer` that `can_fuse`. Make it after loading any state. Collective."""
 
-    def __init__(self, optimizer: Any, comm: Communicator) -> None:
+    def __init__(self, optimizer: Any, allreduce: Callable[[np.ndarray], np.ndarray]) -> None:
         self._optimizer = optimizer
         self._parameters = [each for group in optimizer.param_groups for each in group["params"]]
         self._permuted = [each for each in self._parameters if not each.is_contiguous()]
@@ -41,7 +54,7 @@ class FusedOptimizer:
             # Of a sharded optimizer, only the owners have a parameter's state.
             states = (optimizer.state.get(each, {}) for each in self._parameters)
             mine = np.array([state.get("momentum_buffer") is not None for state in states], int)
-            pairs = zip(self._parameters, comm.allreduce(mine), strict=True)
+            pairs = zip(self._parameters, allreduce(mine), strict=True)
             self._without_momentum = {parameter for parameter, owners in pairs if not owners}
 
     def can_skip_on_device(self) -> bool:
@@ -52,25 +65,10 @@ class FusedOptimizer:
         """
         gradients = (parameter.grad for parameter in self._parameters)
         sparse = any(each is not None and each.is_sparse for each in gradients)
-        return not sparse and not self._getting_momentum()
+        return not sparse and not self.getting_momentum()
 
-    def step_unless(self, found_inf: Tensor) -> None:
-        """Step, but change nothing if the float32 `found_inf` is 1."""
-        for parameter in self._permuted:
-            if parameter.grad is not None:
-                parameter.grad = _laid_out_like(parameter, parameter.grad)
-        self._optimizer.found_inf = found_inf
-        try:
-            self._step(fused=True)
-        finally:
-            del self._optimizer.found_inf
-
-    def step(self) -> None:
-        """Step without the fused kernel."""
-        self._without_momentum.difference_update(self._getting_momentum())
-        self._step(fused=None)
-
-    def _getting_momentum(self) -> list[Tensor]:
+    def getting_momentum(self) -> list[Tensor]:
+        """The parameters whose momentum buffers the next step will make."""
         if not self._without_momentum:
             return []
         return [
@@ -81,18 +79,19 @@ class FusedOptimizer:
             if parameter in self._without_momentum and parameter.grad is not None
         ]
 
-    def _step(self, fused: bool | None) -> None:
-        if self._state_is_for_fused != bool(fused):
-            self._arrange_state(bool(fused))
-        groups = self._optimizer.param_groups
-        chosen = [group["fused"] for group in groups]
-        try:
-            for group in groups:
-                group["fused"] = fused
-            self._optimizer.step()
-        finally:
-            for group, setting in zip(groups, chosen, strict=True):
-                group["fused"] = setting
+    @contextmanager
+    def choosing(self, fused: bool) -> Iterator[None]:
+        """A block for one `step()`. The fused one changes nothing if `optimizer.found_inf` is 1."""
+        if self._state_is_for_fused != fused:
+            self._arrange_state(fused)
+        for parameter in self._permuted if fused else ():
+            if parameter.grad is not None:
+                parameter.grad = _laid_out_like(parameter, parameter.grad)
+        self._without_momentum.difference_update(self.getting_momentum())
+        with ExitStack() as settings:
+            for group in self._optimizer.param_groups:
+                settings.enter_context(patched(group, fused=fused or None))
+            yield
 
     def _arrange_state(self, fused: bool) -> None:
         """Only the fused kernel counts steps on the GPU, and a checkpoint keeps no strides."""

@@ -1,0 +1,1 @@
+"""Replaying a whole training step from a CUDA graph."""

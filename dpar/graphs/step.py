@@ -1,0 +1,144 @@
+"""graphed: decides with the other ranks, for each call, whether to replay it or run it."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import update_wrapper
+from itertools import count, repeat
+from operator import attrgetter, is_
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from dpar.comm.label import StepLabel
+from dpar.communicator import Communicator, group_of
+from dpar.graphs.guard import UnreplayableError, signature
+from dpar.graphs.runner import Arguments, Runner
+from dpar.graphs.variant import Variant
+from dpar.nn.batch_norm_function import Layers
+from dpar.sync.arriving import wait_for_all
+from dpar.util.text import warn
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+_MOST_GRAPHS = 4  # Each keeps its own gradients.
+_REMEMBERED_CALLS = 500  # A variant that has not come for this long gives up its graph.
+_gradient = attrgetter("grad")
+
+
+def graphed(step: Step, comm: Communicator) -> Step:
+    """`step`, replayed from a CUDA graph once it has repeated. On a CPU it is just called.
+
+    Every rank must call the result equally often. A call that the graph does not fit runs eagerly.
+    A step that cannot be replayed always does, and a warning says why.
+
+    Args:
+        step: Runs one whole training step, with the `step()` of an optimizer that was wrapped with
+            `comm`. It takes and returns tensors on the GPU, numbers and strings, in any containers.
+            A replay runs none of its Python, so pass whatever changes as an argument.
+        comm: The ranks.
+    """
+    group = group_of(comm)
+    if group.gpu is None:
+        return step
+    if group.logical_ranks:
+        if comm.rank == 0:
+            warn("the step runs eagerly, because a CUDA graph cannot hold logical ranks.")
+        return step
+    return cast(Step, update_wrapper(GraphedStep(step, comm), step, updated=()))
+
+
+class GraphedStep:
+    """Keeps a `Variant` for each combination of the ranks' arguments that has come lately."""
+
+    def __init__(self, step: Callable[..., Any], comm: Communicator) -> None:
+        self._runner, self._group = Runner(step, comm), group_of(comm)
+        self._label, self._layers = self._group.shared(StepLabel), self._group.shared(Layers)
+        self._variants: OrderedDict[tuple[bytes, ...], Variant] = OrderedDict()  # Oldest first.
+        self._guesses: dict[object, tuple[bytes, ...]] = {}  # What the others had with each key.
+        self._numbers, self._calls, self._warnings = count(), 0, set[str]()
+        self.replays = 0
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        runner, arguments = self._runner, (args, kwargs)
+        inputs: list[Tensor] = []
+        variant = self._agree(self._key_of(arguments, inputs))
+        if variant is not None and variant.graph is not None:
+            if self._layers.borrowing.loans:
+                self._layers.borrowing.take_into_account()
+            self.replays, variant.replays = self.replays + 1, variant.replays + 1
+            return variant.graph.replay(inputs)
+
+        wait_for_all()
+        graphs = [each.graph for each in self._variants.values() if each.graph is not None]
+        if (
+            variant
+            and variant.needs_tracing()
+            and len(graphs) < _MOST_GRAPHS
+            and runner.is_routine()
+        ):
+            if variant.is_traced:
+                pool = graphs[0].pool if graphs else torch.cuda.graph_pool_handle()
+                result = variant.capture(arguments, pool)
+            else:
+                result = variant.trace(arguments, inputs)
+        else:
+            with runner.on_side_stream():
+                result = runner.run(arguments)
+        if variant is not None and variant.problem:
+            self._warn(variant.problem)
+        elif len(self._variants) == _REMEMBERED_CALLS:
+            self._warn("gets other shapes or other Python values in every call")
+        return result
+
+    def _key_of(self, arguments: Arguments, inputs: list[Tensor]) -> object:
+        """Equal for calls that one graph can serve on this rank, and None if none can."""
+        runner, layers = self._runner, self._layers
+        if layers.exclusions or layers.borrowing.is_borrowed or runner.needs_eager_step():
+            return None
+        try:
+            form = signature(arguments, inputs)
+        except UnreplayableError as error:
+            return error.args[0]
+        autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
+        absent = bytes(map(is_, map(_gradient, runner.parameters), repeat(None)))
+        return form, torch.is_grad_enabled(), autocast, absent, runner.optimizers.count
+
+    def _agree(self, key: object) -> Variant | None:
+        """Once the ranks' calls repeat, this takes one round between the hosts."""
+        group, variants = self._group, self._variants
+        for optimizer in self._runner.updates:
+            self._label.note_rates(optimizer.param_groups)
+        everyones = self._guesses.get(key, ())
+        variant = variants.get(everyones)
+        guess = -1 if variant is None or _change_in(variant) else variant.number
+        if group.check(f"graphed step for {self._label}", guess).differ or guess < 0:
+            mine = b"" if key is None else hashlib.blake2b(repr(key).encode()).digest()
+            everyones = tuple(group.allgather_object(mine, "comparing graphed steps"))
+            if not all(everyones):
+                return None
+            self._guesses[key] = everyones
+            if (variant := variants.get(everyones)) is None:
+                variant = variants[everyones] = Variant(self._runner, next(self._numbers), key)
+                variant.problem = self._runner.on_any_rank(key if isinstance(key, str) else "")
+            elif change := self._runner.on_any_rank(_change_in(variant)):
+                variant.restart(change)
+        assert variant is not None
+        self._calls = variant.last_call = self._calls + 1
+        variants.move_to_end(everyones)
+        oldest = variants[oldest_keys := next(iter(variants))]
+        if oldest.last_call <= self._calls - _REMEMBERED_CALLS:
+            variants.pop(oldest_keys).restart()
+            self._guesses.pop(oldest.key, None)
+        return variant
+
+    def _warn(self, problem: str) -> None:
+        if self._group.rank == 0 and problem not in self._warnings:
+            self._warnings.add(problem)
+            warn(f"the step runs eagerly, without a CUDA graph, because it {problem}.")
+
+
+def _change_in(variant: Variant) -> str:
+    return "" if variant.guard is None else variant.guard.change()
