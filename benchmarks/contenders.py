@@ -140,7 +140,9 @@ class Dpar(Plain):
         dpar.global_mean(total, len(self.y), self.comm).backward()
 
 
-def compiled(make: Callable[..., Plain], workload: Workload, comm: Communicator) -> Plain:
+def compiled(
+    make: Callable[..., Plain], workload: Workload, comm: Communicator, mode: str | None = None
+) -> Plain:
     """The contender that `make` gives, with its forward under torch.compile."""
 
     # A class for each contender, or all would reuse the graph that was compiled for the first.
@@ -153,7 +155,7 @@ def compiled(make: Callable[..., Plain], workload: Workload, comm: Communicator)
             return self.inner(x)
 
     contender = make(workload._replace(model=Model), comm)
-    contender.forward = torch.compile(contender.forward)
+    contender.forward = torch.compile(contender.forward, mode=mode)
     return contender
 
 

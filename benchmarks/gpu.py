@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import gpu_kernels, host_profile, steps, worker
+from benchmarks import gpu_kernels, graphs, host_profile, steps, worker
 from benchmarks.running import Row, table
 from benchmarks.workloads import WORKLOADS
 from dpar import Communicator
@@ -16,12 +16,13 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("benchmark", choices=["kernels", "compiled", *WORKLOADS])
     parser.add_argument("--profile", action="store_true", help="also profile a model's step")
+    parser.add_argument("--graphs", action="store_true", help="time it replayed from CUDA graphs")
     parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
     parser.add_argument("--device", default="cuda", help="cpu, to try the benchmark itself")
     parser.add_argument("--output", type=Path, help="add each table to this file, as a JSON line")
     arguments = parser.parse_args(words)
-    if arguments.profile and arguments.benchmark not in WORKLOADS:
-        parser.error("--profile needs a model")
+    if (arguments.profile or arguments.graphs) and arguments.benchmark not in WORKLOADS:
+        parser.error("--profile and --graphs need a model")
 
     with worker.joined(arguments.device) as comm:
         for title, rows in _tables(comm, arguments):
@@ -38,6 +39,8 @@ def _tables(comm: Communicator, arguments: argparse.Namespace) -> Iterator[tuple
         yield "kernels", gpu_kernels.measure()
     elif name == "compiled":
         yield "compiled steps", list(steps.under_compile(comm, arguments.rounds, []))
+    elif arguments.graphs:
+        yield "graphed steps", list(graphs.measure(comm, arguments.rounds, name))
     else:
         yield "steps", list(steps.on_one_host(comm, arguments.rounds, [name]))
     if arguments.profile:

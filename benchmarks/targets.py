@@ -41,6 +41,19 @@ def on_gpu(steps: list[Row]) -> list[Row]:
     return verdicts
 
 
+def of_graphs(steps: list[Row]) -> list[Row]:
+    """The verdicts on one workload's replayed step. A rival that could not run gives none."""
+    rows = {row["contender"]: row for row in steps}
+    fastest_eager = min((row for row in steps if row["eager"]), key=lambda row: row["ms"])
+    rivals = [
+        ("at most half of eager DDP's", fastest_eager, 0.5),
+        ("at most reduce-overhead's", rows.get("DDP reduce-overhead"), 1.0),
+        ("within 5% of DDP captured by hand", rows.get("DDP captured by hand"), 1.05),
+    ]
+    ours = rows["dpar graphed"]
+    return [_verdict(text, "ms", ours, ddp, ddp["ms"] * most) for text, ddp, most in rivals if ddp]
+
+
 def _verdict(target: str, figure: str, dpar: Row, ddp: Row, most: float) -> Row:
     return {
         "workload": dpar["workload"],

@@ -1,6 +1,7 @@
 """What the ranks must have in common when they average gradients, beyond the tensors."""
 
 from collections.abc import Iterable, Mapping
+from operator import methodcaller
 
 from dpar.comm.group import Group
 
@@ -17,7 +18,7 @@ class StepLabel:
         self.has_optimizer = False  # One has been wrapped, so the program is one that trains.
 
     def note_rates(self, param_groups: Iterable[Mapping[str, object]]) -> None:
-        rates = [group.get("lr") for group in param_groups]
+        rates = map(methodcaller("get", "lr"), param_groups)
         distinct = {f"{rate:.12g}": None for rate in rates if isinstance(rate, float)}
         self._rates = f" (last lr {', '.join(distinct)})" if distinct else ""
 

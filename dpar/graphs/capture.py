@@ -37,7 +37,7 @@ class Capture:
         """This is the real step."""
 
         def on_update(update: Update, scaling: Scaling) -> Any:
-            gradients = [] if update.is_captured else _on_host(_gradients_of(update))
+            gradients = [] if update.is_captured else _on_host(update.gradients())
             result = update.step(scaling)
             if not update.is_captured:
                 update.optimizer.wait_for_parameters()
@@ -60,18 +60,22 @@ class Capture:
             checksum, problem = self._graph.capture(self._parameters), ""
         except Exception as error:
             line = line_among(reversed(list(traceback.walk_tb(error.__traceback__))))
+            self._abandon_pass()  # Or the next check would have the others start its buckets.
             problem = f"could not be captured at {line} ({str(error).partition(chr(10))[0]})"
         problem = runner.on_any_rank(problem)
         if not problem and group.check("comparing the captures", checksum).differ:
             problem = "makes other collectives, or gathers other numbers of rows, on some ranks"
         if problem:
             reset_grad_scalers(instances_of(torch.amp.GradScaler))
-            if not group.is_plain:
-                group.shared(Reducer).abandon_pass()
+            self._abandon_pass()
         else:
             problem = runner.on_any_rank(self._compare())
         gradients.restore()
         return problem
+
+    def _abandon_pass(self) -> None:
+        if not (group := self._runner.group).is_plain:
+            group.shared(Reducer).abandon_pass()
 
     @torch.no_grad()
     def _compare(self) -> str:
@@ -81,19 +85,21 @@ class Capture:
             """The optimizer's own state could not be put back, so it does not step again."""
             gradients, parameters = next(around_updates)
             eager.gradients.restore()
-            for pair in zip(_gradients_of(eager.update), gradients, strict=True):
+            for pair in zip(eager.update.gradients(), gradients, strict=True):
                 comparison.add("the gradients", *pair)
             copy_all(eager.update.parameters, parameters)
 
         after = self._save()
-        self._load(self._before)
-        self._graph.launch(as_before)
-        for (tensor, kind), *values in zip(self._state, after[0], self._before[0], strict=True):
-            comparison.add(kind, tensor, *values)
+        try:
+            self._load(self._before)
+            self._graph.launch(as_before)
+            for (now, kind), *values in zip(self._state, after[0], self._before[0], strict=True):
+                comparison.add(kind, now, *values)
+        finally:
+            self._load(after)
         results = zip(tensors_in(self._graph.result), tensors_in(self._result), strict=True)
         for index, pair in enumerate(results):
             comparison.add(("what it returns", index), *pair)
-        self._load(after)
         kind = comparison.first_difference()
         return kind and f"differs in {kind} when it is replayed"
 
@@ -136,25 +142,19 @@ def _state_of(runner: Runner, trace: Trace) -> list[tuple[Tensor, Hashable]]:
     for each in filter(lambda each: each.is_cuda and is_plain(each), buffers + parameters):
         dtypes[each.untyped_storage()] = each.dtype
     states = [[*each.optimizer.state.values()] for each in runner.stepped if each.is_captured]
-    for kind, tensors in {
+    by_kind: dict[str, list[Any]] = {
         "the parameters": parameters,
         "the gradients": [each.grad for each in runner.parameters_in(trace)],
         "the optimizer's state": [each for each in tensors_among(states) if each.ndim],
-    }.items():
+    }
+    for kind, tensors in by_kind.items():
         kinds |= {each.untyped_storage(): kind for each in tensors if each is not None}
     other = "a buffer or another tensor that it writes"
     return [
-        (
-            torch.empty(0, dtype=dtype, device=each.device).set_(each),
-            kinds.get(each, (other, id(each))),
-        )
-        for each, dtype in dtypes.items()
-        if each is not None
+        (torch.empty(0, dtype=dtype, device=at.device).set_(at), kinds.get(at, (other, id(at))))
+        for at, dtype in dtypes.items()
+        if at is not None
     ]
-
-
-def _gradients_of(update: Update) -> list[Tensor]:
-    return [each.grad for each in update.parameters if each.grad is not None]
 
 
 def _on_host(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -50,7 +50,7 @@ class Graph:
         atexit.register(self.destroy)
 
     def capture(self, parameters: list[Tensor]) -> int:
-        """Those are all that may get gradients. Returns a checksum on which the ranks must agree."""
+        """Only `parameters` may get gradients. Returns a checksum that the ranks must agree on."""
 
         def on_update(update: Update, scaling: Scaling) -> None:
             if update.is_captured:
@@ -84,7 +84,6 @@ class Graph:
 
     def replay(self, inputs: list[Tensor]) -> Any:
         """Take a step. The result is a copy, which the next step leaves alone."""
-        wait_for_all()
         copy_all(self._inputs, inputs)
         self.launch(EagerUpdate.run)
         self._gradients.restore()

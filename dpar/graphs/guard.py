@@ -31,7 +31,7 @@ class UnreplayableError(Exception):
 
 
 def signature(tree: Any, tensors: list[Tensor]) -> str:
-    """All that a graph takes for granted of arguments or results. Adds their tensors to the list."""
+    """What a graph takes for granted of arguments or results. Adds their tensors to the list."""
 
     def of_tensor(tensor: Tensor) -> object:
         if tensor.requires_grad or not (tensor.is_cuda and is_plain(tensor)):

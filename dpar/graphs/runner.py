@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch.optim import Optimizer
 from dpar.communicator import Communicator, group_of
 from dpar.graphs.trace import Trace
 from dpar.graphs.update import Scaling, Update
+from dpar.optim.drift import Replicas
 from dpar.optim.optimizer import WrappedOptimizers
-from dpar.optim.wrapper import has_gradients_in_flight
+from dpar.optim.wrapper import Wrapper
 from dpar.sync.arriving import wait_for_all
 from dpar.util.batches import map_batch
 from dpar.util.current_gpu import on_gpu, on_stream
@@ -21,6 +23,8 @@ from dpar.util.current_gpu import on_gpu, on_stream
 # Takes the place of an optimizer's step.
 OnUpdate = Callable[[Update, Scaling], Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_needs_eager_step = attrgetter("needs_eager_step")
 
 
 class Runner:
@@ -34,8 +38,9 @@ class Runner:
         self.optimizers = self.group.shared(WrappedOptimizers)
         self.updates: dict[Optimizer, Update] = {}
         self.stepped: list[Update] = []
-        self._wrapped = 0
+        self._wrapped, self._replicas = 0, self.group.shared(Replicas)
         self.parameters: list[Tensor] = []  # Of `updates`.
+        self._wrappers: list[Wrapper] = []
         self._has_passed_closure, self._was_routine = False, True
 
     @contextmanager
@@ -65,6 +70,7 @@ class Runner:
         self.stepped, self._has_passed_closure, self._was_routine = [], False, True
         if self._wrapped != self.optimizers.count:  # The step may be using a newer one instead.
             self._wrapped, self.updates = self.optimizers.count, {}
+        comparisons = self._replicas.comparisons
         with ExitStack() as stack:
             for each in list(self.optimizers.alive):
                 update = self.updates.get(each) or Update(each, self.comm)
@@ -74,7 +80,9 @@ class Runner:
             torch.clear_autocast_cache()
             result = self.function(*arguments[0], **arguments[1])
             wait_for_all()
+        self._was_routine &= comparisons == self._replicas.comparisons
         self.parameters = [p for each in self.updates.values() for p in each.parameters]
+        self._wrappers = [each.wrapper for each in self.updates.values() if each.wrapper]
         return map_batch(Tensor.detach, result)
 
     def parameters_in(self, trace: Trace) -> list[Tensor]:
@@ -83,7 +91,7 @@ class Runner:
 
     def needs_eager_step(self) -> bool:
         """Whether the next step has more to do than a graph holds."""
-        return any(each.wrapper and each.wrapper.needs_eager_step for each in self.updates.values())
+        return True in map(_needs_eager_step, self._wrappers)
 
     def is_routine(self) -> bool:
         """Whether the next step is expected to be like the later ones. The same on every rank."""
@@ -98,7 +106,7 @@ class Runner:
         """What the latest step did that no graph can hold, beside its operations."""
         if self.group.nccl is None and not self.group.is_plain:
             return "communicates through the host, and a graph needs the nccl back end"
-        if any(map(has_gradients_in_flight, self.updates)):
+        if any(each.is_stale for each in self._wrappers):
             return "leaves gradients in flight, with double_buffering"
         if self._has_passed_closure:
             return "passes a closure to the optimizer's step()"

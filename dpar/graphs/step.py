@@ -1,7 +1,6 @@
 """graphed: decides with the other ranks, for each call, whether to replay it or run it."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import update_wrapper
 from itertools import count, repeat
@@ -17,12 +16,13 @@ from dpar.graphs.guard import UnreplayableError, signature
 from dpar.graphs.runner import Arguments, Runner
 from dpar.graphs.variant import Variant
 from dpar.nn.batch_norm_function import Layers
-from dpar.sync.arriving import wait_for_all
+from dpar.sync.arriving import arriving, wait_for_all
 from dpar.util.text import warn
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _MOST_GRAPHS = 4  # Each keeps its own gradients.
+_MOST_REFUSALS = 8  # Tracing is slow, and other shapes would most likely be refused too.
 _REMEMBERED_CALLS = 500  # A variant that has not come for this long gives up its graph.
 _gradient = attrgetter("grad")
 
@@ -55,15 +55,18 @@ class GraphedStep:
     def __init__(self, step: Callable[..., Any], comm: Communicator) -> None:
         self._runner, self._group = Runner(step, comm), group_of(comm)
         self._label, self._layers = self._group.shared(StepLabel), self._group.shared(Layers)
-        self._variants: OrderedDict[tuple[bytes, ...], Variant] = OrderedDict()  # Oldest first.
+        self._variants: dict[tuple[bytes, ...], Variant] = {}
         self._guesses: dict[object, tuple[bytes, ...]] = {}  # What the others had with each key.
         self._numbers, self._calls, self._warnings = count(), 0, set[str]()
-        self.replays = 0
+        self.replays = self._refusals = 0
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runner, arguments = self._runner, (args, kwargs)
         inputs: list[Tensor] = []
+        self._calls += 1
+        if arriving.is_active:
+            wait_for_all()
         variant = self._agree(self._key_of(arguments, inputs))
         if variant is not None and variant.graph is not None:
             if self._layers.borrowing.loans:
@@ -71,19 +74,14 @@ class GraphedStep:
             self.replays, variant.replays = self.replays + 1, variant.replays + 1
             return variant.graph.replay(inputs)
 
-        wait_for_all()
-        graphs = [each.graph for each in self._variants.values() if each.graph is not None]
-        if (
-            variant
-            and variant.needs_tracing()
-            and len(graphs) < _MOST_GRAPHS
-            and runner.is_routine()
-        ):
+        self._forget_old_variants()
+        if variant is not None and variant.needs_tracing() and self._may_advance(variant):
             if variant.is_traced:
-                pool = graphs[0].pool if graphs else torch.cuda.graph_pool_handle()
-                result = variant.capture(arguments, pool)
+                pools = (each.graph.pool for each in self._variants.values() if each.graph)
+                result = variant.capture(arguments, next(pools, torch.cuda.graph_pool_handle()))
             else:
                 result = variant.trace(arguments, inputs)
+            self._refusals += bool(variant.problem)
         else:
             with runner.on_side_stream():
                 result = runner.run(arguments)
@@ -93,13 +91,20 @@ class GraphedStep:
             self._warn("gets other shapes or other Python values in every call")
         return result
 
+    def _may_advance(self, variant: Variant) -> bool:
+        """Towards a graph. The answer is the same on every rank."""
+        begun = sum(each.has_begun for each in self._variants.values())
+        has_room = variant.has_begun or begun < _MOST_GRAPHS
+        return has_room and self._refusals < _MOST_REFUSALS and self._runner.is_routine()
+
     def _key_of(self, arguments: Arguments, inputs: list[Tensor]) -> object:
         """Equal for calls that one graph can serve on this rank, and None if none can."""
         runner, layers = self._runner, self._layers
-        if layers.exclusions or layers.borrowing.is_borrowed or runner.needs_eager_step():
+        is_borrowed = layers.borrowing.loans and layers.borrowing.is_borrowed
+        if layers.exclusions or is_borrowed or runner.needs_eager_step():
             return None
         try:
-            form = signature(arguments, inputs)
+            form = signature(arguments if arguments[1] else arguments[0], inputs)
         except UnreplayableError as error:
             return error.args[0]
         autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
@@ -113,7 +118,7 @@ class GraphedStep:
             self._label.note_rates(optimizer.param_groups)
         everyones = self._guesses.get(key, ())
         variant = variants.get(everyones)
-        guess = -1 if variant is None or _change_in(variant) else variant.number
+        guess = -1 if variant is None or variant.guard.change() else variant.number
         if group.check(f"graphed step for {self._label}", guess).differ or guess < 0:
             mine = b"" if key is None else hashlib.blake2b(repr(key).encode()).digest()
             everyones = tuple(group.allgather_object(mine, "comparing graphed steps"))
@@ -123,22 +128,20 @@ class GraphedStep:
             if (variant := variants.get(everyones)) is None:
                 variant = variants[everyones] = Variant(self._runner, next(self._numbers), key)
                 variant.problem = self._runner.on_any_rank(key if isinstance(key, str) else "")
-            elif change := self._runner.on_any_rank(_change_in(variant)):
-                variant.restart(change)
+            elif change := self._runner.on_any_rank(variant.guard.change()):
+                variant.note_change(change, self._calls)
+                return None
         assert variant is not None
-        self._calls = variant.last_call = self._calls + 1
-        variants.move_to_end(everyones)
-        oldest = variants[oldest_keys := next(iter(variants))]
-        if oldest.last_call <= self._calls - _REMEMBERED_CALLS:
-            variants.pop(oldest_keys).restart()
-            self._guesses.pop(oldest.key, None)
+        variant.last_call = self._calls
         return variant
+
+    def _forget_old_variants(self) -> None:
+        for keys, variant in list(self._variants.items()):
+            if variant.last_call <= self._calls - _REMEMBERED_CALLS:
+                self._variants.pop(keys).restart()
+                self._guesses.pop(variant.key, None)
 
     def _warn(self, problem: str) -> None:
         if self._group.rank == 0 and problem not in self._warnings:
             self._warnings.add(problem)
             warn(f"the step runs eagerly, without a CUDA graph, because it {problem}.")
-
-
-def _change_in(variant: Variant) -> str:
-    return "" if variant.guard is None else variant.guard.change()

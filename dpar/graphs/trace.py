@@ -34,11 +34,13 @@ class Trace(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, group: Group, inputs: Sequence[Tensor]) -> None:
+        """The function that makes it must go on to call the step."""
         super().__init__()
+        self._caller = id(sys._getframe(1))  # noqa: SLF001
         self._group, self._thread = group, threading.get_ident()
         self._inputs = weakref.WeakSet(each.untyped_storage() for each in inputs)
         self._allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._work: list[tuple[object, str]] = []  # Each piece, with the line that asked for it.
+        self.work: list[tuple[object, str]] = []  # Each piece, with the line that asked for it.
         self.is_paused, self._counters = False, self._host_counters()
         self.problem = ""
         self.external: set[Storage] = set()
@@ -69,7 +71,7 @@ class Trace(DispatchMode):
 
     def add(self, work: object) -> None:
         """Note something that must be the same in every step."""
-        self._work.append((work, self._line()))
+        self.work.append((work, self._line()))
         before, self._counters = self._counters, self._host_counters()
         if before[:2] != self._counters[:2]:
             self.refuse("draws a random number on the host, at or just before")
@@ -80,7 +82,7 @@ class Trace(DispatchMode):
         self.problem = self.problem or f"{reason} {self._line()}"
 
     def difference_from(self, earlier: "Trace") -> str:
-        for mine, theirs in zip_longest(self._work, earlier._work):
+        for mine, theirs in zip_longest(self.work, earlier.work):
             if mine is None or theirs is None or mine[0] != theirs[0]:
                 lines = " or ".join(dict.fromkeys(each[1] for each in (mine, theirs) if each))
                 return f"does other work, or uses other tensors, in each call at {lines}"
@@ -98,10 +100,10 @@ class Trace(DispatchMode):
         return result
 
     def _record(self, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
-        work: list[object] = [operation]
+        work, results = list[object]([operation]), tensors_among(result)
         if operation is aten.lift_fresh.default:  # torch.tensor(values)
             work.append(repr(result.tolist()))
-        elif tensors_among((args, kwargs, result)):
+        elif not all(each.is_meta for each in results or tensors_among((args, kwargs))):
             work += map(self._describe, leaves_of((args, kwargs)))
         else:
             return
@@ -110,7 +112,7 @@ class Trace(DispatchMode):
                 self.refuse("writes to one of its arguments at")
             elif (storage := weakref.ref(each.untyped_storage())) in self.external:
                 self.written[storage] = each.dtype
-        for each in tensors_among(result):
+        for each in results:
             if weakref.ref(each.untyped_storage()) not in self.external:
                 self._allocated.add(each.untyped_storage())
         self.add(work)
@@ -139,7 +141,7 @@ class Trace(DispatchMode):
         if threading.get_ident() != self._thread:  # Autograd's thread works for the step's.
             caller = sys._current_frames()[self._thread]
             frames = chain(frames, traceback.walk_stack(caller))
-        return line_among(takewhile(lambda each: _module(each) != "dpar.graphs.runner", frames))
+        return line_among(takewhile(lambda each: id(each[0]) != self._caller, frames))
 
 
 def line_among(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -67,26 +67,24 @@ class Update:
         """Make the gradients global, and decide how to apply them. Collective."""
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         optimizer.prepare_gradients()
-        made_for = [
-            id(optimizer.state),
-            [(len(each["params"]), each.get("fused")) for each in groups],
-        ]
+        self.parameters = [each for group in groups for each in group["params"]]
+        choices = [each.get("fused") for each in groups]
+        made_for = [id(optimizer.state), *map(id, self.parameters), choices]
         if made_for != self._made_for:
             self._made_for, self._state = made_for, optimizer.state  # This keeps its id taken.
-            self.parameters = [each for group in groups for each in group["params"]]
             fuses = can_fuse(optimizer)
             self._fused = FusedOptimizer(optimizer, self._comm.allreduce) if fuses else None
-            self._rates = [
-                torch.zeros((), dtype=torch.float32, device=self._comm.device) for _ in groups
-            ]
+            self._rates = [*torch.zeros(len(groups), dtype=torch.float32, device=self._comm.device)]
             self._written_rates = [None] * len(groups)
         self.is_captured = self._fused is not None and self._can_capture()
         if self.is_captured and not torch.cuda.is_current_stream_capturing():
             with unseen_by_modes():
                 self.write_rates()
-        is_checked = self.wrapper is not None and self.wrapper.is_checking_drift
-        self.is_routine = not (is_checked or (self._fused and self._fused.getting_momentum()))
+        self.is_routine = not (self._fused and self._fused.is_settling())
         return {k: v for k, v in vars(optimizer).items() if k in ("grad_scale", "found_inf")}
+
+    def gradients(self) -> list[Tensor]:
+        return [each.grad for each in self.parameters if each.grad is not None]
 
     def write_rates(self) -> None:
         """Put the groups' learning rates where the kernel reads them."""
@@ -102,8 +100,8 @@ class Update:
             if (found_inf := scaling.get("found_inf")) is not None and found_inf.item():
                 return None
             if (scale := scaling.get("grad_scale")) is not None:
-                for each in filter(lambda each: each.grad is not None, self.parameters):
-                    each.grad /= scale
+                for gradient in self.gradients():
+                    gradient.div_(scale)
             scaling = dict.fromkeys(scaling)
         with ExitStack() as settings:
             settings.enter_context(patched(vars(optimizer), **scaling))

@@ -32,20 +32,30 @@ class Variant:
         self._runner, self.number, self.key, self.last_call = runner, number, key, 0
         self.problem = ""  # Why it always runs eagerly.
         self.graph: Graph | None = None
-        self.guard: Guard | None = None
+        self.guard = Guard([])
         self._trace: Trace | None = None
-        self._calls = self.replays = self._wasted_attempts = 0
+        self._calls = self.replays = self._wasted_attempts = self._changed_at = 0
         self.is_traced = False
 
-    def restart(self, change: str = "") -> None:
-        """Its graph or its traces no longer hold, because of this `change`."""
-        is_wasted = self.replays < _WORTHWHILE_REPLAYS
-        self._wasted_attempts = self._wasted_attempts + 1 if is_wasted else 0
-        if change and self._wasted_attempts >= _MOST_WASTED_ATTEMPTS:
-            self.problem = f"depends on {change}, which keeps changing between its calls"
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has a trace, and so has a graph or will soon."""
+        return self._trace is not None
+
+    def note_change(self, change: str, call: int) -> None:
+        """The guard has failed. It may hold again at the next call, as after an evaluation."""
+        if self._changed_at > self.last_call:
+            is_wasted = self.replays < _WORTHWHILE_REPLAYS
+            self._wasted_attempts = self._wasted_attempts + 1 if is_wasted else 0
+            if self._wasted_attempts == _MOST_WASTED_ATTEMPTS:
+                self.problem = f"depends on {change}, which keeps changing between its calls"
+            self.restart()
+        self._changed_at = call
+
+    def restart(self) -> None:
         if self.graph is not None:
             self.graph.destroy()
-        self.graph = self.guard = self._trace = None
+        self.graph, self.guard, self._trace = None, Guard([]), None
         self._calls = self.replays = 0
         self.is_traced = False
 
@@ -58,12 +68,13 @@ class Variant:
         """Take an eager step, and see what it does. Collective."""
         runner, earlier = self._runner, self._trace
         parameters = runner.parameters_in(earlier) if earlier else []
-        gradients, schedules = [each.grad for each in parameters], self._schedules()
+        gradients = [each.grad for each in parameters]
+        schedules = self._schedules() if earlier else Guard([])
         trace = Trace(runner.group, inputs)
         result = self._run_traced(trace, arguments)
 
         problem = runner.obstacle() or trace.problem
-        if earlier is not None and self.guard is not None and not problem:
+        if earlier is not None and not problem:
             if change := schedules.change() or self.guard.change():
                 problem = f"changes {change}, which a replay would not"
             problem = problem or trace.difference_from(earlier)

@@ -43,6 +43,7 @@ class Replicas:
     def __init__(self, group: Group) -> None:
         self._group, self.numbers = group, count()
         self.checks: dict[int, DriftCheck] = {}  # Ranks drop them at different times.
+        self.comparisons = 0  # Of the weights, by any of them.
         group.end_checks.append(self.compare)
 
     def local_buffers(self) -> set[Tensor]:
@@ -115,6 +116,8 @@ class DriftCheck:
 
         Without such hooks, the weights may be perturbed for this pass alone, as SAM does.
         """
+        if self._group.capture is not None:
+            return
         self._passes += 1
         if self._passes > 1 and is_drift_check_due(self._passes, self._every):
             trained = self.trained().values()
@@ -205,6 +208,7 @@ class DriftCheck:
         """Raise if a parameter differs, or a buffer that is not meant to. Collective."""
         group, trained, rest = self._group, self.trained(), self.untrained()
         self._has_unchecked_steps = False
+        group.shared(Replicas).comparisons += 1
         tensors = *trained.values(), *rest.shared.values()
         self._storages = weakref.WeakSet(filter(None, map(_storage_of, tensors)))
         if self._model and (model := self._model()) is not None:

@@ -134,6 +134,7 @@ class Wrapper:
             self._update(step, (), kwargs)
         if self._group.capture is None:
             self._count_step()
+            self._label.note_rates(self._optimizer.param_groups)
         self.end_step()
         return result
 
@@ -236,7 +237,6 @@ class Wrapper:
         self._streams.separate()
         self._drift.after_step()
         self._label.steps += 1
-        self._label.note_rates(self._optimizer.param_groups)
         self._group.journal.step = (self._group.journal.step or 1) + 1
 
     def _update(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:

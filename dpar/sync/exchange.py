@@ -112,7 +112,7 @@ class Exchange:
         elif is_capturing(stream):
             raise RuntimeError(
                 "dpar cannot exchange gradients in a CUDA graph that it does not capture itself. "
-                "Use dpar.graphed, or keep backward(), step() and mean_gradients() out of the graph."
+                "Use dpar.graphed, or keep backward(), step() and mean_gradients() out of it."
             )
         if not bucket.flat.address:
             with stream:  # The memory comes from this stream's pool.

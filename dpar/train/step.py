@@ -56,9 +56,8 @@ class Stepper:
         runs_users_code = job.step_runs_users_code or has_step_hooks(job.optimizer)
         fuses = can_fuse(job.optimizer) and not runs_users_code
         self._fused = FusedOptimizer(job.optimizer, job.comm.allreduce) if fuses else None
-        self._graphed = (
-            dpar.graphed(self._step_on_device, job.comm) if job.uses_cuda_graph else None
-        )
+        is_graphed = job.uses_cuda_graph
+        self._graphed = dpar.graphed(self._step_on_device, job.comm) if is_graphed else None
 
     def step(self, parts: dpar.Parts | list[tuple[Any, int]]) -> None:
         """Train on one item of `Job.batches`; `results` tells how it went. Collective."""

@@ -65,9 +65,14 @@ class FusedOptimizer:
         """
         gradients = (parameter.grad for parameter in self._parameters)
         sparse = any(each is not None and each.is_sparse for each in gradients)
-        return not sparse and not self.getting_momentum()
+        return not sparse and not self._getting_momentum()
 
-    def getting_momentum(self) -> list[Tensor]:
+    def is_settling(self) -> bool:
+        """Whether the next step has to make or move state, which later ones will not."""
+        is_moving = self._state_is_for_fused != self.can_skip_on_device()
+        return is_moving or bool(self._getting_momentum())
+
+    def _getting_momentum(self) -> list[Tensor]:
         """The parameters whose momentum buffers the next step will make."""
         if not self._without_momentum:
             return []
@@ -87,7 +92,7 @@ class FusedOptimizer:
         for parameter in self._permuted if fused else ():
             if parameter.grad is not None:
                 parameter.grad = _laid_out_like(parameter, parameter.grad)
-        self._without_momentum.difference_update(self.getting_momentum())
+        self._without_momentum.difference_update(self._getting_momentum())
         with ExitStack() as settings:
             for group in self._optimizer.param_groups:
                 settings.enter_context(patched(group, fused=fused or None))

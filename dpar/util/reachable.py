@@ -22,7 +22,7 @@ _LIBRARIES = ("site-packages", "dist-packages")
 
 
 def instances_of(kind: type) -> list[Any]:
-    """All in this process, for objects that register nowhere. It takes about a tenth of a second."""
+    """All in this process, for objects that register nowhere. It looks at every object."""
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 

@@ -81,7 +81,7 @@ def run_stages(stages, *, budget, kit, folder, report_path, command_for, jobs=1)
             results[stage.name] = result
             report.write(report_path)
             if result.status != RUNNING:
-                line = f"{stage.name:19}{result.status:12}{result.seconds or 0:4.0f} s"
+                line = f"{stage.name:21}{result.status:12}{result.seconds or 0:4.0f} s"
                 print(f"{line}  {result.summary}", flush=True)
 
     def run(stage):

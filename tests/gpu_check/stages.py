@@ -33,6 +33,7 @@ from tests.gpu_check.report import (
 ACCURACY = 0.97
 PYTHON = (sys.executable, "-m")
 _WATCHDOG_S = 30  # So that dpar names a stuck rank before the main job's allowance is spent.
+_GRAPHS = ("--graphs", "--rounds=5")
 _RECORDING_S = 5  # Tests stop this early, to record what their launches had found.
 # Open MPI would bind the ranks of jobs that run side by side to the same cores.
 _UNBOUND = {
@@ -162,7 +163,8 @@ def benchmark(check, words, ranks=None):
     ended = check.run(command, running.KEEP_FREED_MEMORY | running.QUIET | dict(os.environ))
 
     tables = dict(_json_lines(output))
-    verdicts = targets.on_gpu(tables["steps"]) if "steps" in tables and not wrapper else []
+    judges = {} if wrapper else {"steps": targets.on_gpu, "graphed steps": targets.of_graphs}
+    verdicts = [row for title in judges.keys() & tables for row in judges[title](tables[title])]
     summary = f"Measured: {', '.join(tables) or 'nothing'}."
     if verdicts:
         met = sum(row["result"] == "met" for row in verdicts)
@@ -256,7 +258,10 @@ def _tests(name, *selection):
 
 
 # Each of these folders of tests has a stage. The last stage takes all the others.
-TEST_FOLDERS = ("kernels", "nn", "comm", "train", "checkpoint", "data", "distributed", "horovod")
+TEST_FOLDERS = (
+    *("kernels", "nn", "graphs", "comm", "train"),
+    *("checkpoint", "data", "distributed", "horovod"),
+)
 _KERNEL_TESTS, *_OTHER_TESTS = (_tests(name, f"tests/{name}") for name in TEST_FOLDERS)
 
 PREPARATION = [
@@ -272,11 +277,17 @@ CHECKS = [
     _benchmark("tiny-tensors", 70, "tiny tensors", "--profile"),
     _benchmark("gpt-2", 90, "gpt-2", "--profile"),
     _benchmark("small-resnet", 70, "small resnet", "--profile"),
+    _benchmark("graphs-small-resnet", 120, "small resnet", *_GRAPHS),
+    _benchmark("graphs-mlp", 60, "mlp", *_GRAPHS),
     _benchmark("resnet-50", 100, "resnet-50"),
     _benchmark("large-mlp", 45, "large mlp"),
     _benchmark("transformer", 45, "transformer"),
     _benchmark("resnet", 45, "resnet"),
     _benchmark("small-resnet-nchw", 70, "small resnet, NCHW"),
+    _benchmark("graphs-tiny-tensors", 120, "tiny tensors", *_GRAPHS),
+    _benchmark("graphs-transformer", 120, "transformer", *_GRAPHS),
+    _benchmark("graphs-resnet", 120, "resnet", *_GRAPHS),
+    _benchmark("graphs-large-mlp", 60, "large mlp", *_GRAPHS),
     _benchmark("kernels", 45, "kernels", ranks=1),
     Stage("steps-sharing", 70, steps_sharing_a_gpu, "benchmarks"),
     Stage("compiled", 120, compiled_steps, "benchmarks"),

@@ -77,6 +77,36 @@ def test_each_target_is_judged_against_the_best_ddp():
     assert verdicts(20, 2**28, 1.0, None, 153) == [(2, True), (154, True)]
 
 
+def test_a_replayed_step_is_judged_against_each_rival():
+    times = {"DDP": 9.0, "DDP view": 4.0, "DDP captured by hand": 2.0, "dpar graphed": 2.05}
+    rows = [
+        {"workload": "some", "contender": name, "eager": name in ("DDP", "DDP view"), "ms": ms}
+        for name, ms in times.items()
+    ]
+    found = [(each["at_most"], each["result"]) for each in targets.of_graphs(rows)]
+    assert found == [(2.0, "MISSED"), (2.1, "met")]
+
+
+@pytest.mark.simulated
+def test_the_graphed_contenders_reach_ddps_weights():
+    """The simulator has no NCCL for torch, so DDP gets one rank of a group that sends nothing."""
+    program = """
+import json, dpar, torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from benchmarks import contenders, graphs, workloads
+contenders.Ddp.__init__.__defaults__ = False, False, noop_hook
+dpar.comm.group.ONE_RANK_IS_PLAIN, graphs._REPLAYED_CALLS = False, 2
+graphs.find_spec = lambda name: None
+comm = dpar.create_communicator(device="cuda")
+torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+workloads.WORKLOADS["small"] = workloads.Workload(lambda: workloads.mlp(4, 1), (2, 4))
+print(json.dumps(list(graphs.measure(comm, 1, "small"))))
+"""
+    result = launch.run(None, "-c", program, env=simulated_gpu.environment()).succeeded()
+    assert len(targets.of_graphs(json.loads(result.stdout))) == 2
+
+
 def test_the_profile_tells_own_time_from_that_of_callees(monkeypatch):
     now = [0]
     package = {"now": now}

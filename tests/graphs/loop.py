@@ -1,4 +1,4 @@
-"""A training loop that runs graphed on the ranks, or in plain float64 PyTorch on the whole batch."""
+"""A loop that runs graphed on the ranks, or in plain float64 PyTorch on the whole batch."""
 
 import gc
 from contextlib import nullcontext

@@ -127,7 +127,7 @@ def a_step_that_needs_its_python_keeps_it(comm, make_step):
 def a_setting_that_changes_in_every_step_is_named(comm):
     def program(loop):
         layer = loop.model[1]
-        loop.train(24, after=lambda: setattr(layer, "eps", layer.eps * 1.1))
+        loop.train(32, after=lambda: setattr(layer, "eps", layer.eps * 1.1))
 
     assert_exact(comm, program, r"depends on \w+\.eps, which keeps changing")
 

@@ -139,9 +139,8 @@ def eager_and_graphed(comm, program, **options):
 @topic.case(**ALSO_ALONE)
 def dropout_draws_what_the_eager_loop_draws(comm):
     model = partial(oracle.mlp, nn.Dropout())
-    oracle.assert_close(
-        *eager_and_graphed(comm, lambda loop: loop.usual_step, model=model), TOLERANCE
-    )
+    outcomes = eager_and_graphed(comm, lambda loop: loop.usual_step, model=model)
+    oracle.assert_close(*outcomes, TOLERANCE)
 
 
 @topic.case(**ALSO_ALONE, each=[adamw, sgd, rmsprop])
@@ -277,6 +276,18 @@ def a_change_is_captured_again(comm, name):
 
 
 @topic.case(**ON_NCCL)
+def a_change_for_one_call_keeps_the_graph(comm):
+    def program(loop):
+        loop.replays_at_last()
+        loop.model.eval()
+        assert loop.train(1) == 0
+        loop.model.train()
+        loop.replays_at_last(2)
+
+    assert_exact(comm, program)
+
+
+@topic.case(**ON_NCCL)
 def a_variable_of_the_step_may_change_on_one_rank(comm):
     def program(loop):
         factor, unused = 1.0, 0
@@ -360,9 +371,10 @@ def the_state_is_the_eager_loops_and_resumes_either_way(comm, kind):
     oracle.assert_close(graphed.outcome(), eager.outcome(), TOLERANCE)
 
 
-@topic.case(only=["nccl"], ranks=[2], each=[2, 20])
-def a_replay_costs_at_most_100_calls_and_one_round(comm, layers):
-    loop = Loop(comm, model=partial(stack, 4, layers, nn.BatchNorm1d))
+@topic.case(only=["nccl"], ranks=[2], each=["2 layers", "20 layers", "20 layers, sharded"])
+def a_replay_costs_at_most_100_calls_and_one_round(comm, size):
+    model = partial(stack, 4, int(size[:2]), nn.BatchNorm1d)
+    loop = Loop(comm, model=model, shard="sharded" in size)
     loop.replays_at_last()
     batch, counter = loop.batch(), CallCounter()
     loop.optimizer.param_groups[0]["lr"] = 0.002

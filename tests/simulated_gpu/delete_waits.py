@@ -24,6 +24,7 @@ _RUNS = [
     [*_SUITE, "tests/nn/test_api.py", "gpu", "-", "streams.branches", "sharded_gradients.forward"],
     [*_SUITE, "tests/distributed/test_process_group.py", "gpu", "-", "reductions", "handles"],
     [*_SUITE, "tests/horovod/test_horovod.py", "gpu", "-", "calls.a_result"],
+    [*_SUITE, "tests/graphs/test_graphed.py", "gpu", "-", "replays.schedules"],
     ["-m", "pytest", "--exitfirst", "tests/train/test_on_simulated_gpu.py"],
 ]
 

@@ -168,3 +168,42 @@ def test_bytes_and_early_buckets_are_counted(comm):
     torch.cuda.current_stream().synchronize()
     step = counts.steps[-1]
     assert (step.bytes_sent, step.buckets, step.early_buckets) == (3 * 400, 3, 2)
+
+
+def graph_of_a_sum(comm, x):
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # `torch.cuda.graph` would wait for the streams that are stuck.
+    try:
+        allreduce(comm, x)
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def test_a_call_is_run_once_before_it_is_captured(comm):
+    with reported("cannot be captured"):
+        graph_of_a_sum(comm, ones(4))
+
+
+@pytest.mark.parametrize("other", ["an eager call", "another graph"])
+def test_all_ranks_replay_the_same_capture(comm, other):
+    x = allreduce(comm, ones(4))
+    graphs = [graph_of_a_sum(comm, x) for _ in range(2)]
+    graphs[0].replay()
+    assert x.tolist() == [4] * 4
+    with pytest.raises(RuntimeError, match="NCCL calls differ"):
+        allreduce(comm, x) if RANK and other == "an eager call" else graphs[RANK].replay()
+        x.tolist()
+    assert violations.take()
+    for each in graphs:
+        each.reset()
+
+
+def test_graphs_are_destroyed_before_their_communicator(comm):
+    x = allreduce(comm, ones(4))
+    graph = graph_of_a_sum(comm, x)
+    assert x.tolist() == [2] * 4
+    with reported("waits for ever"):
+        comm.destroy()
+    graph.reset()
+    comm.destroy()

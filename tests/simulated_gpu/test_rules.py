@@ -14,10 +14,10 @@ def run(ranks, *arguments, hostile=True):
 
 
 @pytest.mark.parametrize("hostile", [False, True], ids=["prompt", "hostile"])
-@pytest.mark.parametrize(("ranks", "cases"), [(None, "device_cases.py"), (2, "nccl_cases.py")])
-def test_cases(ranks, cases, hostile):
-    path = Path(__file__).with_name(cases)
-    run(ranks, "-m", "pytest", "-p", "no:cacheprovider", path, hostile=hostile).succeeded()
+@pytest.mark.parametrize(("ranks", "topics"), [(None, "device graph"), (2, "nccl")])
+def test_cases(ranks, topics, hostile):
+    paths = [Path(__file__).with_name(f"{each}_cases.py") for each in topics.split()]
+    run(ranks, "-m", "pytest", "-p", "no:cacheprovider", *paths, hostile=hostile).succeeded()
 
 
 def test_a_host_read_of_device_memory_is_a_segmentation_fault():

@@ -92,7 +92,10 @@ def a_graph_can_be_captured_right_after_a_collective(comm):
 @topic.case(only=["nccl"], ranks=[2])
 def packing_gradients_inside_a_graph_is_refused(comm):
     x = torch.full([11], 2.0 * comm.rank, device=comm.device)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="out of the"):
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(RuntimeError, match="graphed"),
+    ):
         comm.mean_gradients([x.mul_(1)])
     comm.mean_gradients([x])
     assert x.tolist() == [1] * 11
