@@ -3,7 +3,7 @@
 from dpar import Communicator
 from dpar.train.config import Config
 
-# Set it once `make gpu-check` has passed the cases of tests/graphs and tests/train on a GPU.
+# Set it once `make gpu-check` has passed the cases of tests/graphs on a GPU.
 HAS_PASSED_ON_A_GPU = False
 
 

@@ -23,6 +23,7 @@ ADDED_SINCE = [
     "copy_from_rank_0",
     "excluded_from_batchnorm",
     "global_cat",
+    "graphed",
 ]
 RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 
