@@ -15,13 +15,14 @@ from benchmarks.contenders import Ddp, Dpar, Plain, compiled, ddp_settings
 from benchmarks.timing import Row, interleave, summarise
 from benchmarks.workloads import WORKLOADS, Workload
 from dpar import Communicator
+from dpar.util.torch_private import clear_cublas_workspaces
 
 GRAPHED, BY_HAND, REDUCE_OVERHEAD = "dpar graphed", "DDP captured by hand", "DDP reduce-overhead"
 _EAGER_STEPS_BEFORE_CAPTURE = 11  # What DDP needs.
 _CHECKED_STEPS = 16
 _TOLERANCE = 0.1  # As a share of the update.
-_EAGER_CALLS = 5
-_REPLAYED_CALLS = 200  # So that each turn of dpar's includes one of its checks for drift.
+_EAGER_STEPS = 10
+_REPLAYED_STEPS = 200  # So that each turn of dpar's includes one of its checks for drift.
 
 
 class Graphed(Dpar):
@@ -60,8 +61,10 @@ class CapturedDdp(Ddp):
             torch.cuda.synchronize()
             return
         if self._calls == _EAGER_STEPS_BEFORE_CAPTURE + 1:
+            clear_cublas_workspaces()
             with torch.cuda.graph(self.graph, stream=self._side, capture_error_mode="thread_local"):
                 super().__call__()
+            clear_cublas_workspaces()
         self.x.copy_(self._batch[0])
         self.y.copy_(self._batch[1])
         self.graph.replay()
@@ -78,29 +81,34 @@ def measure(comm: Communicator, rounds: int, name: str) -> Iterator[Row]:
     contenders = {label: make(workload, comm) for label, make in makers.items()}
     try:
         _check(contenders)
-        eager = {label: contenders[label] for label in ddp_settings()}
-        replayed = {label: each for label, each in contenders.items() if label not in eager}
-        times = interleave(comm, eager, rounds, _EAGER_CALLS)
-        times |= interleave(comm, replayed, rounds, _REPLAYED_CALLS)
+        eager = ddp_settings().keys()
+        steps = {label: _EAGER_STEPS if label in eager else _REPLAYED_STEPS for label in makers}
+        turns = {label: partial(_repeat, contenders[label], steps[label]) for label in makers}
+        times = interleave(comm, turns, rounds, warm_up=False)
     finally:  # NCCL would wait for it at the exit.
         by_hand: Any = contenders[BY_HAND]
         by_hand.graph.reset()
-    for label, each in times.items():
-        yield {"workload": name, "contender": label, "eager": label in eager, **summarise(each)}
+    for label, turn in times.items():
+        figures = summarise(turn / steps[label])
+        yield {"workload": name, "contender": label, "eager": label in eager, **figures}
 
 
 def _check(contenders: Mapping[str, Any]) -> None:
     """Each must reach plain DDP's weights, and dpar's last steps must have been replays."""
     start = _weights(contenders["DDP"])
     for label, contender in contenders.items():
-        for _ in range(_CHECKED_STEPS):
-            contender()
+        _repeat(contender, _CHECKED_STEPS)
         expected = _weights(contenders["DDP"])
         error = ((_weights(contender) - expected).norm() / (expected - start).norm()).item()
         if not error < _TOLERANCE:
             raise AssertionError(f"{label} is {error:.1%} of the update away from DDP")
     if not contenders[GRAPHED].step.replays:
         raise AssertionError("dpar did not replay the step")
+
+
+def _repeat(contender: Plain, steps: int) -> None:
+    for _ in range(steps):
+        contender()
 
 
 def _weights(contender: Plain) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dpar.graphs.graph import EagerUpdate, Graph
 from dpar.graphs.runner import Runner
-from dpar.graphs.trace import Trace, is_plain, line_among
+from dpar.graphs.signature import is_plain
+from dpar.graphs.trace import Trace, line_among
 from dpar.graphs.update import Scaling, Update
 from dpar.sync.reducer import Reducer
 from dpar.sync.saved_gradients import SavedGradients
@@ -37,9 +38,9 @@ class Capture:
         """This is the real step."""
 
         def on_update(update: Update, scaling: Scaling) -> Any:
-            gradients = [] if update.is_captured else _on_host(update.gradients())
+            gradients = [] if update.is_capturable else _on_host(update.gradients())
             result = update.step(scaling)
-            if not update.is_captured:
+            if not update.is_capturable:
                 update.optimizer.wait_for_parameters()
                 self._around_updates.append((gradients, _on_host(update.parameters)))
             return result
@@ -141,7 +142,7 @@ def _state_of(runner: Runner, trace: Trace) -> list[tuple[Tensor, Hashable]]:
     parameters = [each for update in runner.stepped for each in update.parameters]
     for each in filter(lambda each: each.is_cuda and is_plain(each), buffers + parameters):
         dtypes[each.untyped_storage()] = each.dtype
-    states = [[*each.optimizer.state.values()] for each in runner.stepped if each.is_captured]
+    states = [[*each.optimizer.state.values()] for each in runner.stepped if each.is_capturable]
     by_kind: dict[str, list[Any]] = {
         "the parameters": parameters,
         "the gradients": [each.grad for each in runner.parameters_in(trace)],

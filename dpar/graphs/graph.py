@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from dpar.graphs.runner import Arguments, Runner
 from dpar.graphs.update import Scaling, Update
@@ -18,7 +19,7 @@ from dpar.sync.communicating import current_stream
 from dpar.sync.exchange import Exchange
 from dpar.sync.saved_gradients import SavedGradients
 from dpar.util.batches import map_batch, tensors_in
-from dpar.util.torch_private import copy_all, end_capture
+from dpar.util.torch_private import clear_cublas_workspaces, copy_all, end_capture
 
 
 class EagerUpdate(NamedTuple):
@@ -53,7 +54,7 @@ class Graph:
         """Only `parameters` may get gradients. Returns a checksum that the ranks must agree on."""
 
         def on_update(update: Update, scaling: Scaling) -> None:
-            if update.is_captured:
+            if update.is_capturable:
                 self._captured_updates.append(update)
                 update.step(scaling)
                 return
@@ -64,7 +65,9 @@ class Graph:
             self._end()
             self._begin()
 
+        clear_cublas_workspaces()
         torch.cuda.empty_cache()  # The allocator cannot give memory back during a capture.
+        free_before, _ = torch.cuda.mem_get_info(self._runner.comm.device)
         collects = gc.isenabled()
         gc.disable()  # Freeing another graph would invalidate the capture.
         try:
@@ -77,8 +80,13 @@ class Graph:
                     raise
                 self._end()
         finally:
+            clear_cublas_workspaces()
             if collects:
                 gc.enable()
+        free, _ = torch.cuda.mem_get_info(self._runner.comm.device)
+        self._runner.step_bytes = max(self._runner.step_bytes, free_before - free)
+        if free < self._runner.step_bytes:
+            raise MemoryError("it would leave no room for an eager step, such as a short batch's")
         self._buckets, self._gradients = mirror.buckets, SavedGradients(self._group, parameters)
         return mirror.checksum
 
@@ -97,6 +105,7 @@ class Graph:
         group = self._group
         for each in self._captured_updates:
             each.write_rates()
+            increment_version(each.parameters)  # As an eager update would, for a checkpoint's mark.
         for index, graph in enumerate(self._graphs):
             if index:
                 between(self._eager_updates[index - 1])

@@ -28,9 +28,11 @@ _needs_eager_step = attrgetter("needs_eager_step")
 
 
 class Runner:
-    """Attributes:
-    updates: Those of the optimizers that `function` has stepped.
-    stepped: Those that its latest call stepped, in order.
+    """The step, and what its calls have shown of its optimizers.
+
+    Attributes:
+        updates: Those of the optimizers that `function` has stepped.
+        stepped: Those that its latest call stepped, in order.
     """
 
     def __init__(self, function: Callable[..., Any], comm: Communicator) -> None:
@@ -38,8 +40,9 @@ class Runner:
         self.optimizers = self.group.shared(WrappedOptimizers)
         self.updates: dict[Optimizer, Update] = {}
         self.stepped: list[Update] = []
-        self._wrapped, self._replicas = 0, self.group.shared(Replicas)
+        self._optimizer_count, self._replicas = 0, self.group.shared(Replicas)
         self.parameters: list[Tensor] = []  # Of `updates`.
+        self.step_bytes = 0  # The most GPU memory that a capture has taken.
         self._wrappers: list[Wrapper] = []
         self._has_passed_closure, self._was_routine = False, True
 
@@ -63,13 +66,15 @@ class Runner:
             if args or kwargs:
                 self._has_passed_closure = True
                 return update.own_step(*args, **kwargs)
-            scaling = update.prepare()
-            self._was_routine &= update.is_routine
-            return on_update(update, scaling)
+            update.optimizer.prepare_gradients()
+            if self.group.capture is None:  # A capture follows the eager step before it.
+                update.decide()
+            self._was_routine &= not update.is_settling
+            return on_update(update, update.scaling())
 
         self.stepped, self._has_passed_closure, self._was_routine = [], False, True
-        if self._wrapped != self.optimizers.count:  # The step may be using a newer one instead.
-            self._wrapped, self.updates = self.optimizers.count, {}
+        if self._optimizer_count != self.optimizers.count:  # A newer one may have taken over.
+            self._optimizer_count, self.updates = self.optimizers.count, {}
         comparisons = self._replicas.comparisons
         with ExitStack() as stack:
             for each in list(self.optimizers.alive):
@@ -93,12 +98,12 @@ class Runner:
         """Whether the next step has more to do than a graph holds."""
         return True in map(_needs_eager_step, self._wrappers)
 
-    def is_routine(self) -> bool:
-        """Whether the next step is expected to be like the later ones. The same on every rank."""
-        return not any(each.wrapper and each.wrapper.is_checking_drift for each in self.stepped)
+    def is_drift_check_due(self) -> bool:
+        """In the next step, which is then unlike the others. The same on every rank."""
+        return any(each.wrapper and each.wrapper.is_checking_drift for each in self.stepped)
 
     def was_routine(self) -> bool:
-        """Whether the latest step was so on every rank. Collective."""
+        """Whether the latest step did only what the later ones will, on every rank. Collective."""
         was_routine = self._was_routine and not self.needs_eager_step()
         return bool(self.group.check("judging a graphed step", was_routine).low)
 

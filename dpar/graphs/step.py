@@ -1,6 +1,7 @@
 """graphed: decides with the other ranks, for each call, whether to replay it or run it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 from functools import update_wrapper
 from itertools import count, repeat
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from dpar.comm.label import StepLabel
 from dpar.communicator import Communicator, group_of
-from dpar.graphs.guard import UnreplayableError, signature
 from dpar.graphs.runner import Arguments, Runner
-from dpar.graphs.variant import Variant
+from dpar.graphs.signature import UnreplayableError, signature
+from dpar.graphs.variant import Stage, Variant
 from dpar.nn.batch_norm_function import Layers
 from dpar.sync.arriving import arriving, wait_for_all
 from dpar.util.text import warn
@@ -24,6 +25,7 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 _MOST_GRAPHS = 4  # Each keeps its own gradients.
 _MOST_REFUSALS = 8  # Tracing is slow, and other shapes would most likely be refused too.
 _REMEMBERED_CALLS = 500  # A variant that has not come for this long gives up its graph.
+_CALLS_WITHOUT_A_WORD = 100
 _gradient = attrgetter("grad")
 
 
@@ -58,7 +60,8 @@ class GraphedStep:
         self._variants: dict[tuple[bytes, ...], Variant] = {}
         self._guesses: dict[object, tuple[bytes, ...]] = {}  # What the others had with each key.
         self._numbers, self._calls, self._warnings = count(), 0, set[str]()
-        self.replays = self._refusals = 0
+        self.replays = 0
+        self._hindrance = "gets other shapes or values, or is checked for drift, in every call"
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,30 +78,37 @@ class GraphedStep:
             return variant.graph.replay(inputs)
 
         self._forget_old_variants()
-        if variant is not None and variant.needs_tracing() and self._may_advance(variant):
-            if variant.is_traced:
-                pools = (each.graph.pool for each in self._variants.values() if each.graph)
-                result = variant.capture(arguments, next(pools, torch.cuda.graph_pool_handle()))
-            else:
-                result = variant.trace(arguments, inputs)
-            self._refusals += bool(variant.problem)
-        else:
+        if variant is None or not self._is_ready(variant):
             with runner.on_side_stream():
                 result = runner.run(arguments)
-        if variant is not None and variant.problem:
+        elif variant.stage is Stage.TRACED_TWICE:
+            pools = (each.graph.pool for each in self._variants.values() if each.graph)
+            result = variant.capture(arguments, next(pools, torch.cuda.graph_pool_handle()))
+        else:
+            result = variant.trace(arguments, inputs)
+        if variant is not None:
+            variant.calls += 1
+        if variant is not None and variant.stage is Stage.REFUSED:
             self._warn(variant.problem)
-        elif len(self._variants) == _REMEMBERED_CALLS:
-            self._warn("gets other shapes or other Python values in every call")
+        elif self._calls == _CALLS_WITHOUT_A_WORD and not (self.replays or self._warnings):
+            self._warn(self._hindrance)
         return result
 
-    def _may_advance(self, variant: Variant) -> bool:
-        """Towards a graph. The answer is the same on every rank."""
-        begun = sum(each.has_begun for each in self._variants.values())
-        has_room = variant.has_begun or begun < _MOST_GRAPHS
-        return has_room and self._refusals < _MOST_REFUSALS and self._runner.is_routine()
+    def _is_ready(self, variant: Variant) -> bool:
+        """For its next stage. The answer is the same on every rank."""
+        if variant.stage is Stage.REFUSED or self._runner.is_drift_check_due():
+            return False
+        stages = Counter(each.stage for each in self._variants.values())
+        begun = len(self._variants) - stages[Stage.WARMING_UP] - stages[Stage.REFUSED]
+        has_room = begun < _MOST_GRAPHS and stages[Stage.REFUSED] < _MOST_REFUSALS
+        is_warm = variant.calls >= variant.warm_up_calls
+        return variant.stage is not Stage.WARMING_UP or (is_warm and has_room)
 
     def _key_of(self, arguments: Arguments, inputs: list[Tensor]) -> object:
-        """Equal for calls that one graph can serve on this rank, and None if none can."""
+        """Equal for calls that one graph can serve on this rank.
+
+        It is None for a call that must be eager, and for arguments that no graph takes, the reason.
+        """
         runner, layers = self._runner, self._layers
         is_borrowed = layers.borrowing.loans and layers.borrowing.is_borrowed
         if layers.exclusions or is_borrowed or runner.needs_eager_step():
@@ -127,9 +137,11 @@ class GraphedStep:
             self._guesses[key] = everyones
             if (variant := variants.get(everyones)) is None:
                 variant = variants[everyones] = Variant(self._runner, next(self._numbers), key)
-                variant.problem = self._runner.on_any_rank(key if isinstance(key, str) else "")
+                if problem := self._runner.on_any_rank(key if isinstance(key, str) else ""):
+                    variant.refuse(problem)
             elif change := self._runner.on_any_rank(variant.guard.change()):
-                variant.note_change(change, self._calls)
+                variant.note_change(self._calls)
+                self._hindrance = f"depends on {change}, which keeps changing between its calls"
                 return None
         assert variant is not None
         variant.last_call = self._calls

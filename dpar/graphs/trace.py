@@ -18,17 +18,22 @@ from torch import Tag, Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dpar.comm.group import Group
+from dpar.graphs.signature import is_plain
 from dpar.util.torch_private import DispatchMode, leaves_of, tensors_among, written_arguments
 
 aten = torch.ops.aten
+_READS = "reads the device"
 Storage = weakref.ref[torch.UntypedStorage]
 
 
 class Trace(DispatchMode):
-    """Attributes:
-    problem: Why the step cannot be replayed, or nothing.
-    external: The GPU memory that it uses and did not allocate, apart from its `inputs`.
-    written: The part of that which it writes, with the dtype.
+    """What one call of the step did.
+
+    Attributes:
+        problem: Why the step cannot be replayed, or nothing.
+        external: The GPU memory that it uses and did not allocate, apart from its `inputs`.
+        written: The part of that which it writes, with the dtype.
+        trainable, modules: The leaves that may get a gradient, and the modules that ran.
     """
 
     supports_higher_order_operators = True
@@ -93,10 +98,11 @@ class Trace(DispatchMode):
     ) -> Any:
         result = operation(*args, **(kwargs := kwargs or {}))
         if not (self.is_paused or self.problem):
-            if reason := _obstacle(operation, args, kwargs, result):
-                self.refuse(f"{reason} at")
-            else:
+            if not (reason := _obstacle(operation, args, kwargs, result)):
                 self._record(operation, args, kwargs, result)
+            # Libraries such as transformers leave such reads out of a capture, so that may work.
+            elif not (reason == _READS and "-packages/" in self._line().partition(", from")[0]):
+                self.refuse(f"{reason} at")
         return result
 
     def _record(self, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -172,12 +178,7 @@ def _obstacle(operation: Any, args: Any, kwargs: Any, result: Any) -> str:
     if operation is aten.index.Tensor:
         is_shaped_by_values = any(each.dtype in (torch.bool, torch.uint8) for each in inputs[1:])
     if Tag.data_dependent_output in tags or is_shaped_by_values or (is_copy and result.is_cpu):
-        return "reads the device"
+        return _READS
     from_host = any(each.is_cpu and (each.ndim or is_copy) for each in inputs)
-    return "copies from the host" * (from_host or operation is aten.lift_fresh.default)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are those in its storage."""
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_upload = operation is aten.lift_fresh.default and result.numel() > 0
+    return "copies from the host" * (from_host or is_upload)

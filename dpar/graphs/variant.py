@@ -1,113 +1,118 @@
 """One form of a step, such as that of a full batch, on its way from eager calls to a graph."""
 
+import random
 from contextlib import nullcontext
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dpar.graphs.capture import Capture
 from dpar.graphs.graph import Graph
-from dpar.graphs.guard import Guard, Slot, UnreplayableError, signature, slots_of
+from dpar.graphs.guard import Guard, Probe, attribute, entries, spelled_in
 from dpar.graphs.runner import Arguments, Runner
+from dpar.graphs.signature import UnreplayableError, signature
 from dpar.graphs.trace import Trace
 from dpar.graphs.update import Scaling, Update
 from dpar.util.reachable import instances_of
+from dpar.util.torch_private import count_gradient_hooks
 
 # The first calls compile, allocate and plan the buckets, so they are unlike the later ones.
 _WARM_UP_CALLS = 2
-# A capture costs many steps, so one with fewer replays than this was not worth it.
+# A capture costs many steps. After one with fewer replays than this, the warm-up doubles.
 _WORTHWHILE_REPLAYS = 10
-_MOST_WASTED_ATTEMPTS = 5
+_HOST_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Stage(Enum):
+    """What a variant's calls have led to so far. It is the same on every rank."""
+
+    WARMING_UP = auto()
+    TRACED_ONCE = auto()
+    TRACED_TWICE = auto()
+    CAPTURED = auto()
+    REFUSED = auto()
 
 
 class Variant:
-    """Its calls warm up, then two are traced, and then one is captured.
-
-    The ranks move it on together, so all but its `guard` is the same on each.
-    """
+    """The calls with one combination of the ranks' keys, of which `key` is this rank's."""
 
     def __init__(self, runner: Runner, number: int, key: object) -> None:
-        self._runner, self.number, self.key, self.last_call = runner, number, key, 0
-        self.problem = ""  # Why it always runs eagerly.
+        self._runner, self.number, self.key = runner, number, key
+        self.stage, self.problem = Stage.WARMING_UP, ""
         self.graph: Graph | None = None
-        self.guard = Guard([])
-        self._trace: Trace | None = None
-        self._calls = self.replays = self._wasted_attempts = self._changed_at = 0
-        self.is_traced = False
+        self.guard, self._trace = Guard(), Trace(runner.group, [])
+        self.warm_up_calls = _WARM_UP_CALLS
+        self.calls = self.replays = self.last_call = self._changed_at = 0
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether it has a trace, and so has a graph or will soon."""
-        return self._trace is not None
-
-    def note_change(self, change: str, call: int) -> None:
+    def note_change(self, call: int) -> None:
         """The guard has failed. It may hold again at the next call, as after an evaluation."""
         if self._changed_at > self.last_call:
             is_wasted = self.replays < _WORTHWHILE_REPLAYS
-            self._wasted_attempts = self._wasted_attempts + 1 if is_wasted else 0
-            if self._wasted_attempts == _MOST_WASTED_ATTEMPTS:
-                self.problem = f"depends on {change}, which keeps changing between its calls"
+            self.warm_up_calls = 2 * self.warm_up_calls if is_wasted else _WARM_UP_CALLS
             self.restart()
         self._changed_at = call
 
     def restart(self) -> None:
         if self.graph is not None:
             self.graph.destroy()
-        self.graph, self.guard, self._trace = None, Guard([]), None
-        self._calls = self.replays = 0
-        self.is_traced = False
+        self.stage, self.graph, self.guard = Stage.WARMING_UP, None, Guard()
+        self._trace, self.calls, self.replays = Trace(self._runner.group, []), 0, 0
 
-    def needs_tracing(self) -> bool:
-        """Counts a call. Until this is true, it is a plain eager one."""
-        self._calls += 1
-        return self._calls > _WARM_UP_CALLS and not self.problem
+    def refuse(self, problem: str) -> None:
+        self.restart()
+        self.stage, self.problem = Stage.REFUSED, problem
 
     def trace(self, arguments: Arguments, inputs: list[Tensor]) -> Any:
         """Take an eager step, and see what it does. Collective."""
-        runner, earlier = self._runner, self._trace
-        parameters = runner.parameters_in(earlier) if earlier else []
-        gradients = [each.grad for each in parameters]
-        schedules = self._schedules() if earlier else Guard([])
+        runner, is_second = self._runner, self.stage is Stage.TRACED_ONCE
+        gradients = {each: each.grad for each in runner.parameters_in(self._trace)}
+        rates = self._fresh_rates()
+        schedulers = instances_of(LRScheduler) if is_second else []
+        epochs = Guard(attribute(each, "last_epoch", type(each).__name__) for each in schedulers)
         trace = Trace(runner.group, inputs)
         result = self._run_traced(trace, arguments)
+        if not runner.was_routine():
+            return result
 
         problem = runner.obstacle() or trace.problem
-        if earlier is not None and not problem:
-            if change := schedules.change() or self.guard.change():
-                problem = f"changes {change}, which a replay would not"
-            problem = problem or trace.difference_from(earlier)
-        if runner.was_routine():
-            self._end_with(runner.on_any_rank(problem))
-            if not self.problem:
-                kept = (p for p, old in zip(parameters, gradients, strict=True) if p.grad is old)
-                self.guard = Guard(self._slots(trace), runner.function, trace.external, kept)
-                self._trace, self.is_traced = trace, earlier is not None
+        if is_second and not problem:
+            change = epochs.change() or self.guard.change()
+            if any(group["lr"] is not rate for group, rate in rates):
+                change = "the learning rate"
+            problem = change and f"changes {change}, which a replay would not"
+            problem = problem or trace.difference_from(self._trace)
+        untouched = [each for each, before in gradients.items() if each.grad is before]
+        self.guard, self._trace = self._guard_for(trace, untouched), trace
+        self.stage = Stage.TRACED_TWICE if is_second else Stage.TRACED_ONCE
+        for name, read in () if problem else spelled_in(runner.function):
+            if isinstance(read(), _HOST_GENERATORS):
+                problem = f"draws a random number on the host, from {name}"
+        if problem := runner.on_any_rank(problem):
+            self.refuse(problem)
         return result
 
     def capture(self, arguments: Arguments, pool: Any) -> Any:
         """Take an eager step, and make a graph that is seen to take the same. Collective."""
-        assert self._trace is not None
         graph = Graph(self._runner, arguments, pool)
         capture = Capture(self._runner, self._trace, graph)
         result = capture.run_eagerly()
         if self._runner.was_routine():
-            self.graph = graph
-            self._end_with(capture.make_graph())
+            self.stage, self.graph = Stage.CAPTURED, graph
+            if problem := capture.make_graph():
+                self.refuse(problem)
         return result
-
-    def _end_with(self, problem: str) -> None:
-        if problem:
-            self.restart()
-            self.problem = problem
 
     def _run_traced(self, trace: Trace, arguments: Arguments) -> Any:
         runner = self._runner
 
         def on_update(update: Update, scaling: Scaling) -> Any:
-            trace.add((update, update.is_captured))
-            with nullcontext() if update.is_captured else trace.paused():
+            trace.add((update, update.is_capturable))
+            with nullcontext() if update.is_capturable else trace.paused():
                 return update.step(scaling)
 
         def after_any_update(optimizer: Any, *_: Any) -> None:
@@ -126,24 +131,29 @@ class Variant:
             trace.problem = trace.problem or str(error)
         return result
 
-    def _slots(self, trace: Trace) -> list[Slot]:
-        modules = dict.fromkeys(each for called in trace.modules for each in called.modules())
-        slots = [slot for each in modules for slot in slots_of(vars(each), type(each).__name__)]
-        for update in self._runner.stepped:
-            optimizer, name = update.optimizer, type(update.optimizer).__name__
-            if update.is_captured:
-                slots += slots_of(vars(optimizer), name)
-            for group in optimizer.param_groups:
-                keys = group.keys() - {"lr"} if update.is_captured else ["params"]
-                slots += [(group, key, f"{name}'s {key}") for key in keys]
-        parameters = dict(enumerate(self._runner.parameters_in(trace)))
-        slots += [(parameters, index, "a parameter") for index in parameters]
-        return slots
-
-    def _schedules(self) -> Guard:
-        """The rates may change between calls, but not in one, where a replay would miss it."""
+    def _fresh_rates(self) -> list[tuple[dict[str, Any], float]]:
+        """Give each group a new float, to see whether the step assigns one, even an equal one."""
         groups = (group for each in self._runner.updates for group in each.param_groups)
-        slots = [(each, "lr", "the learning rate") for each in groups]
-        for each in instances_of(LRScheduler):
-            slots.append((vars(each), "last_epoch", f"its {type(each).__name__}"))
-        return Guard(slots)
+        rates = [(each, each["lr"] * 1.0) for each in groups if isinstance(each.get("lr"), float)]
+        for group, rate in rates:
+            group["lr"] = rate
+        return rates
+
+    def _guard_for(self, trace: Trace, untouched: list[Tensor]) -> Guard:
+        """The step adds to the gradients of `untouched`, or leaves them, so they must stay."""
+        runner, parameters = self._runner, self._runner.parameters_in(trace)
+        probes = [*spelled_in(runner.function)]
+        probes += [attribute(each, "grad", "a parameter") for each in untouched]
+        probes += entries({str(n): each for n, each in enumerate(parameters)}, "parameters")
+        for module in dict.fromkeys(each for called in trace.modules for each in called.modules()):
+            name = type(module).__name__
+            probes += [attribute(module, "training", name), *entries(vars(module), name)]
+        for update in runner.stepped:
+            optimizer, name = update.optimizer, type(update.optimizer).__name__
+            probes += entries(vars(optimizer), name) if update.is_capturable else []
+            for group in optimizer.param_groups:
+                keys = group.keys() - {"lr"} if update.is_capturable else ["params"]
+                probes += [Probe(f"{name}'s {key}", partial(group.get, key)) for key in keys]
+        hooks = Probe("a gradient hook", partial(count_gradient_hooks, parameters))
+        alive = (storage for each in trace.external if (storage := each()) is not None)
+        return Guard(probes, [hooks], alive)

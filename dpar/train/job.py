@@ -42,7 +42,6 @@ class Job:
         """Collective. With `copies_loss`, a loss that the user's file has built is not changed."""
         self.config, self.comm, self._copies_loss = config, comm, copies_loss
         self.device_type = torch.device(comm.device).type
-        self.uses_cuda_graph = uses_cuda_graph(config, comm)
         self.devices = sorted(set(comm.allgather_object(_device_name(comm.device))))
         together = comm.together
 
@@ -54,6 +53,9 @@ class Job:
 
         self._forward: CompiledForward | None = None
         together("building the model", self._build_model)
+        self.uses_cuda_graph = together(
+            "checking the config", lambda: uses_cuda_graph(config, comm, self.objective)
+        )
         self.callbacks = together("building the callbacks", lambda: Callbacks(config))
         if config.logical_ranks:
             together("checking the config", self._check_logical_ranks)

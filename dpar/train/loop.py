@@ -58,7 +58,7 @@ class _Loop:
         self._job, self._config, self._comm = job, job.config, job.comm
         self._state, self._progress = state, state.progress
         self._checkpointer, self._reporter = checkpointer, reporter
-        self._stepper, self._stopwatch = Stepper(job, checkpointer.unmark), Stopwatch(job.comm)
+        self._stepper, self._stopwatch = Stepper(job, checkpointer), Stopwatch(job.comm)
         self._hooks = Hooks(job, state, self._stepper)
         self._batches: Iterator[Any] | None = None  # The running epoch's.
         self._failure: JobError | None = None

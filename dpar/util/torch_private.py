@@ -132,6 +132,11 @@ def reset_grad_scalers(scalers: Sequence[Any]) -> None:
         getattr(each, "_per_optimizer_states", {}).clear()
 
 
+def clear_cublas_workspaces() -> None:
+    """Around a capture, so that the graph owns its workspace. Any reset frees a stream's own."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     """Before torch 2.13, a failure leaves the allocator and the generator capturing."""
     try:

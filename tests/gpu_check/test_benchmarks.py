@@ -96,7 +96,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from benchmarks import contenders, graphs, workloads
 contenders.Ddp.__init__.__defaults__ = False, False, noop_hook
-dpar.comm.group.ONE_RANK_IS_PLAIN, graphs._REPLAYED_CALLS = False, 2
+dpar.comm.group.ONE_RANK_IS_PLAIN, graphs._REPLAYED_STEPS = False, 2
 graphs.find_spec = lambda name: None
 comm = dpar.create_communicator(device="cuda")
 torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())

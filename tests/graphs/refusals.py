@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,6 +55,28 @@ def a_scheduler_inside(loop):
     return lambda x, y: (loop.usual_step(x, y), schedule.step())[0]
 
 
+def a_rate_inside(loop):
+    def step(x, y):
+        loop.optimizer.param_groups[0]["lr"] = 0.01
+        return loop.usual_step(x, y)
+
+    return step
+
+
+def a_count_in_a_dict(loop):
+    def step(x, y):
+        counts["samples"] += len(y)
+        return loop.usual_step(x, y)
+
+    counts = {"samples": 0}
+    return step
+
+
+def a_rare_branch(loop):
+    generator = np.random.default_rng(0)
+    return lambda x, y: loop.usual_step(-x if generator.random() > 0.92 else x, y)
+
+
 def a_list_of_losses(loop):
     return lambda x, y: HISTORY.append(loop.usual_step(x, y))
 
@@ -103,9 +126,12 @@ def uneven_rows(loop):
 
 
 STEPS = {
-    a_scheduler_inside: "changes its StepLR, which a replay would not",
+    a_scheduler_inside: "changes StepLR.last_epoch, which a replay would not",
+    a_rate_inside: "changes the learning rate",
+    a_count_in_a_dict: r"changes counts\['samples'\]",
+    a_rare_branch: "draws a random number on the host, from generator",
     a_list_of_losses: "changes HISTORY, which a replay would not",
-    a_carried_tensor: "uses other tensors|changes a tensor that it uses",
+    a_carried_tensor: "uses other tensors",
     a_closure: "passes a closure",
     no_update: r"does not call step\(\)",
     another_optimizer: "steps an optimizer that is not wrapped",
@@ -127,7 +153,8 @@ def a_step_that_needs_its_python_keeps_it(comm, make_step):
 def a_setting_that_changes_in_every_step_is_named(comm):
     def program(loop):
         layer = loop.model[1]
-        loop.train(32, after=lambda: setattr(layer, "eps", layer.eps * 1.1))
+        with mock.patch("dpar.graphs.step._CALLS_WITHOUT_A_WORD", 12):
+            loop.train(14, after=lambda: setattr(layer, "eps", layer.eps * 1.1))
 
     assert_exact(comm, program, r"depends on \w+\.eps, which keeps changing")
 
@@ -176,10 +203,10 @@ def fail():
 FAILURES = {"an error": fail, "a wait": torch.cuda.synchronize}
 
 
-@topic.case(
-    **ALSO_ALONE,
-    each=[f"{how} in {where}" for how in FAILURES for where in ("backward", "the end")],
-)
+PLACES = ("backward", "the update", "the end")
+
+
+@topic.case(**ALSO_ALONE, each=[f"{how} in {where}" for how in FAILURES for where in PLACES])
 def a_failed_capture_changes_no_state(comm, failure):
     how, where = failure.split(" in ")
 
@@ -190,6 +217,9 @@ def a_failed_capture_changes_no_state(comm, failure):
     def make_step(loop):
         scaler = torch.amp.GradScaler(init_scale=4.0)
         loop.model[0].weight.register_hook(lambda _: maybe_fail("backward"))
+
+        prepare = loop.optimizer.prepare_gradients
+        loop.optimizer.prepare_gradients = lambda: (maybe_fail("the update"), prepare())
 
         def step(x, y):
             loop.optimizer.zero_grad()
@@ -214,6 +244,12 @@ def a_failed_capture_changes_no_state(comm, failure):
             assert loop.train() == 0
         outcomes.append(loop.outcome())
     oracle.assert_close(*outcomes, TOLERANCE)
+
+
+@topic.case(**ON_NCCL)
+def a_graph_must_leave_room_for_an_eager_step(comm):
+    with mock.patch("torch.cuda.mem_get_info", side_effect=[(100, 100), (40, 100)]):
+        assert not assert_exact(comm, Loop.train, "no room for an eager step").replays
 
 
 @topic.case(**ON_NCCL, each=["AdamW", "RMSprop"])

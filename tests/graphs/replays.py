@@ -5,6 +5,7 @@ import itertools
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -259,6 +260,7 @@ CHANGES = {
     "weight decay": lambda loop: loop.optimizer.param_groups[0].update(weight_decay=0.5),
     "a layer's setting": lambda loop: setattr(loop.model[1], "eps", 0.1),
     "a hook": lambda loop: loop.model[0].register_forward_hook(lambda _, __, out: out.sin()),
+    "a gradient hook": lambda loop: loop.model[0].weight.register_hook(torch.neg),
     "restored state": restore_state,
     "another optimizer": replace_the_optimizer,
     "a weight's memory": replace_a_weight,
@@ -270,7 +272,7 @@ def a_change_is_captured_again(comm, name):
     def program(loop):
         loop.replays_at_last()
         CHANGES[name](loop)
-        loop.replays_at_last()
+        loop.replays_at_last(14)
 
     assert_exact(comm, program)
 
@@ -292,11 +294,88 @@ def a_variable_of_the_step_may_change_on_one_rank(comm):
     def program(loop):
         factor, unused = 1.0, 0
         loop.use(lambda x, y: loop.usual_step(x * factor + unused * 0, y))
-        loop.replays_at_last()
+        loop.replays_at_last(18)
         factor = 2.0
-        loop.replays_at_last()
+        loop.replays_at_last(18)
         unused = loop.comm.rank if loop.comm else 0
         assert loop.train(1) == 0
+        loop.replays_at_last()
+
+    assert_exact(comm, program)
+
+
+class Trainer:
+    def __init__(self, loop):
+        self.loop, self.settings, self.scale, self.step = loop, {"shift": 0.0}, 1.0, 0
+
+    def train(self, x, y):
+        self.loop.optimizer.zero_grad()
+        self.loop.loss(sum(x * self.scale for _ in [0]) + self.settings["shift"], y).backward()
+        self.loop.optimizer.step()
+
+
+@topic.case(**ON_NCCL)
+def so_may_an_attribute_or_a_key_that_it_spells_out(comm):
+    def program(loop):
+        def count():
+            trainer.step += 1  # The step does not read this.
+
+        loop.use((trainer := Trainer(loop)).train)
+        loop.replays_at_last(18, after=count)
+        trainer.scale = 2.0
+        loop.replays_at_last(18)
+        trainer.settings["shift"] = 1.0
+        loop.replays_at_last()
+
+    assert_exact(comm, program, model=oracle.mlp)
+
+
+@topic.case(**ON_NCCL)
+def a_graph_outlives_another_that_is_dropped(comm):
+    def program(loop):
+        for samples in (8, 6):
+            loop.replays_at_last(samples=samples)
+        with mock.patch("dpar.graphs.step._REMEMBERED_CALLS", 5):
+            loop.train(1, samples=5)
+        loop.replays_at_last(2, samples=6)
+
+    assert len(graphs_of(assert_exact(comm, program))) == 1
+
+
+@topic.case(**ON_NCCL)
+def two_steps_may_share_a_model_as_a_gans_do(comm):
+    def program(critic):
+        generator = Loop(critic.comm, model=partial(nn.Linear, 4, 4))
+        generator.loss = lambda x, y: -critic.loss(generator.model(x), y)
+        for _ in range(26):
+            critic.train(1)
+            replays = generator.train(1)
+        assert replays or critic.step_is_plain
+        critic.results += generator.results
+
+    assert_exact(comm, program, model=oracle.mlp)
+
+
+@topic.case(**ON_NCCL)
+def a_step_hook_on_one_rank_runs_in_every_step(comm):
+    def program(loop):
+        calls = itertools.count()
+        if loop.comm is None or loop.comm.rank == 0:
+            loop.optimizer.register_step_post_hook(lambda *_: next(calls))
+        loop.replays_at_last()
+        assert next(calls) == 12 or loop.comm.rank
+
+    assert_exact(comm, program)
+
+
+@topic.case(only=["nccl"], ranks=[2])
+def a_library_may_read_the_device_unless_it_is_captured(comm):
+    library = {"torch": torch, "__name__": "library"}
+    source = "def check(x): return torch.cuda.is_current_stream_capturing() or x.sum().item()"
+    exec(compile(source, "/site-packages/library.py", "exec"), library)
+
+    def program(loop):
+        loop.use(lambda x, y: (library["check"](x), loop.usual_step(x, y))[1])
         loop.replays_at_last()
 
     assert_exact(comm, program)

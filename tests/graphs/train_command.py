@@ -1,14 +1,21 @@
 """The train command with `cuda_graph`."""
 
 import json
+import os
+import signal
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
 from dpar import InputError
+from dpar.faults import stop_signals
 from dpar.graphs.graph import Graph
 from dpar.train import cuda_graph
+from dpar.train.config import load_config
+from dpar.train.job import Job
+from dpar.train.loop import train
+from dpar.train.step import Stepper
 from tests.support import oracle
 from tests.train import user_job
 from tests.train.folders import JOB, folder, two_gpus, two_ranks
@@ -85,11 +92,46 @@ def auto_takes_only_dpars_own_code_once_a_gpu_has_passed(comm, model):
         assert_weights(run.output, weights(eager.output), 1e-3)
 
 
-@topic.case(**two_ranks, gpu=False)
-def a_cpu_ignores_it_and_conflicts_are_refused(comm):
+@topic.case(**two_gpus)
+def a_stop_signal_between_replays_loses_nothing(comm):
+    overrides, replay = [*FLOAT32, "epochs=5", "cuda_graph=true"], Graph.replay
+
+    def replay_and_signal(*arguments):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return replay(*arguments)
+
     with folder(comm) as run:
-        with pytest.raises(InputError, match="cuda_graph: cannot be combined with `double_buf"):
-            run.train("cuda_graph=true", "double_buffering=true")
+        stop_signals.catch_stop_signals()
+        with mock.patch.object(Graph, "replay", replay_and_signal):
+            assert run.call(train, *overrides) == 75
+        stop_signals._received.clear()
+        run.train(*overrides)
+        assert_weights(run.output, user_job.plain_run(5)[0].float(), 1e-5)
+
+
+@topic.case(**two_gpus)
+def a_survivors_mark_is_dropped_before_each_update(comm):
+    with folder(comm) as run, replaying(comm):
+        job = Job(load_config(run.path / "job.yaml", [*FLOAT32, "cuda_graph=true"]), comm)
+        bias, seen = job.model.head.bias, []
+        checkpointer = mock.Mock(can_rescue=True, unmark=lambda: seen.append(bias.tolist()))
+        stepper, parts = Stepper(job, checkpointer), next(job.train_loader.steps())
+        for _ in range(12):
+            before = bias.tolist()
+            seen.clear()
+            stepper.step(parts)
+            assert seen[0] == before != bias.tolist()
+
+
+@topic.case(**two_gpus)
+def what_no_graph_can_hold_is_refused(comm):
+    with folder(comm) as run, pytest.raises(InputError, match=r"cuda_graph: .*double_buffering"):
+        run.train("cuda_graph=true", "double_buffering=true")
+
+
+@topic.case(**two_ranks, gpu=False)
+def a_cpu_ignores_it(comm):
+    with folder(comm) as run:
         run.train("cuda_graph=true")
         assert "CUDA" not in run.printed
         assert_weights(run.output, user_job.plain_run()[0])

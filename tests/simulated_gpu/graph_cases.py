@@ -70,6 +70,19 @@ def test_memory_that_a_graph_uses_must_stay_allocated():
         graph.replay()
 
 
+def test_resetting_a_graph_frees_its_streams_cublas_workspace():
+    x, side = settled(2, 2), torch.cuda.Stream()
+    graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
+    with torch.cuda.stream(side):
+        x @ x
+    for each in graphs:
+        with torch.cuda.graph(each, stream=side):
+            x @ x
+    graphs[0].reset()
+    with reported("memory that it uses was freed"):
+        graphs[1].replay()
+
+
 def never_rejoins(x, side):
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

@@ -267,9 +267,6 @@ class Config(Section):
         if self.double_buffering and (self.shard or self.precision == "mixed16"):
             other = "shard" if self.shard else "precision: mixed16"
             raise self.error("double_buffering", f"cannot be combined with `{other}`. Drop one.")
-        for key in ("double_buffering", "logical_ranks") if self.cuda_graph is True else ():
-            if getattr(self, key):
-                raise self.error("cuda_graph", f"cannot be combined with `{key}`. Drop one.")
         if self.dtype == "float64" and self.precision != "fp32":
             raise self.error("precision", "cannot be combined with `dtype: float64`. Drop one.")
         if "loss" in (self.metrics or {}):

@@ -21,6 +21,7 @@ _CAPTURE_MODES = ("global", "thread_local", "relaxed")
 _state = SimpleNamespace(is_initialized=False, sync_debug_mode="default", captured_draws=None)
 _generators = defaultdict(lambda: [0, 0])  # A seed and an offset for each GPU, as Philox has.
 _streams_made = itertools.count()
+_workspaces = {}
 
 
 def index_of(place=None):
@@ -50,6 +51,13 @@ def next_seed(stream):
 
 def _seed_at(seed, offset):
     return hash((seed, offset)) % (1 << 63)
+
+
+def cublas_workspace(stream):
+    """A stream keeps it until they are all cleared, or a graph that it captured is reset."""
+    if stream not in _workspaces:
+        _workspaces[stream] = torch.empty(1, device=f"cuda:{stream.device}")
+    return _workspaces[stream]
 
 
 @cache
@@ -141,6 +149,7 @@ class CUDAGraph:
         if not stream.handle:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         self._graph = Graph(stream, _CAPTURE_MODES.index(capture_error_mode), pool)
+        self._stream = stream
         self._draws = _state.captured_draws = SimpleNamespace(offset=0, start=None)
         shim.library.set_capturing(True)
 
@@ -161,6 +170,7 @@ class CUDAGraph:
         if self._graph is not None:
             if Graph.capturing is not None and Graph.capturing.forbids_this_thread():
                 Graph.capturing.spoil("the destruction of another graph")
+            _workspaces.pop(self._stream, None)
             self._graph.is_destroyed, self._graph = True, None
 
     __del__ = reset
@@ -280,6 +290,7 @@ def install():
     vars(torch.cuda).update(_REPLACEMENTS)
     torch._C._cuda_getCurrentRawStream = lambda index: current_stream(index).cuda_stream
     torch._C._cuda_endAllocateToPool = lambda index, pool: None
+    torch._C._cuda_clearCublasWorkspaces = _workspaces.clear
     torch._C._nccl_version = lambda: 2 << 32  # torch.distributed's logger asks for it.
     torch._C._nccl_version_suffix = lambda: b""
     # A CUDA build of torch would reach for real kernels here.

@@ -16,6 +16,7 @@ from tests.simulated_gpu.pytorch import cuda_module, shim, twins
 _TAKE_HOST_INDICES = ("index", "_index_put_impl_")
 _NEED_THE_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ALSO_NEED_THE_VALUES = ("_coalesce", "_to_sparse")
+_USE_CUBLAS = ("mm", "addmm", "bmm")
 _REHEARSALS_KEPT = 200
 
 backing = torch.ops.simulated_gpu.backing.default._op
@@ -188,6 +189,8 @@ class Operation:
                 tensor.resize_(shape).as_strided_(shape, strides)
         values, reads, writes = call.on_host()
         targets = []
+        if self._family in _USE_CUBLAS and stream.handle:  # The default stream is never captured.
+            writes.append(backing(cuda_module.cublas_workspace(stream))[1:])
 
         def make(output):
             if isinstance(output, _Fresh):
