@@ -27,9 +27,11 @@ _TOLERANCE = 0.05
 class Capture:
     """Call `run_eagerly`, and then maybe `make_graph`, which leaves the state as it finds it."""
 
-    def __init__(self, runner: Runner, trace: Trace, graph: Graph) -> None:
+    def __init__(
+        self, runner: Runner, trace: Trace, parameters: list[Tensor], graph: Graph
+    ) -> None:
         self._runner, self._graph, self._device = runner, graph, runner.comm.device
-        self._parameters = runner.parameters_in(trace)
+        self._parameters = parameters
         self._state = _state_of(runner, trace)
         self._around_updates: list[tuple[list[Tensor], list[Tensor]]] = []
         self._comparison = _Comparison()

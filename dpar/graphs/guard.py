@@ -6,7 +6,8 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from operator import call, is_
+from itertools import chain
+from operator import attrgetter, call, is_
 from types import CellType, CodeType
 from typing import Any, NamedTuple
 
@@ -15,42 +16,59 @@ from torch import Tensor
 
 from dpar.graphs.signature import VALUES, is_plain
 
+_requires_grad = attrgetter("requires_grad")
+
 
 class Probe(NamedTuple):
-    """Reads one value before each replay. A model has thousands, so `read` is a native call."""
+    """Reads one value before each replay, with a native call."""
 
     name: str
     read: Callable[[], Any]
 
 
-class Guard:
-    """Notes what the `probes` read, with a container's length and a tensor's address and flag.
+Table = tuple[str, dict[Any, Any]]  # With its name.
 
-    The graph also needs `storages` to stay allocated, and `counts` to stay equal.
+
+class Guard:
+    """Notes the values of `probes` and in `tables`, with the lengths of lists and dicts among them.
+
+    It also notes their tensors' addresses and flags, and whether `storages` stay allocated. A model
+    has thousands of values, so the test is a few passes over long lists.
     """
 
     def __init__(
         self,
         probes: Iterable[Probe] = (),
-        counts: Iterable[Probe] = (),
+        tables: Iterable[Table] = (),
         storages: Iterable[torch.UntypedStorage] = (),
     ) -> None:
-        probes, counts = list(probes), list(counts)
-        self._values = [each.read() for each in probes]
-        for (name, _), value in zip(probes, self._values, strict=True):
-            if isinstance(value, dict | list):
-                counts.append(Probe(name, partial(len, value)))
-            elif isinstance(value, Tensor) and is_plain(value):
-                counts += [Probe(name, value.data_ptr), attribute(value, "requires_grad", name)]
-        self._names = [each.name for each in probes + counts]
-        self._probes, self._counts = ([each.read for each in group] for group in (probes, counts))
-        self._numbers = list(map(call, self._counts))
+        probes, self._tables = list(probes), list(tables)
+        self._probes = [each.read for each in probes]
+        self._views = [table.values() for _, table in self._tables]
+        self._lengths = list(map(len, self._views))
+        self._values = [*map(call, self._probes), *chain(*self._views)]
+        self._names = [each.name for each in probes]
+        self._names += [
+            f"{name}.{key}" if isinstance(key, str) else name
+            for name, table in self._tables
+            for key in table
+        ]
+        named = list(zip(self._names, self._values, strict=True))
+        whole = {id(table) for _, table in self._tables}
+        sized = [(n, v) for n, v in named if isinstance(v, dict | list) and id(v) not in whole]
+        tensors = [(n, v) for n, v in named if isinstance(v, Tensor) and is_plain(v)]
+        self._names += [name for name, _ in sized + tensors + tensors]
+        self._sized, self._tensors = [v for _, v in sized], [v for _, v in tensors]
+        self._numbers = self._measure()
         self._freed: list[object] = []
         self._references = [weakref.ref(each, self._freed.append) for each in storages]
 
     def change(self) -> str:
         """What has changed, or nothing."""
-        values, numbers = list(map(call, self._probes)), list(map(call, self._counts))
+        values, numbers = [*map(call, self._probes), *chain(*self._views)], self._measure()
+        if len(values) != len(self._values):
+            pairs = zip(self._tables, self._lengths, strict=True)
+            return next(name for (name, table), length in pairs if len(table) != length)
         if not all(map(is_, values, self._values)) or numbers != self._numbers:
             rows = zip(self._names, values + numbers, self._values + self._numbers, strict=True)
             for name, now, before in rows:
@@ -59,17 +77,21 @@ class Guard:
             self._values = values
         return "a tensor that it uses" if self._freed else ""
 
+    def _measure(self) -> list[Any]:
+        addresses, flags = map(Tensor.data_ptr, self._tensors), map(_requires_grad, self._tensors)
+        return [*map(len, self._sized), *addresses, *flags]
+
 
 def attribute(owner: object, key: str, name: str) -> Probe:
     """Messages call the `owner` by that `name`."""
     return Probe(f"{name}.{key}", partial(getattr, owner, key))
 
 
-def entries(table: dict[Any, Any], name: str) -> list[Probe]:
-    """Its own, and those of the dicts in it, such as a module's parameters."""
-    tables = [table, *(each for each in table.values() if isinstance(each, dict))]
-    keys = ((each, key) for each in tables for key in each if isinstance(key, str))
-    return [Probe(f"{name}.{key}", partial(each.get, key)) for each, key in keys]
+def tables_of(owner: object) -> list[Table]:
+    """Its attributes, and the dicts among them, such as a module's parameters and hooks."""
+    name, attributes = type(owner).__name__, vars(owner)
+    inner = ((f"{name}.{k}", each) for k, each in attributes.items() if isinstance(each, dict))
+    return [(name, attributes), *inner]
 
 
 def spelled_in(function: Any) -> Iterator[Probe]:

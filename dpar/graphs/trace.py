@@ -86,6 +86,10 @@ class Trace(DispatchMode):
     def refuse(self, reason: str) -> None:
         self.problem = self.problem or f"{reason} {self._line()}"
 
+    def uses(self, tensor: Tensor) -> bool:
+        """Whether it read or wrote the memory of this one, which it did not allocate."""
+        return is_plain(tensor) and weakref.ref(tensor.untyped_storage()) in self.external
+
     def difference_from(self, earlier: "Trace") -> str:
         for mine, theirs in zip_longest(self.work, earlier.work):
             if mine is None or theirs is None or mine[0] != theirs[0]:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dpar.graphs.capture import Capture
 from dpar.graphs.graph import Graph
-from dpar.graphs.guard import Guard, Probe, attribute, entries, spelled_in
+from dpar.graphs.guard import Guard, Probe, attribute, spelled_in, tables_of
 from dpar.graphs.runner import Arguments, Runner
 from dpar.graphs.signature import UnreplayableError, signature
 from dpar.graphs.trace import Trace
@@ -46,6 +46,7 @@ class Variant:
         self.stage, self.problem = Stage.WARMING_UP, ""
         self.graph: Graph | None = None
         self.guard, self._trace = Guard(), Trace(runner.group, [])
+        self._parameters: list[Tensor] = []  # Those whose gradients are its own.
         self.warm_up_calls = _WARM_UP_CALLS
         self.calls = self.replays = self.last_call = self._changed_at = 0
 
@@ -86,8 +87,12 @@ class Variant:
                 change = "the learning rate"
             problem = change and f"changes {change}, which a replay would not"
             problem = problem or trace.difference_from(self._trace)
-        untouched = [each for each, before in gradients.items() if each.grad is before]
-        self.guard, self._trace = self._guard_for(trace, untouched), trace
+        untouched = {each for each, before in gradients.items() if each.grad is before}
+        # A gradient that it neither reads nor applies is another step's, as in a GAN.
+        applied = {each for update in runner.stepped for each in update.parameters}
+        foreign = {p for p in untouched - applied if p.grad is not None and not trace.uses(p.grad)}
+        self._parameters = [each for each in runner.parameters_in(trace) if each not in foreign]
+        self.guard, self._trace = self._guard_for(trace, untouched - foreign), trace
         self.stage = Stage.TRACED_TWICE if is_second else Stage.TRACED_ONCE
         for name, read in () if problem else spelled_in(runner.function):
             if isinstance(read(), _HOST_GENERATORS):
@@ -99,7 +104,7 @@ class Variant:
     def capture(self, arguments: Arguments, pool: Any) -> Any:
         """Take an eager step, and make a graph that is seen to take the same. Collective."""
         graph = Graph(self._runner, arguments, pool)
-        capture = Capture(self._runner, self._trace, graph)
+        capture = Capture(self._runner, self._trace, self._parameters, graph)
         result = capture.run_eagerly()
         if self._runner.was_routine():
             self.stage, self.graph = Stage.CAPTURED, graph
@@ -139,21 +144,23 @@ class Variant:
             group["lr"] = rate
         return rates
 
-    def _guard_for(self, trace: Trace, untouched: list[Tensor]) -> Guard:
+    def _guard_for(self, trace: Trace, untouched: set[Tensor]) -> Guard:
         """The step adds to the gradients of `untouched`, or leaves them, so they must stay."""
-        runner, parameters = self._runner, self._runner.parameters_in(trace)
+        runner, parameters = self._runner, self._parameters
         probes = [*spelled_in(runner.function)]
         probes += [attribute(each, "grad", "a parameter") for each in untouched]
-        probes += entries({str(n): each for n, each in enumerate(parameters)}, "parameters")
+        hooks = count_gradient_hooks(parameters)
+        probes.append(Probe("a gradient hook", lambda: count_gradient_hooks(parameters) == hooks))
+        tables = [("a parameter", dict(enumerate(parameters)))]
         for module in dict.fromkeys(each for called in trace.modules for each in called.modules()):
-            name = type(module).__name__
-            probes += [attribute(module, "training", name), *entries(vars(module), name)]
+            tables += tables_of(module)
+            if "training" not in vars(module):  # TorchScript keeps it elsewhere.
+                probes.append(attribute(module, "training", type(module).__name__))
         for update in runner.stepped:
             optimizer, name = update.optimizer, type(update.optimizer).__name__
-            probes += entries(vars(optimizer), name) if update.is_capturable else []
+            tables += tables_of(optimizer) if update.is_capturable else []
             for group in optimizer.param_groups:
                 keys = group.keys() - {"lr"} if update.is_capturable else ["params"]
                 probes += [Probe(f"{name}'s {key}", partial(group.get, key)) for key in keys]
-        hooks = Probe("a gradient hook", partial(count_gradient_hooks, parameters))
         alive = (storage for each in trace.external if (storage := each()) is not None)
-        return Guard(probes, [hooks], alive)
+        return Guard(probes, tables, alive)

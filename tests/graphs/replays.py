@@ -346,11 +346,12 @@ def a_graph_outlives_another_that_is_dropped(comm):
 def two_steps_may_share_a_model_as_a_gans_do(comm):
     def program(critic):
         generator = Loop(critic.comm, model=partial(nn.Linear, 4, 4))
-        generator.loss = lambda x, y: -critic.loss(generator.model(x), y)
+        loss = critic.loss
+        critic.loss = lambda x, y: loss(generator.model(x).detach(), y)
+        generator.loss = lambda x, y: -loss(generator.model(x), y)
         for _ in range(26):
-            critic.train(1)
-            replays = generator.train(1)
-        assert replays or critic.step_is_plain
+            replays = critic.train(1) + generator.train(1)
+        assert replays == 2 or critic.step_is_plain
         critic.results += generator.results
 
     assert_exact(comm, program, model=oracle.mlp)
