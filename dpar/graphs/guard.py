@@ -88,9 +88,12 @@ def attribute(owner: object, key: str, name: str) -> Probe:
 
 
 def tables_of(owner: object) -> list[Table]:
-    """Its attributes, and the dicts among them, such as a module's parameters and hooks."""
+    """Its attributes, and the dicts among them, such as a module's parameters and hooks.
+
+    Most of a module's are empty. Those are left to the test of lengths, which is quicker.
+    """
     name, attributes = type(owner).__name__, vars(owner)
-    inner = ((f"{name}.{k}", each) for k, each in attributes.items() if isinstance(each, dict))
+    inner = ((f"{name}.{k}", v) for k, v in attributes.items() if isinstance(v, dict) and v)
     return [(name, attributes), *inner]
 
 
