@@ -109,10 +109,11 @@ class Graph:
         for index, graph in enumerate(self._graphs):
             if index:
                 between(self._eager_updates[index - 1])
-            graph.replay()
-            if group.nccl is not None:
+            if group.nccl is None:
+                graph.replay()
+            else:
                 with group.selected():
-                    group.nccl.watch(current_stream(group))
+                    group.nccl.queue(current_stream(group), lambda _, graph=graph: graph.replay())
 
     def _begin(self) -> None:
         self._graphs.append(torch.cuda.CUDAGraph())

@@ -42,22 +42,16 @@ class Guard:
         tables: Iterable[Table] = (),
         storages: Iterable[torch.UntypedStorage] = (),
     ) -> None:
-        probes, self._tables = list(probes), list(tables)
+        probes, tables = list(probes), list(tables)
         self._probes = [each.read for each in probes]
-        self._views = [table.values() for _, table in self._tables]
-        self._lengths = list(map(len, self._views))
+        self._views = [table.values() for _, table in tables]
         self._values = [*map(call, self._probes), *chain(*self._views)]
-        self._names = [each.name for each in probes]
-        self._names += [
-            f"{name}.{key}" if isinstance(key, str) else name
-            for name, table in self._tables
-            for key in table
-        ]
-        named = list(zip(self._names, self._values, strict=True))
-        whole = {id(table) for _, table in self._tables}
-        sized = [(n, v) for n, v in named if isinstance(v, dict | list) and id(v) not in whole]
+        names = [each.name for each in probes]
+        names += [f"{n}.{k}" if isinstance(k, str) else n for n, table in tables for k in table]
+        named = list(zip(names, self._values, strict=True))
+        sized = {id(v): (n, v) for n, v in named + tables if isinstance(v, dict | list)}.values()
         tensors = [(n, v) for n, v in named if isinstance(v, Tensor) and is_plain(v)]
-        self._names += [name for name, _ in sized + tensors + tensors]
+        self._names = [name for name, _ in chain(sized, tensors, tensors, named)]
         self._sized, self._tensors = [v for _, v in sized], [v for _, v in tensors]
         self._numbers = self._measure()
         self._freed: list[object] = []
@@ -66,11 +60,9 @@ class Guard:
     def change(self) -> str:
         """What has changed, or nothing."""
         values, numbers = [*map(call, self._probes), *chain(*self._views)], self._measure()
-        if len(values) != len(self._values):
-            pairs = zip(self._tables, self._lengths, strict=True)
-            return next(name for (name, table), length in pairs if len(table) != length)
-        if not all(map(is_, values, self._values)) or numbers != self._numbers:
-            rows = zip(self._names, values + numbers, self._values + self._numbers, strict=True)
+        if numbers != self._numbers or not all(map(is_, values, self._values)):
+            # The lengths go first, as the values line up only while those are the same.
+            rows = zip(self._names, numbers + values, self._numbers + self._values, strict=True)
             for name, now, before in rows:
                 if now is not before and not (_is_value(now, before) and now == before):
                     return name

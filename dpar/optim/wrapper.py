@@ -160,7 +160,7 @@ class Wrapper:
     def needs_eager_step(self) -> bool:
         """Whether the next step must check or hold back what a replay would not."""
         is_written = self._sharding is not None and bool(self._drift.written_since_step())
-        return is_written or self._reducer.wants_drift_check or self._reducer.is_paused
+        return is_written or self._reducer.wants_drift_check or bool(self._reducer.paused)
 
     def prepare_gradients(self) -> None:
         """Put in `.grad` what the next `step()` will apply, so that it can be clipped."""

@@ -52,6 +52,7 @@ class NoReducer:
 
     def __init__(self) -> None:
         self.wants_drift_check = False  # Set it on any rank, and the next step is checked on all.
+        self.paused: Set[ParameterState] = set()  # Those inside no_sync().
         # What to call after the exchange of each backward pass that every rank has run.
         self.after_backward: dict[OptimizerState, Callable[[], None]] = {}
 
@@ -60,11 +61,6 @@ class NoReducer:
 
     def no_sync(self, optimizer: OptimizerState) -> AbstractContextManager[None]:
         return nullcontext()
-
-    @property
-    def is_paused(self) -> bool:
-        """Whether the program is inside `no_sync`."""
-        return False
 
     def begin_step(self, optimizer: OptimizerState) -> None: ...
 
@@ -87,7 +83,6 @@ class Reducer(NoReducer):
         self._users: dict[ParameterState, set[OptimizerState]] = {}
         # Only those without users have weak references, since torch cannot swap a tensor with one.
         self._orphans: dict[ParameterState, weakref.ref[Tensor]] = {}
-        self._paused: Set[ParameterState] = set()  # Those inside no_sync().
         self._backward_ids: set[int] = set()  # The passes whose end is awaited.
         self.exchanges = 0
         self._is_expected = self._needs_layout = self._is_holding_orphans = False
@@ -152,20 +147,16 @@ class Reducer(NoReducer):
     @contextmanager
     def no_sync(self, optimizer: OptimizerState) -> Iterator[None]:
         unowned = (each for each in optimizer.bystanders if each.optimizer is None)
-        added = {*optimizer.members, *unowned} - self._paused
-        self._pause(self._paused | added)
+        added = {*optimizer.members, *unowned} - self.paused
+        self._pause(self.paused | added)
         try:
             yield
         finally:
-            self._pause(self._paused - added)
-
-    @property
-    def is_paused(self) -> bool:
-        return bool(self._paused)
+            self._pause(self.paused - added)
 
     def expect_gradients(self) -> None:
         """Exchange at the end of the running backward pass, whatever it reaches on this rank."""
-        if self._layout.states and not self._paused:
+        if self._layout.states and not self.paused:
             self._is_expected = True
             self._await_the_end()
 
@@ -193,7 +184,7 @@ class Reducer(NoReducer):
             if not (each.is_marked(gradient) and each.holds in GLOBAL):
                 each.holds, is_needed = Holds.LOCAL, True
         if is_needed or (arrivals and not arrivals.keys().isdisjoint(members)):
-            self._exchange(self._paused - set(members), is_late=True)
+            self._exchange(self.paused - set(members), is_late=True)
 
     def forget(self, optimizer: OptimizerState, *, zeroing: bool = False) -> None:
         """Whatever is in `.grad` at the next update may have been written there by hand."""
@@ -233,9 +224,9 @@ class Reducer(NoReducer):
             return
         self._backward_ids.clear()
         is_expected, self._is_expected = self._is_expected, False
-        if not is_expected and self._paused and self._hooks.arrivals().keys() <= self._paused:
-            self._end_pass(self._paused)
-        elif self._exchange(self._paused, is_late=False):
+        if not is_expected and self.paused and self._hooks.arrivals().keys() <= self.paused:
+            self._end_pass(self.paused)
+        elif self._exchange(self.paused, is_late=False):
             for callback in list(self.after_backward.values()):
                 callback()
 
@@ -281,7 +272,7 @@ class Reducer(NoReducer):
             flags = layout.rebuild(flags, arrivals if self._overlaps else {})
             self._follow_layout()
         self._plan = Plan(self._group, self._hooks, layout, flags)
-        self._pause(self._paused)
+        self._pause(self.paused)
         for each in self._plan.buckets:
             each.fill()
         return news
@@ -340,7 +331,7 @@ class Reducer(NoReducer):
             state.parameter = DROPPED if parameter is None else parameter
 
     def _pause(self, paused: Set[ParameterState]) -> None:
-        self._paused, self._plan.is_paused = paused, not self._plan.reached.isdisjoint(paused)
+        self.paused, self._plan.is_paused = paused, not self._plan.reached.isdisjoint(paused)
 
     def _close(self) -> None:
         self._hooks.keep_only(())

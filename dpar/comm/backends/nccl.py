@@ -77,7 +77,7 @@ class NcclBackend:
         """`allreduce` of floats on a given stream, by the short way that a step needs."""
         arguments = buffer.elements, self._float_types[buffer.dtype], self._nccl.NCCL_SUM
         if buffer.elements:
-            self._queue(stream, self._comm.allReduce, buffer.address, buffer.address, *arguments)
+            self.queue(stream, self._comm.allReduce, buffer.address, buffer.address, *arguments)
 
     def broadcast(self, buffer: Buffer, root: int) -> None:
         self._run(self._comm.broadcast, buffer, buffer, buffer.nbytes, self._nccl.NCCL_UINT8, root)
@@ -99,12 +99,21 @@ class NcclBackend:
                         call(buffer.address, buffer.nbytes, self._nccl.NCCL_UINT8, peer, stream)
             self._nccl.groupEnd()
 
-        self._queue(self._gpu.current_stream(), run_group)
+        self.queue(self._gpu.current_stream(), run_group)
 
-    def watch(self, stream: Any) -> None:
-        """Have the watchdog time the calls that have just been queued there, or replayed."""
-        self._finished.record(stream)
-        self._queued_at = time.monotonic()
+    def queue(self, stream: Any, call: Callable[..., None], *arguments: int) -> None:
+        """Have the watchdog time what `call(*arguments, stream.ptr)` puts on the stream."""
+        # A communicator's first calls block while NCCL connects the ranks.
+        self._waiter.waiting_since = now = time.monotonic()
+        try:
+            call(*arguments, stream.ptr)
+        finally:
+            self._waiter.waiting_since = None
+        # A captured call only joins a graph, and an event recorded there could not be queried.
+        # Asking the default stream can be an error while another stream captures.
+        if not (stream.ptr and stream.is_capturing()):
+            self._finished.record(stream)
+            self._queued_at = now
 
     def _reduce(
         self, call: Callable[..., None], source: Buffer, target: Buffer, start: int, op: str
@@ -133,19 +142,7 @@ class NcclBackend:
 
     def _run(self, call: Callable[..., None], source: Buffer, target: Buffer, *rest: int) -> None:
         if source.elements:
-            self._queue(self._gpu.current_stream(), call, source.address, target.address, *rest)
-
-    def _queue(self, stream: Any, call: Callable[..., None], *arguments: int) -> None:
-        # A communicator's first calls block while NCCL connects the ranks.
-        self._waiter.waiting_since = time.monotonic()
-        try:
-            call(*arguments, stream.ptr)
-        finally:
-            self._waiter.waiting_since = None
-        # A captured call only joins a graph, and an event recorded there could not be queried.
-        # Asking the default stream can be an error while another stream captures.
-        if not (stream.ptr and stream.is_capturing()):
-            self.watch(stream)
+            self.queue(self._gpu.current_stream(), call, source.address, target.address, *rest)
 
     def _pending_since(self) -> float | None:
         """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
