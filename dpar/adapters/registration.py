@@ -94,6 +94,8 @@ def _replacing_implicit_group(init: Callable[..., None]) -> Callable[..., None]:
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         if dist.is_initialized() and dist.group.WORLD in _implicit_groups:
             dist.destroy_process_group()
+            # Or a quick rank would join the old store, which listens on the same port.
+            meet(kwargs.get("timeout") or dist.default_pg_timeout).close()
         init(*args, **kwargs)
 
     return init_process_group

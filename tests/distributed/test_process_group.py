@@ -328,7 +328,7 @@ def misuse_is_named(rank, size, device):
 test_case, test_case_on_gpu = suite.tests()
 
 BESIDE_DPARS_API = """
-import torch, torch.distributed as dist, torchmetrics
+import time, torch, torch.distributed as dist, torchmetrics
 import dpar, dpar.distributed
 
 assert not dist.is_initialized()
@@ -336,6 +336,7 @@ comm = dpar.create_communicator(device="cpu")
 total = torchmetrics.SumMetric()
 total.update(comm.rank + 1)
 assert total.compute() == 3
+time.sleep(0.3 * (comm.rank == 0))  # So its store is still there when the other rank starts anew.
 
 for backend, rank in [("dpar", -1), ("dpar", 1 - comm.rank), ("gloo", -1)]:
     dist.init_process_group(backend, rank=rank)
