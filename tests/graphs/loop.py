@@ -54,7 +54,8 @@ class Loop:
         x = torch.randn(samples, 4, generator=generator).to(self.dtype)
         whole = x, torch.randint(3, (samples,), generator=generator)
         rank, size = (self.comm.rank, self.comm.size) if self.comm else (0, 1)
-        return [each.tensor_split(size)[rank].to(self.device) for each in whole]
+        # An upload has ended when it returns, but the step must wait for a kernel.
+        return [each.tensor_split(size)[rank].to(self.device).clone() for each in whole]
 
     def train(self, steps=STEPS, samples=8, after=lambda: None):
         """Returns the number of replays."""
