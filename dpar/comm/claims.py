@@ -16,6 +16,8 @@ class Claim(NamedTuple):
 
 # One rank's, by what they are about.
 Claims = dict[Hashable, Claim]
+# A rank that makes this many between two collectives states none, so that they cannot pile up.
+MOST_CLAIMS = 256
 
 
 def digest_of(claims: Sequence[Claim]) -> int:

@@ -19,7 +19,7 @@ from dpar.comm.backends.base import HEADER, Backend, HostBackend
 from dpar.comm.backends.mirror import MirrorBackend
 from dpar.comm.backends.nccl import NcclBackend
 from dpar.comm.backends.staged import StagedBackend
-from dpar.comm.claims import Claim, Claims, digest_of, in_conflict, require_two_values
+from dpar.comm.claims import MOST_CLAIMS, Claim, Claims, digest_of, in_conflict, require_two_values
 from dpar.comm.gpu import Gpu
 from dpar.comm.schedule import Schedule
 from dpar.errors import InputError, JobError, MismatchError, RetryableError
@@ -310,14 +310,20 @@ class Group:
         self._few_values[self.waiter.sequence, label] = count
 
     def claim(self, subject: Hashable, claim: Claim) -> None:
-        """Have this thread's next collective compare `claim`, in place of any on that `subject`."""
-        self._claims.setdefault(threading.get_ident(), {})[subject] = claim
+        """Have this thread's next collective compare `claim`, in place of any on that `subject`.
+
+        Do not use an `id` as the subject: the ranks reuse those of freed objects differently.
+        """
+        claims = self._claims.setdefault(threading.get_ident(), {})
+        if len(claims) < MOST_CLAIMS:
+            claims[subject] = claim
 
     def _take_claims(self, caller: int) -> list[Claim]:
         """On a GPU, a step's only check may run in autograd's thread, which acts for the loop's."""
         is_autograds = caller == threads.AUTOGRAD_THREAD
         thread = threading.main_thread() if is_autograds else threading.current_thread()
-        return sorted(self._claims.pop(thread.ident, {}).values(), key=ascii)
+        claims = self._claims.pop(thread.ident, {})
+        return sorted(claims.values(), key=ascii) if len(claims) < MOST_CLAIMS else []
 
     def _explain_difference(
         self, collective: str, claims: Sequence[Claim], few_values: dict[tuple[int, str], int]

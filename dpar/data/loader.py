@@ -243,7 +243,8 @@ class Loader:
 
     def _pass(self, sharing: Sharing, *, gives_steps: bool) -> Pass:
         if self._fingerprint is not None:
-            self._group.claim((id(self), "data"), Claim(self._fingerprint, _OTHER_DATA))
+            subject = self._tracker.subject, "data"
+            self._group.claim(subject, Claim(self._fingerprint, _OTHER_DATA))
         return Pass(
             self._tracker, self._reader, self._group, self._order, sharing, gives_steps=gives_steps
         )

@@ -118,7 +118,7 @@ class Pass(Iterator[Any]):
             self._first_description = place.batch.description
         elif self._calls == 2 and (self._order.is_drawn or self._order.is_shuffled):
             fix = "" if self._order.is_drawn else _OTHER_ORDERS
-            self._group.claim(id(self._tracker), Claim(self._first_description, fix))
+            self._group.claim(self._tracker.subject, Claim(self._first_description, fix))
 
     def _hand_over(self, state: PassState, place: Place, step: list[Any]) -> Any:
         self._tracker.give(state, place)

@@ -46,6 +46,7 @@ class Tracker:
         self._order, self._all_looks, self._repeats = order, all_looks, repeats
         self.position = Position(0, 0, order.start(0))
         self.batches_given = 0
+        self.subject = object()  # Stands for the loader in claims, which may outlive it.
         self._open: list[PassState] = []  # The oldest first.
         self._look: Look | None = None  # The latest pass, if it has given one batch.
         self._looked_at: Place | None = None  # The start of a round that only a look has opened.

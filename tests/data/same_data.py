@@ -13,6 +13,8 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, ge
 
 import dpar
 from dpar import InputError, MismatchError
+from dpar.comm.claims import MOST_CLAIMS
+from dpar.communicator import group_of
 from tests.data.helpers import global_batches, numbers, stored
 from tests.support.oracle import ONCE, Topic
 
@@ -95,6 +97,34 @@ def data_counts_as_the_same_if_it_is(comm, name):
     for state in comm.allgather_object(loader.state_dict()):
         loader.load_state_dict(stored(state))
     assert next(iter(loader)) == 2
+
+
+@topic.case(**ON_CPU)
+def loaders_that_the_ranks_free_at_other_times_are_not_refused(comm):
+    kept = []
+    for size in range(8, 40):
+        loader = loader_of(comm, numbers(size), shuffle=True)
+        assert len(list(loader)) == len(loader)
+        if size % 2 == comm.rank:
+            kept.append(loader)
+        del loader
+    comm.barrier()
+
+
+@topic.case(**ON_CPU)
+def other_data_is_refused_after_its_loader_is_freed(comm):
+    for version in [1 + comm.rank] + 20 * [0]:
+        list(loader_of(comm, OTHER["values"](version)))
+    with pytest.raises(MismatchError, match="fingerprint"):
+        comm.barrier()
+
+
+@topic.case(**ON_CPU)
+def one_rank_may_use_any_number_of_loaders_alone(comm):
+    for _ in range(0 if comm.rank else 2 * MOST_CLAIMS):
+        list(loader_of(comm, numbers(4)))
+    assert sum(map(len, group_of(comm)._claims.values())) <= MOST_CLAIMS
+    use(comm, loader_of(comm, numbers(8)))
 
 
 @topic.case(**ON_CPU)
