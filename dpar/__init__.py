@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dpar.errors import InputError, JobError, MismatchError
-from dpar.faults import start_up as _start_up
-from dpar.faults.stop_signals import catch_stop_signals
+from dpar.monitor import early_exit as _early_exit
+from dpar.util.stop_signals import catch_stop_signals
 
 if TYPE_CHECKING:
     from dpar.checkpoint.checkpointer import Checkpointer
@@ -68,7 +68,7 @@ _MODULES = {
     "graphed": "dpar.graphs.step",
 }
 
-_start_up.report_failure_before_mpi()
+_early_exit.report_failure_before_mpi()
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,7 @@ from dpar.comm.backends.base import OPERATIONS
 from dpar.comm.group import NO_SCOPE, Group
 from dpar.comm.messages import FIRST_USER_TAG, Transfer
 from dpar.errors import JobError
+from dpar.monitor.membership import membership
 from dpar.sync.bucket import Bucket, wire_dtype_for
 from dpar.sync.exchange import Exchange
 from dpar.util.uncompiled import uncompiled
@@ -171,9 +172,7 @@ class Communicator:
         if error is None:
             self.close()
         elif isinstance(error, SystemExit) and self.size > 1:
-            from dpar.faults.supervisor import supervisor
-
-            supervisor().expect_exit(error)
+            membership().expect_exit(error)
 
     @uncompiled
     def close(self) -> None:

@@ -41,7 +41,7 @@ LORA = [
 RUN_EACH = """
 import json, runpy, signal, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from dpar.faults import stop_signals
+from dpar.util import stop_signals
 
 def count(*_):
     global steps

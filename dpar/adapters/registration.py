@@ -17,6 +17,7 @@ from dpar.adapters.torch_private import (
     before_rendezvous,
     coalesce_gpu_messages,
     keep_join_handles,
+    listen_on_loopback,
     reroute_process_groups,
 )
 from dpar.host import on_communicator
@@ -34,8 +35,19 @@ def register() -> None:
     dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
     before_rendezvous(_prepare_rendezvous)
     hang_ups.append(hang_up)
+    keep_store_on_loopback()
     keep_join_handles()
     coalesce_gpu_messages()
+
+
+@functools.cache
+def keep_store_on_loopback() -> None:
+    """In a job on one host, since the store asks nobody for a password."""
+
+    def is_enough(host: str, size: int) -> bool:
+        return host in ("127.0.0.1", "localhost") and os.getenv("LOCAL_WORLD_SIZE") == str(size)
+
+    listen_on_loopback(is_enough)
 
 
 def replace_torchs_backends() -> None:

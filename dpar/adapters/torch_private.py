@@ -1,6 +1,9 @@
 """Every use of torch.distributed's private API. Some builds of torch lack that package."""
 
+import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import wraps
 from typing import Any
@@ -140,6 +143,23 @@ def before_rendezvous(prepare: Callable[[str, int, int, timedelta], None]) -> No
         return rendezvous(url, rank, world_size, timeout=timeout)
 
     vars(c10d)["rendezvous"] = prepared
+
+
+def listen_on_loopback(is_enough: Callable[[str, int], bool]) -> None:
+    """torch's store listens on every interface. Bind it first, if `is_enough(host, world_size)`."""
+    module = sys.modules["torch.distributed.rendezvous"]
+    create = module._create_c10d_store
+
+    def created(host: str, port: int, rank: int, size: int, *args: Any, **kwargs: Any) -> Any:
+        servers = []  # torch's own store shares a server that this process has on the port.
+        if rank == 0 and is_enough(host, size) and not module._torchelastic_use_agent_store():
+            with suppress(OSError):  # It has one already, or torch will report who has the port.
+                listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+                options = {"multi_tenant": True, "master_listen_fd": listener.detach()}
+                servers.append(dist.TCPStore(host, port, None, True, **options))  # type: ignore[arg-type]
+        return create(host, port, rank, size, *args, **kwargs)
+
+    vars(module)["_create_c10d_store"] = created
 
 
 def on_new_group(listener: Callable[[dist.ProcessGroup], None]) -> None:

@@ -17,9 +17,8 @@ from dpar.checkpoint.saving import Pending, Save
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
 from dpar.errors import InputError, JobError
-from dpar.faults import stop_signals
 from dpar.sync.arriving import wait_for_all
-from dpar.util import supervision
+from dpar.util import stop_signals, supervision
 
 _LOCK_POLL_S = 0.2
 _PAUSE, _SIGNAL, _TROUBLE = 1, 2, 3  # Reasons to stop, from the least urgent.

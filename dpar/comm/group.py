@@ -23,10 +23,12 @@ from dpar.comm.claims import MOST_CLAIMS, Claim, Claims, digest_of, in_conflict,
 from dpar.comm.gpu import Gpu
 from dpar.comm.schedule import Schedule
 from dpar.errors import InputError, JobError, MismatchError, RetryableError
-from dpar.faults import report
-from dpar.faults.journal import Journal
-from dpar.faults.standstill import standstill_watch
-from dpar.faults.waiter import Waiter
+from dpar.monitor.client import monitor_client
+from dpar.monitor.journal import Journal
+from dpar.monitor.membership import membership
+from dpar.monitor.report import SAME_ORDER
+from dpar.monitor.waiter import Waiter
+from dpar.util.text import sides
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -112,19 +114,19 @@ class Group:
         if mpi is None:
             self.hosts, self.local_ranks = [socket.gethostname()], [0]
             self._names = [f"rank 0 on {self.hosts[0]}"]
-            self.journal, self.waiter = Journal(self._names[0]), Waiter(0, [0], timeout_s)
+            self.journal = Journal(self._names[0], monitor_client().lifeline.record)
+            self.waiter = Waiter("", [0], timeout_s)
         else:
             self._connect(mpi, timeout_s)
 
     def _connect(self, mpi: "MPI.Intracomm", timeout_s: float) -> None:
         # These import mpi4py, which starts MPI.
-        from dpar.comm.backends.host import connect_host_backend
+        from dpar.comm.backends.host import connect_host_backend, split_by_host
         from dpar.comm.backends.mpi import MpiBackend
         from dpar.comm.backends.shm import ShmBackend
-        from dpar.faults.supervisor import split_by_host, supervisor
 
-        self.journal, self.waiter = supervisor().journal, supervisor().watch(mpi, timeout_s)
-        self.on_close(lambda: supervisor().unwatch(self.waiter))
+        self.journal, self.waiter = membership().journal, membership().watch(mpi, timeout_s)
+        self.on_close(lambda: monitor_client().waiters.pop(self.waiter.key, None))
         self.on_close(mpi.Free)
         self.waiter.end_checks, self.waiter.unchecked = self.end_checks, self.schedule.unchecked
         with self.waiter.blocking():
@@ -142,11 +144,7 @@ class Group:
     def watch_progress(self, limit_s: float | None) -> None:
         """Report a standstill while this group is open. See `progress_timeout` for `limit_s`."""
         self.progress_timeout_s = limit_s
-        self.on_close(
-            standstill_watch().watch(
-                self.journal, self.waiter.timeout_s, limit_s, is_alone=self.mpi is None
-            )
-        )
+        self.on_close(monitor_client().watch_progress(self.journal, self.waiter.timeout_s, limit_s))
 
     def set_logical_ranks(self, count: int | None) -> None:
         """See `create_communicator`."""
@@ -343,7 +341,7 @@ class Group:
         if len(set(calls)) > 1 or min(unchecked) < max(unchecked):
             if conflicts:
                 calls = tuple(map("{}, after {}".format, calls, texts))
-            fix = [report.SAME_ORDER]
+            fix = [SAME_ORDER]
             fix += filter(None, dict.fromkeys(hints))
             raise self.mismatch(f"collective {number}", calls, "\n".join(fix[:3]))
         require_two_values(all_values)
@@ -380,8 +378,8 @@ class Group:
 
     def mismatch(self, subject: str, texts: Sequence[str], fix: str) -> MismatchError:
         """An error that shows each rank's side, given as `texts` in rank order."""
-        sides = report.sides(dict(zip(self._names, texts, strict=True)))
-        return MismatchError(f"the ranks disagree on {subject}:\n{sides}\n{fix}")
+        shown = sides(dict(zip(self._names, texts, strict=True)))
+        return MismatchError(f"the ranks disagree on {subject}:\n{shown}\n{fix}")
 
     def require_same(self, subject: str, items: list[str], fix: str) -> None:
         """See `Communicator.require_same`."""

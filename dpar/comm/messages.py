@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from dpar.comm.arrays import Buffer, buffer_of
 from dpar.errors import JobError, MismatchError
-from dpar.faults.waiter import MessageWait
+from dpar.monitor.membership import membership
+from dpar.monitor.waiter import MessageWait
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -124,12 +125,10 @@ class _Courier:
     def __init__(self) -> None:
         from mpi4py import MPI
 
-        from dpar.faults.supervisor import supervisor
-
         self._transfers: set[Transfer] = set()
         self._has_work = threading.Event()
         self._round = threading.Lock()
-        supervisor().before_finalize.append(self._stop)
+        membership().before_finalize.append(self._stop)
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             threading.Thread(target=self._run, name="dpar-messages", daemon=True).start()
 

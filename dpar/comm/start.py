@@ -14,8 +14,9 @@ from dpar.comm.gpu import Gpu
 from dpar.comm.group import Group
 from dpar.comm.messages import MEETING_TAG, NEW_GROUP_TAG, Transfer
 from dpar.errors import InputError, JobError, MismatchError
-from dpar.faults import launcher, start_up
-from dpar.util.mpi_library import missing_library
+from dpar.monitor.membership import membership
+from dpar.util import launcher
+from dpar.util.mpi_library import missing_library, unlink_shared_files
 from dpar.util.text import listing
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory
         # MPI's own set-up calls can neither sleep nor tell which rank is missing.
         _spare_world.waiter.timeout_s = timeout_s
         (_open_worlds[0] if _open_worlds else _spare_world).check("create_communicator")
-    with start_up.deadline(timeout_s):
+    _refuse_workers()
+    with membership().joining(timeout_s):
         mpi = _start_mpi() if mpi_comm is None else mpi_comm
         if mpi is not None:
             launcher.mark_as_rank()
@@ -45,7 +47,9 @@ def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory
             return Group(None, timeout_s, shared_memory=shared_memory)
         group = _new_group(mpi.Dup, timeout_s, shared_memory)
         if mpi_comm is None:
-            _spare_world = _spare_world or _new_group(mpi.Dup, timeout_s, shared_memory=False)
+            if _spare_world is None:
+                unlink_shared_files()  # The first group has had every rank start MPI.
+                _spare_world = _new_group(mpi.Dup, timeout_s, shared_memory=False)
             _open_worlds.append(group)
             group.on_close(lambda: _open_worlds.remove(group))
         return group
@@ -212,36 +216,35 @@ def _from_this_host(group: Group, value: Result) -> list[Result]:
     return [values[rank] for rank in group.local_ranks]
 
 
-def _start_mpi() -> "MPI.Intracomm | None":
-    """COMM_WORLD, or None for a lone process, which then needs no MPI library."""
-    try:
-        launch = launcher.detect_launch()
-        in_a_job = launch is not None or launcher.mpi_is_running()
-        _require_fit_process(in_a_job)
-        return _load_mpi(launch) if in_a_job else None
-    except JobError as error:
-        start_up.report_once_per_host(error)
-        raise
-
-
-def _require_fit_process(in_a_job: bool) -> None:
+def _refuse_workers() -> None:
     is_worker = multiprocessing.current_process().name != "MainProcess"
-    if is_worker and (in_a_job or launcher.was_started_by_a_rank()):
+    if is_worker and (_is_in_a_job() or launcher.was_started_by_a_rank()):
         raise JobError(
             "create_communicator() was called in a worker process. "
             "Call it under `if __name__ == '__main__':`, which spawned workers skip."
         )
+
+
+def _is_in_a_job() -> bool:
+    return launcher.detect_launch() is not None or launcher.mpi_is_running()
+
+
+def _start_mpi() -> "MPI.Intracomm | None":
+    """COMM_WORLD, or None for a lone process, which then needs no MPI library."""
+    if _is_in_a_job():
+        return _load_mpi(launcher.detect_launch())
     # dpar.run sets torchrun's variables too, and its ranks' children inherit them.
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not launcher.was_started_by_a_rank()
-    if under_torchrun and not in_a_job and os.environ.get("WORLD_SIZE", "1") != "1":
+    if under_torchrun and os.environ.get("WORLD_SIZE", "1") != "1":
         raise JobError(
             "torchrun started this process, so every rank would train alone. "
             "Start it with `python -m dpar.run -n N ...` or `mpiexec -n N python ...` instead."
         )
+    return None
 
 
 def _load_mpi(launch: launcher.Launch | None) -> "MPI.Intracomm":
-    # Once UCX gives up on a silent link, MPICH crashes at the next send, before the watchdog has
+    # Once UCX gives up on a silent link, MPICH crashes at the next send, before the monitor has
     # named the lost host.
     os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")
     if launcher.has_own_user_namespace():

@@ -12,9 +12,9 @@ from torch import Tensor
 from dpar.comm.group import Group
 from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
-from dpar.faults import launcher
 from dpar.nn.batch_norm_function import Layers, global_batch_norm
 from dpar.nn.logical.ranks import NO_BATCH_NORM
+from dpar.util import launcher
 from dpar.util.torch_private import BatchNorm
 
 

@@ -4,23 +4,29 @@ import sys
 
 from dpar import JobError
 from dpar.host import detect_launch
+from dpar.run import slurm
 from dpar.run.arguments import make_parser, parse
 from dpar.run.launcher import launch
-from dpar.run.rank import run_script
 from dpar.util.text import say
 
 
 def main() -> None:
     """Start the ranks, or be one of them."""
     options, outer = parse(sys.argv[1:]), detect_launch()
-    if options.ranks is None:
+    if options.ranks is None and not options.max_restarts:
+        from dpar.run.rank import run_script
+
         run_script(options)
-    if outer is not None and (outer.size or 1) > 1:
+    if options.ranks is None and not (outer and slurm.is_a_task()):
+        make_parser().error(
+            "--max-restarts needs -n, --hosts or srun: mpiexec cannot restart ranks"
+        )
+    if options.ranks is not None and outer is not None and (outer.size or 1) > 1:
         make_parser().error(
             f"{outer.launcher} has already started {outer.size} ranks; leave out -n and --hosts"
         )
     try:
-        sys.exit(launch(options, sys.argv[1:]))
+        sys.exit(launch(options, sys.argv[1:], None if options.ranks else slurm.Step(options)))
     except JobError as error:
         say(str(error))
         sys.exit(1)

@@ -80,7 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=_seconds,
         default=60,
         metavar="S",
-        help="seconds to save in after Ctrl-C, SIGTERM or a failure (default: 60)",
+        help="seconds to save in after Ctrl-C or SIGTERM (default: 60)",
     )
     add(
         "--start-timeout",
@@ -151,8 +151,6 @@ def _with_slots(hosts: Sequence[Host], ranks: int | None) -> list[Host]:
 
 
 def _supervision_problem(options: argparse.Namespace) -> str | None:
-    if options.max_restarts and options.ranks is None:
-        return "--max-restarts needs -n or --hosts: only the launcher can start a job again"
     if options.min_ranks and not (options.hosts and options.max_restarts):
         return "--min-ranks needs --hosts and --max-restarts"
     if options.min_ranks and options.min_ranks > options.ranks:

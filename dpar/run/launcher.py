@@ -1,128 +1,127 @@
 """Starts a job, and starts it again after a failure that may pass."""
 
+import json
 import os
 import resource
+import select
+import signal
 import socket
 import sys
+import time
 from argparse import Namespace
+from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from urllib.parse import quote
 
-from dpar import JobError
-from dpar.run import wire
-from dpar.run.attempt import Attempt, Outcome
+from dpar.monitor.channel import listen
+from dpar.monitor.server import ControlServer
+from dpar.monitor.status import Verdict
+from dpar.run import slurm, stub
+from dpar.run.attempt import Attempt
 from dpar.run.hosts import Hosts
-from dpar.run.mpiexec import Mpiexec
-from dpar.run.switchboard import Switchboard
-from dpar.util.text import listing, say
+from dpar.run.mpiexec import Starter, mpiexec
+from dpar.run.stopping import STACK_SIGNALS, STOP_SIGNALS
+from dpar.util.text import say
 
 _BAD_INPUT = 2
 _START_UP_S = 60
 
 
-def launch(options: Namespace, words: Sequence[str]) -> int:
+def launch(options: Namespace, words: Sequence[str], step: slurm.Step | None) -> int:
     """Run the job that the command line `words` describes, and return its exit code."""
-    # Each rank has several connections here, and several in mpiexec.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if options.ranks > 100:
+    if step is None and options.ranks > 100:  # Each rank has several descriptors in mpiexec.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    preload = " ".join(options.preload and ["dpar.run.rank", *options.preload])
-    # mpiexec would take a ":" among the script's arguments, and some flags, for its own.
-    hidden = [f"={quote(os.fsencode(word), safe='/=,')}" for word in [preload, *words]]
-    program = [sys.executable, "-m", "dpar.run.started", *hidden]
-    with ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("", 0), backlog=socket.SOMAXCONN))
-        board = Switchboard(listener, options.host_timeout)
-        hosts = Hosts(options.all_hosts, options.ranks, options.host_timeout)
-        stack.callback(hosts.stop_probing)
-        return _Supervisor(options, program, board, hosts).run()
+    with closing(_Launcher(options, words, step)) as launcher:
+        return launcher.run()
 
 
-class _Supervisor:
-    def __init__(
-        self, options: Namespace, program: list[str], board: Switchboard, hosts: Hosts
-    ) -> None:
-        self._options, self._program, self._board, self._hosts = options, program, board, hosts
+class _Launcher:
+    def __init__(self, options: Namespace, words: Sequence[str], step: slurm.Step | None) -> None:
+        self._options, self._step = options, step
+        # mpiexec would take a ":" among the script's arguments, and some flags, for its own.
+        words = [step.name if step else "", *words]
+        hidden = [f"={quote(os.fsencode(word), safe='/=,')}" for word in words]
+        self._program = [sys.executable, "-m", "dpar.run.stub", *hidden]
+        self._hosts = Hosts(options)
+        names = {host.name for host in options.all_hosts} - {"localhost", socket.gethostname()}
+        is_one_host = len(set(step.nodes)) == 1 if step else not names
+        listener, self._invitation = listen(options.host_timeout, is_one_host=is_one_host)
+        self._server = ControlServer()
+        self._server.listen(listener, self._invitation)
+        self._signals: deque[int] = deque()  # That no attempt has taken yet.
+        self._stop_signals: set[int] = set()  # After any of these, the job is not started again.
+        self._has_begun = False
+        for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR1, *STACK_SIGNALS):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
 
     def run(self) -> int:
-        options, board = self._options, self._board
-        restarts, last_failure = 0, None
+        options, restarts, last = self._options, 0, (Verdict(0), 0.0)
         while True:
-            if options.hosts and (options.min_ranks or board.attempt):
-                self._wait_for_hosts()
-            if board.is_told_to_stop:
+            if options.hosts and (options.min_ranks or self._invitation.attempt):
+                self._hosts.wait(lambda: bool(self._stop_signals))
+            if self._stop_signals:
                 return os.EX_TEMPFAIL  # Nothing is running, so nothing is unsaved.
-            outcome = self._attempt()
-            board.attempt, board.on_signal = board.attempt + 1, lambda _: None
-            if outcome.code in (0, _BAD_INPUT) or not options.max_restarts:
-                return outcome.code
-            if board.is_told_to_stop:
-                return os.EX_TEMPFAIL if outcome.has_crashed else outcome.code
-            if outcome.is_paused:
+            began, attempt = time.monotonic(), self._start()
+            verdict = attempt.run(self._hosts.can_grow)
+            self._has_begun |= attempt.has_begun
+            is_paused = attempt.is_paused and verdict.code in (0, os.EX_TEMPFAIL)
+            if attempt.has_crashed and not self._step:  # The script ran on after it.
+                self._stop_signals.discard(signal.SIGUSR1)
+            if verdict.code and _output_is_closed():
+                say("the job has ended, because the reader of its output has closed the pipe.")
+                return 128 + signal.SIGPIPE
+            if not is_paused and (verdict.code in (0, _BAD_INPUT) or not options.max_restarts):
+                return verdict.code
+            if self._stop_signals:
+                return os.EX_TEMPFAIL if attempt.has_crashed or is_paused else verdict.code
+            if is_paused:
                 continue
-            if last_failure is not None and _repeats(outcome, last_failure):
-                where = f"in step {outcome.step}" if outcome.step else "soon after its start"
+            before, last = last, (verdict, time.monotonic() - began)
+            if _repeats(verdict, before[0], max(last[1], before[1])):
+                where = f"in step {verdict.step}" if verdict.step else "soon after its start"
                 say(f"the job failed in the same way twice, {where}, so it is not restarted.")
-                return outcome.code
+                return verdict.code
             if restarts == options.max_restarts:
                 say(f"the job has failed, and has had all its --max-restarts of {restarts}.")
-                return outcome.code
-            restarts, last_failure = restarts + 1, outcome
+                return verdict.code
+            restarts += 1
             say(f"starting the job again: restart {restarts} of {options.max_restarts}.")
 
-    def _attempt(self) -> Outcome:
-        options, hosts = self._options, self._hosts
-        ranks = hosts.ranks or options.ranks
-        variables = {wire.VARIABLE: str(self._board.invitation())}
-        mpiexec = Mpiexec(ranks, hosts.placement() or options.hosts, self._program, variables)
-        has_grown = False
+    def close(self) -> None:
+        self._hosts.stop_probing()
+        if self._step and not self._has_begun:
+            self._step.release_idle_tasks()
 
-        def can_grow() -> bool:
-            nonlocal has_grown
-            if ranks < options.ranks and not has_grown:
-                hosts.probe()
-                if has_grown := hosts.ranks > ranks:
-                    say(f"the job can grow to {hosts.ranks} ranks at its next checkpoint.")
-            return has_grown
+    def _start(self) -> Attempt:
+        invitation = self._invitation
+        self._invitation = invitation._replace(attempt=invitation.attempt + 1)
+        variables = {stub.VARIABLE: json.dumps(invitation)}
+        if self._step:
+            starter = Starter([*self._step.command(), *self._program], variables)
+        else:
+            starter = mpiexec(*self._hosts.take(), self._program, variables)
+        return Attempt(invitation.attempt, self._server, self._signals, starter, self._options)
 
-        return Attempt(self._board, mpiexec, options).run(can_grow)
-
-    def _wait_for_hosts(self) -> None:
-        options, hosts, board = self._options, self._hosts, self._board
-        least, has_warned = options.min_ranks or options.ranks, False
-
-        def is_settled() -> bool:
-            nonlocal has_warned
-            hosts.probe()
-            if hosts.all_have_been_tried and hosts.ranks < least and not has_warned:
-                has_warned = True
-                say(f"waiting up to {options.start_timeout:g} s for {listing(hosts.silent)}.")
-            is_enough = hosts.all_have_been_tried and hosts.ranks >= least
-            return board.is_told_to_stop or hosts.ranks == options.ranks or is_enough
-
-        hosts.forget()
-        board.serve_until(is_settled, max(options.start_timeout, options.host_timeout))
-        hosts.stop_probing()
-        if board.is_told_to_stop:
-            return
-        if hosts.ranks < least:
-            raise JobError(
-                f"no answer from {listing(hosts.silent)}, which leaves {hosts.ranks} of the "
-                f"{least} ranks that the job needs. Check the hosts, or set a lower --min-ranks."
-            )
-        if hosts.ranks < options.ranks:
-            say(
-                f"going on with {hosts.ranks} of {options.ranks} ranks, without "
-                f"{listing(hosts.silent)}."
-            )
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signals.append(signal.SIGTERM if number == signal.SIGHUP else number)
+        if number not in STACK_SIGNALS:
+            self._stop_signals.add(number)
 
 
-def _repeats(now: Outcome, before: Outcome) -> bool:
+def _repeats(now: Verdict, before: Verdict, longest_s: float) -> bool:
     """For a script that counts no steps, only a failure in its start-up is known to repeat."""
     if not now.cause or (now.cause, now.step) != (before.cause, before.step):
         return False
-    if now.saved_step > before.saved_step:  # It died later in that step, and has moved on.
-        return False
     was_killed = now.code > 128
-    return now.step > 0 or (max(now.seconds, before.seconds) < _START_UP_S and not was_killed)
+    return now.step > 0 or (longest_s < _START_UP_S and not was_killed)
+
+
+def _output_is_closed() -> bool:
+    """mpiexec dies at its first write to such a pipe, so no restart can help."""
+    poller = select.poll()
+    for descriptor in (1, 2):
+        poller.register(descriptor, select.POLLERR)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0))

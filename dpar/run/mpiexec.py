@@ -4,7 +4,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from dpar import JobError
+from dpar.monitor.channel import ADDRESS_VARIABLE
 from dpar.run.arguments import Host
-from dpar.run.wire import ADDRESS_VARIABLE
 from dpar.util.mpi_library import missing_library
 
 _OPEN_MPI = "Open MPI"
@@ -29,23 +30,18 @@ _NAMES = {
 _NOT_PASSED_ON = re.compile(r"(OMPI|PRTE|PMIX|SLURM|SSH)_.*|HOSTNAME|DISPLAY|TMPDIR|_|.*\W.*")
 
 
-class Mpiexec:
-    """A running mpiexec. Its ranks get this process's variables, and `variables` too."""
+class Starter:
+    """A running mpiexec or srun. It gets this process's variables, and `variables` too."""
 
     def __init__(
-        self,
-        ranks: int,
-        hosts: Sequence[Host],
-        program: Sequence[str],
-        variables: Mapping[str, str] | None = None,
-        *,
-        quiet: bool = False,
+        self, command: Sequence[str], variables: Mapping[str, str], *, quiet: bool = False
     ) -> None:
-        environment = {**os.environ, **(variables or {})}
+        self.name = Path(command[0]).name
+        self.host_file: object = None  # Deleted with this object.
         output = subprocess.DEVNULL if quiet else None
         self._process = subprocess.Popen(
-            [*mpiexec_command(ranks, hosts, environment), *program],
-            env=environment,
+            command,
+            env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -62,7 +58,7 @@ class Mpiexec:
         return code if code >= 0 else 128 - code
 
     def note_descendants(self) -> None:
-        """Have `end` kill them too. An ssh to a lost host, for one, outlives mpiexec."""
+        """For `end` to kill. An ssh to a lost host, for one, outlives mpiexec."""
         if not self.has_ended():
             with suppress(psutil.Error):
                 self._descendants = psutil.Process(self._process.pid).children(recursive=True)
@@ -78,22 +74,37 @@ class Mpiexec:
                 process.kill()
 
 
-def mpiexec_command(ranks: int, hosts: Sequence[Host], variables: Iterable[str]) -> list[str]:
-    """The words before the program. Every rank gets `variables`, and is bound to no core."""
-    vendor, version, mpiexec = _installation()
-    places = ",".join(f"{host.name}:{host.slots}" for host in hosts)
-    if vendor != _OPEN_MPI:  # Hydra passes on all variables.
-        where = ["-hosts", places] if hosts else []
+def mpiexec(
+    ranks: int,
+    hosts: Sequence[Host],
+    program: Sequence[str],
+    variables: Mapping[str, str] = {},
+    *,
+    quiet: bool = False,
+) -> Starter:
+    """Start `program` on each rank, bound to no core."""
+    vendor, version, path = _installation()
+    places, host_file = [f"{host.name}:{host.slots}" for host in hosts], None
+    if vendor == _OPEN_MPI:
+        words = [path, "--bind-to", "none", "--oversubscribe"]
+        words += ["--output", ":raw"] if version >= 5 else []  # Or it holds back a prompt.
+        words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        words += ["--host", ",".join(places)] if hosts else []
+        for name in sorted({*os.environ, *variables}):
+            words += [] if _NOT_PASSED_ON.fullmatch(name) else ["-x", name]
+    elif not hosts and (forker := shutil.which("mpiexec.gforker", path=Path(path).parent)):
+        words = [forker]  # Hydra would listen on every interface.
+    else:  # Intel's takes "a:2" in -hosts for a name, and ignores -bind-to.
+        words, variables = [path, "-bind-to", "none"], {"I_MPI_PIN": "0", **variables}
+        if hosts:
+            host_file = tempfile.NamedTemporaryFile("w", prefix="dpar-hosts-")  # noqa: SIM115
+            print(*places, sep="\n", file=host_file, flush=True)
+            words += ["-machinefile", host_file.name]
         if address := os.environ.get(ADDRESS_VARIABLE):
-            where += ["-localhost", address]
-        return [mpiexec, "-bind-to", "none", *where, "-n", str(ranks)]
-    words = [mpiexec, "--bind-to", "none", "--oversubscribe"]
-    words += ["--output", ":raw"] if version >= 5 else []  # Or it holds back a prompt.
-    words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    words += ["--host", places] if hosts else []
-    for name in sorted(variables):
-        words += [] if _NOT_PASSED_ON.fullmatch(name) else ["-x", name]
-    return [*words, "-n", str(ranks)]
+            words += ["-localhost", address]
+    starter = Starter([*words, "-n", str(ranks), *program], variables, quiet=quiet)
+    starter.host_file = host_file
+    return starter
 
 
 @cache

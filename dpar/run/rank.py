@@ -1,5 +1,6 @@
 """What each rank does: it joins the job, sets torchrun's variables, and runs the script."""
 
+import functools
 import math
 import os
 import runpy
@@ -16,35 +17,43 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from dpar import Communicator, InputError
-from dpar.adapters.job import hang_ups, job, rendezvous_variables
+from dpar.adapters.job import job, rendezvous_variables
 from dpar.host import container_quota, my_cores
-from dpar.run import debugging
-from dpar.run.keeper import Kept
-from dpar.run.orders import Orders
+from dpar.monitor.channel import Invitation
+from dpar.monitor.client import monitor_client, on_order
+from dpar.monitor.lifeline import Lifeline
 from dpar.run.script import run_to_the_end
+from dpar.run.signals import Signals
+from dpar.util import supervision
 from dpar.util.imports import after_import
+from dpar.util.mpi_library import WITHIN_ONE_HOST, WITHOUT_CUDA, settings_for_mpi
 from dpar.util.text import say
 
 _OWN_FRAMES = ("<frozen runpy>", runpy.__file__, os.path.dirname(__file__) + os.sep)
 
 
-def run_script(options: Namespace, kept: Kept | None = None) -> NoReturn:
+def run_script(options: Namespace, lifeline: Lifeline | None = None) -> NoReturn:
     """MPI starts first, so that dpar reports whatever the script does, even on its first line."""
-    stacks = debugging.StackPrinter()
-    orders = Orders(kept, options.grace)
-    comm = job(options.start_timeout)
-    stacks.rank_name = f"rank {comm.rank} on {comm.hosts[comm.rank]}"
-    orders.note_joined(comm.rank, comm.size, spans_hosts=comm.local_size < comm.size)
-    os.environ.update(_torchrun_variables(comm, options.max_restarts, kept))
+    signals, invitation = Signals(), lifeline and lifeline.invitation
+    if invitation:
+        report_pause = partial(monitor_client(lifeline).tell, "paused")
+        attempt = supervision.Supervision(invitation.run, invitation.attempt, report_pause)
+        supervision.current, on_order["pause"] = attempt, attempt.ask_for_pause
+    # Once MPI has started CUDA, the script's own CUDA_VISIBLE_DEVICES would be ignored.
+    is_one_host = invitation and invitation.addresses == ["127.0.0.1"]
+    with settings_for_mpi(WITHOUT_CUDA | (WITHIN_ONE_HOST if is_one_host else {})):
+        comm = job(options.start_timeout)
+    os.environ.update(_torchrun_variables(comm, options.max_restarts, invitation))
     if comm.size == 1:  # It has no cores to share, but MKL sees MPI's variables and takes only one.
         cores = min(len(my_cores()), container_quota() or math.inf)
         os.environ.setdefault("OMP_NUM_THREADS", str(math.ceil(cores)))
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if "torch" in sys.modules and threads.isdecimal():  # It was preloaded, and has missed that.
         sys.modules["torch"].set_num_threads(int(threads))
-    orders.set_input(from_launcher=comm.rank == options.debug_rank)
+    if invitation:
+        _set_input(invitation if comm.rank == options.debug_rank else None)
     if comm.rank != options.debug_rank:
-        debugging.pass_over_breakpoints(comm.rank, options.debug_rank)
+        sys.breakpointhook = lambda *_, **__: _pass_breakpoint(comm.rank, options.debug_rank)
     comm.together("dpar.run's start-up", lambda: _relay_output(comm, options))
     for stream in (sys.stdout, sys.stderr):  # Whole lines, and none lost in a crash.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -56,25 +65,50 @@ def run_script(options: Namespace, kept: Kept | None = None) -> NoReturn:
             run_to_the_end(options.command, is_module=options.is_module)
         except BaseException as ending:
             sys.excepthook = partial(_show_from_the_script, sys.excepthook)
-            if not orders.end_script():
+            if not signals.end_script():
                 raise
             has_failed = isinstance(ending, Exception)
-            if has_failed and not orders.is_unhandled:
+            if has_failed and not signals.is_unhandled:
                 say(f"rank {comm.rank} failed while the job was stopping:")
                 _show_from_the_script(
                     traceback.print_exception, type(ending), ending, ending.__traceback__
                 )
-            orders.hold_exit(_exit_code(ending), hang_ups)
+            signals.hold_exit(_exit_code(ending))
             if has_failed:
                 sys.exit(1)
             raise
 
 
-def _torchrun_variables(comm: Communicator, max_restarts: int, kept: Kept | None) -> dict[str, str]:
+def _set_input(launcher: Invitation | None) -> None:
+    """Give this rank the launcher's input, or else none. mpiexec's pipe would never end."""
+    reading, writing = os.pipe()  # Not the connection itself, on which /dev/stdin cannot be opened.
+    if launcher is not None:
+        with launcher._replace(host_timeout_s=math.inf).connect("input").socket as connection:
+            subprocess.Popen(
+                ["cat"], stdin=connection.fileno(), stdout=writing, stderr=subprocess.DEVNULL
+            )
+    os.dup2(reading, 0)
+    os.close(reading)
+    os.close(writing)
+
+
+@functools.cache
+def _pass_breakpoint(rank: int, debug_rank: int) -> None:
+    """pdb would read nothing here, and quit."""
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        say(
+            f"rank {rank} passed a breakpoint, as only rank {debug_rank} stops. "
+            f"To stop here, pass --debug-rank {rank}."
+        )
+
+
+def _torchrun_variables(
+    comm: Communicator, max_restarts: int, invitation: Invitation | None
+) -> dict[str, str]:
     variables = rendezvous_variables(comm)
     first_of_hosts = comm.allgather_object(comm.local_rank == 0)
     hosts = [host for host, is_first in zip(comm.hosts, first_of_hosts, strict=True) if is_first]
-    mine = (kept.invitation.run, kept.invitation.attempt) if kept else (secrets.token_hex(8), 0)
+    mine = (invitation.run, invitation.attempt) if invitation else (secrets.token_hex(8), 0)
     run, attempt = comm.broadcast_object(mine)
     return {
         **variables,
@@ -124,6 +158,7 @@ def _prepare_torch(backend: str) -> None:
         return
     from dpar.adapters import gloo, registration
 
+    registration.keep_store_on_loopback()
     if backend == "dpar":
         registration.replace_torchs_backends()
     else:

@@ -8,7 +8,8 @@ from functools import partial
 
 from dpar.comm.backends.base import Backend
 from dpar.comm.group import Group
-from dpar.faults.waiter import Wait, Waiter
+from dpar.monitor.membership import membership
+from dpar.monitor.waiter import Wait, Waiter
 from dpar.util.outcome import Outcome
 
 Transfer = Callable[[Backend], None]
@@ -87,7 +88,6 @@ def start_workers(group: Group) -> list[Worker]:
     from mpi4py import MPI
 
     from dpar.comm.backends.host import connect_host_backend
-    from dpar.faults.supervisor import supervisor
 
     if group.check("background set-up", MPI.Query_thread()).low < MPI.THREAD_MULTIPLE:
         return []
@@ -102,7 +102,7 @@ def start_workers(group: Group) -> list[Worker]:
     with group.waiter.blocking():
         workers = [Worker(connect, group.waiter) for _ in range(1 if group.shm else 2)]
     for worker in workers:
-        supervisor().before_finalize.append(worker.close)
-        group.on_close(partial(supervisor().before_finalize.remove, worker.close))
+        membership().before_finalize.append(worker.close)
+        group.on_close(partial(membership().before_finalize.remove, worker.close))
         group.on_close(worker.close)
     return workers

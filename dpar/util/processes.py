@@ -1,16 +1,34 @@
-"""Walks up the tree of processes."""
+"""What Linux shows of other processes."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Stat(NamedTuple):
+    """Some fields of proc_pid_stat(5)."""
+
+    name: str
+    state: str
+    parent: int
+    major_faults: int
+    wait_status: int  # From its exit until its parent has taken it.
+
+
+def stat_of(pid: int) -> Stat | None:
+    """None if the process is gone, or hidden."""
+    try:
+        name, _, rest = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
+    except OSError:
+        return None
+    fields = rest.split()
+    return Stat(name.partition("(")[2], fields[0], int(fields[1]), int(fields[9]), int(fields[-1]))
 
 
 def ancestors() -> Iterator[tuple[int, str]]:
     """The id and the name of this process's parent, then its parent's, and so on."""
     pid = os.getppid()
-    with suppress(OSError):
-        while pid:
-            name, _, rest = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
-            yield pid, name.partition("(")[2]
-            pid = int(rest.split()[1])
+    while stat := stat_of(pid):
+        yield pid, stat.name
+        pid = stat.parent

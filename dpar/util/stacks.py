@@ -26,17 +26,14 @@ class _Call(NamedTuple):
     function: str
 
 
-def python_stacks() -> str:
-    """Where each of the program's threads is, with the innermost call last.
+def look_at_threads() -> tuple[str, bool]:
+    """Where each of the program's threads is, and whether one has stopped in a debugger like pdb.
 
     There are no lines of source, because they may be on the file server that blocks the job.
     """
-    return "\n".join(f"{name}:\n{_format(calls)}" for name, calls in _threads())
-
-
-def is_in_a_debugger() -> bool:
-    """Whether a thread has stopped in pdb, or in another debugger built on bdb."""
-    return any(call.module == "bdb" for _, calls in _threads() for call in calls)
+    threads = _threads()
+    text = "\n".join(f"{name}:\n{_format(calls)}" for name, calls in threads)
+    return text, any(call.module == "bdb" for _, calls in threads for call in calls)
 
 
 def _threads() -> list[tuple[str, list[_Call]]]:

@@ -522,7 +522,7 @@ def one_ranks_failure_is_every_ranks_and_harms_nothing(comm, window_mib):
     with (
         shared_folder(comm) as folder,
         dpar.Checkpointer(folder, comm, keep=1, window_mib=window_mib) as checkpointer,
-        mock.patch("dpar.faults.stop_signals.catch_stop_signals"),
+        mock.patch("dpar.util.stop_signals.catch_stop_signals"),
     ):
         checkpointer.save(1, values=holding(1))
         checkpointer.wait()

@@ -66,7 +66,7 @@ def test_torchrun(tmp_path):
 def test_the_timer_of_a_dead_rank_spares_the_process_that_adopts_it():
     program = """
 import contextlib, ctypes, os, time
-from dpar.faults.start_up import deadline
+from dpar.monitor.start_up import deadline
 ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER, as a scheduler's daemon does.
 if not os.fork():
     with deadline(0.3):

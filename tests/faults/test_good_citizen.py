@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dpar.faults import launcher
+from dpar.util import launcher
 from tests.faults.test_faults import both_mpis, the_message
 from tests.support import launch
 

@@ -1,9 +1,7 @@
-"""The watchdog reads the stacks of running threads, and must not harm the program by it."""
+"""The monitor's thread reads the stacks of running threads, and must not harm the program by it."""
 
 import subprocess
 import sys
-
-import pytest
 
 # A finalizer that gives up the GIL, as a tensor's does, lets the other thread run on. Here that
 # thread ends, so its stack is unmapped. The collection starts at each allocation in turn.
@@ -32,7 +30,7 @@ for allocations in range(1, 60):
     gc.collect()
     gc.callbacks.append(end_the_thread)
     gc.set_threshold(allocations)
-    getattr(stacks, sys.argv[1])()
+    stacks.look_at_threads()
     gc.collect()
     gc.callbacks.clear()
 """
@@ -50,12 +48,12 @@ def slowly():
 
 def start_a_read():
     is_reading.clear()
-    threading.Thread(target=stacks.is_in_a_debugger).start()
+    threading.Thread(target=stacks.look_at_threads).start()
     is_reading.wait()
 
 sys._current_frames = slowly
 start_a_read()
-stacks.python_stacks()
+stacks.look_at_threads()
 print("after two reads at once", gc.get_threshold(), flush=True)
 start_a_read()
 if not os.fork():
@@ -65,7 +63,7 @@ os.wait()
 start_a_read()
 gc.disable()
 gc.set_threshold(678)
-stacks.python_stacks()
+stacks.look_at_threads()
 print("changed in a read", gc.isenabled(), gc.get_threshold())
 """
 
@@ -76,7 +74,7 @@ gc.disable()
 
 def step():
     activations = {1}
-    reader = threading.Thread(target=stacks.is_in_a_debugger, daemon=True)
+    reader = threading.Thread(target=stacks.look_at_threads, daemon=True)
     reader.start()
     reader.join()
     return weakref.ref(activations)
@@ -90,9 +88,8 @@ def run(program, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
 
 
-@pytest.mark.parametrize("reader", ["is_in_a_debugger", "python_stacks"])
-def test_a_thread_may_end_while_its_stack_is_read(reader):
-    result = run(THREAD_ENDS_IN_A_COLLECTION, reader)
+def test_a_thread_may_end_while_its_stack_is_read():
+    result = run(THREAD_ENDS_IN_A_COLLECTION)
     assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import dpar
-from dpar.faults import report
 from dpar.train import progress_timeout
 from dpar.train.config import load_config
 from tests.faults.test_faults import the_message

@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 
 from dpar import InputError
-from dpar.faults import stop_signals
 from dpar.graphs.graph import Graph
 from dpar.train import cuda_graph
 from dpar.train.config import load_config
 from dpar.train.job import Job
 from dpar.train.loop import train
 from dpar.train.step import Stepper
+from dpar.util import stop_signals
 from tests.support import oracle
 from tests.train import user_job
 from tests.train.folders import JOB, folder, two_gpus, two_ranks

@@ -66,7 +66,7 @@ def test_the_names_inside_pickled_models_still_resolve(name):
 
 RUN_EACH = """
 import json, os, runpy, sys
-from dpar.faults import stop_signals
+from dpar.util import stop_signals
 codes = []
 for command, variables, *arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments

@@ -16,9 +16,9 @@ import torch
 
 from dpar.checkpoint import format
 from dpar.checkpoint.rescue import Rescue
-from dpar.faults.waiter import wait_until
 from dpar.kernels.cpu import CpuKernels
 from dpar.kernels.cuda import CudaKernels
+from dpar.monitor.waiter import wait_until
 from dpar.train.step import Stepper
 from tests.train import user_job
 

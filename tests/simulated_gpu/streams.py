@@ -178,7 +178,7 @@ def has_finished(point):
             return False
     finished = point.stream.want(point.position)
     # What the watchdog happens to see orders nothing for the program.
-    if finished and threading.current_thread().name != "dpar-watchdog":
+    if finished and threading.current_thread().name != "dpar-monitor":
         _tell_host(point)
     return finished
 

@@ -171,10 +171,7 @@ def _cpu_setups():
     def two_ranks_a_host(comm):
         return comm.Split(comm.rank // 2)
 
-    with (
-        mock.patch("dpar.comm.backends.host.split_by_host", two_ranks_a_host),
-        mock.patch("dpar.faults.supervisor.split_by_host", two_ranks_a_host),
-    ):
+    with mock.patch("dpar.comm.backends.host.split_by_host", two_ranks_a_host):
         yield "two hosts", _first_ranks(3, "shm")
 
 

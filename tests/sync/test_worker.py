@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from dpar.faults.waiter import Waiter
+from dpar.monitor.waiter import Waiter
 from dpar.sync.worker import Worker
 
 

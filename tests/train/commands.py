@@ -14,8 +14,8 @@ from unittest import mock
 import pytest
 
 from dpar.comm.backends.nccl import NcclBackend
-from dpar.faults import stop_signals
 from dpar.train.__main__ import main
+from dpar.util import stop_signals
 
 _BUCKET_BYTES = 40  # So that a small model has several buckets, as a large one does.
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-from dpar.faults import stop_signals
 from dpar.train.config import load_config
 from dpar.train.loop import train
+from dpar.util import stop_signals
 from tests.train import user_job
 
 JOB = user_job.__file__

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from dpar import JobError
-from dpar.faults import stop_signals
 from dpar.train import gradients
 from dpar.train.config import load_config
 from dpar.train.job import Job
 from dpar.train.readback import Readback
 from dpar.train.report.console import Console
 from dpar.train.step import Stepper
+from dpar.util import stop_signals
 from tests import simulated_gpu
 from tests.simulated_gpu import counts
 from tests.support.suite import Suite

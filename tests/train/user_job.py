@@ -18,7 +18,7 @@ from torch.utils.data import (
     random_split,
 )
 
-from dpar.faults import stop_signals
+from dpar.util import stop_signals
 
 SAMPLES, BATCH = 26, 8  # The last batch has two samples, which leaves a third rank empty.
 CONFIG = f"""

@@ -9,9 +9,13 @@ from dpar.comm.backends.mpi import MpiBackend
 from dpar.comm.backends.segment import open_segment
 from dpar.comm.backends.shm import ShmBackend
 from dpar.comm.backends.two_level import TwoLevelBackend
-from dpar.faults.supervisor import split_by_host
-from dpar.faults.waiter import Wait
+from dpar.monitor.waiter import Wait
 from dpar.util.text import say
+
+
+def split_by_host(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """A new communicator of the ranks of `comm` that are on this host. Collective."""
+    return MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank))
 
 
 def connect_host_backend(

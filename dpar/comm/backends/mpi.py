@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.backends.base import HEADER, Header, reduce_rows
-from dpar.faults.waiter import Wait
+from dpar.monitor.waiter import Wait
 
 # MPI 3 counts in 32 bits, and libraries allocate scratch space as large as a message.
 PIECE_BYTES = 16 << 20

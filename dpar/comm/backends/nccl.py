@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from dpar.comm.arrays import BYTE, Buffer
 from dpar.comm.gpu import Gpu
-from dpar.faults.waiter import Waiter
 from dpar.kernels import nans
 from dpar.kernels.table import DTYPES as FLOATS
+from dpar.monitor.waiter import Waiter
 
 DATATYPES = {
     "bool": "NCCL_UINT8",

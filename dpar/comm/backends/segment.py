@@ -10,8 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 from dpar.comm.backends.base import HEADER, Header
-from dpar.faults.waiter import Wait
 from dpar.kernels.cpu import WINDOW_BYTES
+from dpar.monitor.waiter import Wait
 
 DIRECTORY = "/dev/shm"
 SLOT_BYTES = WINDOW_BYTES

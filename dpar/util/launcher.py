@@ -1,5 +1,6 @@
 """Finds out which launcher started this process, and whether the process is one of its ranks."""
 
+import hashlib
 import itertools
 import os
 import socket
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpar.util.processes import ancestors
+
+FORWARD_S = 0.3  # For a launcher to forward what a rank has printed.
 
 
 class Launch(NamedTuple):
@@ -129,6 +132,17 @@ def has_own_user_namespace() -> bool:
     return not is_the_hosts
 
 
+def local_job_name() -> str | None:
+    """The same for the ranks of one job on one host, before MPI is up. None if that is not known."""
+    for pid, name in ancestors() if detect_launch() else ():
+        if name.startswith(_PARENTS_OF_RANKS):
+            # One daemon may serve several jobs, and containers may share a network but no ids.
+            job = [os.environ.get(each) for each in ("PMIX_NAMESPACE", "PALS_APID")]
+            place = pid, os.readlink("/proc/self/ns/pid"), socket.gethostname(), job
+            return hashlib.sha256(repr(place).encode()).hexdigest()[:32]
+    return None
+
+
 def _identity() -> str:
     return ",".join(os.environ.get(name, "") for name in _IDENTITY)
 
@@ -149,6 +163,12 @@ def hydra_socket() -> int | None:
         if Path(f"/proc/{pid}/comm").read_text().startswith("hydra"):
             return descriptor
     return None
+
+
+def abort_hydra(descriptor: int, code: int) -> None:
+    """Have it end the job with `code`. `descriptor` is a rank's `hydra_socket()`."""
+    with suppress(OSError):
+        os.write(descriptor, f"cmd=abort exitcode={code}\n".encode())
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:

@@ -1,1 +1,0 @@
-"""Notices a rank that fails, leaves, stalls or dies, says so once, and ends the job."""

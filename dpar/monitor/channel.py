@@ -1,0 +1,164 @@
+"""The connections between ranks, monitors and the coordinator. A message is a line of JSON."""
+
+import hashlib
+import json
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dpar.util.launcher import peer_of
+
+ADDRESS_VARIABLE = "DPAR_RUN_ADDRESS"  # The user's: where other hosts reach the coordinator.
+CONNECT_S = 10
+_MOST_DESCRIPTORS = 250  # That Linux lets one message carry.
+_TCP_USER_TIMEOUT = 18  # From linux/tcp.h. conda's Python may lack the name.
+
+Message = list[Any]  # A word, and its arguments.
+
+
+class Channel:
+    """One end of a connection. Its last message is "closed", or "lost" if the host fell silent."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.descriptors: list[int] = []  # That have come with the messages.
+        self.partial_line = bytearray()
+        self._unread: deque[Message] = deque()
+        self._sending = threading.RLock()
+
+    def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
+        """Does nothing if the other side has gone."""
+        data = json.dumps(message).encode() + b"\n"
+        with self._sending, suppress(OSError):
+            sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+            if sent < len(data):
+                self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+
+    def read(self) -> list[Message]:
+        """Wait for some bytes, and return the messages that they complete."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, _MOST_DESCRIPTORS)
+            self.descriptors += descriptors
+            self.partial_line += data
+            if b"\n" not in data:
+                return [] if data else [["closed"]]
+            *lines, self.partial_line = self.partial_line.split(b"\n")
+            return [json.loads(line) for line in lines]
+        except (ConnectionError, RecursionError, ValueError):
+            return [["closed"]]
+        except OSError:
+            return [["lost"]]
+
+    def next(self) -> Message:
+        """Wait for one message."""
+        while not self._unread:
+            self._unread += self.read()
+        return self._unread.popleft()
+
+
+class Invitation(NamedTuple):
+    """How another host reaches the coordinator."""
+
+    addresses: list[str]  # To be tried in turn.
+    port: int
+    secret: str
+    host_timeout_s: float
+    attempt: int = 0
+
+    @property
+    def run(self) -> str:
+        """A name for the job that all its attempts share, and that anyone may see."""
+        return hashlib.sha256(self.secret.encode()).hexdigest()[:16]
+
+    def connect(self, purpose: str) -> Channel:
+        """Or OSError."""
+        for address in self.addresses:
+            with suppress(OSError if address != self.addresses[-1] else ()):
+                address = "127.0.0.1" if address == socket.gethostname() else address
+                connection = socket.create_connection((address, self.port), CONNECT_S)
+                break
+        connection.settimeout(None)
+        notice_silence(connection, self.host_timeout_s)
+        channel = Channel(connection)
+        channel.send(self.secret, purpose, self.attempt, socket.gethostname())
+        return channel
+
+    def failure(self, error: OSError, consequence: str) -> str:
+        """The warning for an error from `connect`."""
+        return (
+            f"warning: {socket.gethostname()} cannot reach dpar on {self.addresses[0]}, port "
+            f"{self.port} ({error}). {consequence} Open the firewall, or set {ADDRESS_VARIABLE}."
+        )
+
+
+def listen(host_timeout_s: float, *, is_one_host: bool) -> tuple[socket.socket, Invitation]:
+    """A new port for the coordinator, which is on loopback if that is enough."""
+    is_dual = not is_one_host and socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        ("127.0.0.1" if is_one_host else "", 0),
+        family=socket.AF_INET6 if is_dual else socket.AF_INET,
+        backlog=socket.SOMAXCONN,
+        dualstack_ipv6=is_dual,
+    )
+    addresses = ["127.0.0.1"] if is_one_host else _own_addresses()
+    port = listener.getsockname()[1]
+    return listener, Invitation(addresses, port, secrets.token_hex(16), host_timeout_s)
+
+
+def _own_addresses() -> list[str]:
+    if chosen := os.environ.get(ADDRESS_VARIABLE):
+        return [chosen]
+    addresses = [socket.gethostname()]
+    with suppress(OSError):  # A pod knows its own name, but other pods may not.
+        addresses += [str(each[4][0]) for each in socket.getaddrinfo(addresses[0], None)]
+    return [each for each in dict.fromkeys(addresses) if not each.startswith(("127.", "::1"))]
+
+
+def notice_silence(connection: socket.socket, timeout_s: float) -> None:
+    """The two kernels exchange the heartbeats, so a busy or suspended process misses none."""
+    interval_s = math.ceil(min(timeout_s / 10, 3600))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_KEEPIDLE, interval_s),
+        (socket.TCP_KEEPINTVL, interval_s),
+        (_TCP_USER_TIMEOUT, math.ceil(min(1000 * timeout_s, 2**31 - 1))),
+        (socket.TCP_NODELAY, 1),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def connect_on_this_host(name: str, start: Callable[[socket.socket], object] | None) -> Channel:
+    """Reach the process called `name`. If there is none, `start` it with its listening socket."""
+    while True:
+        with socket.socket(socket.AF_UNIX) as listener:
+            if start is not None and try_to_listen(listener, name):
+                start(listener)
+        connection = socket.socket(socket.AF_UNIX)
+        if not connection.connect_ex(f"\0dpar-{name}"):
+            if is_this_users(connection):
+                return Channel(connection)
+            name = secrets.token_hex(16)  # Anyone on the host can take a name.
+        connection.close()
+        time.sleep(0.01)
+
+
+def try_to_listen(listener: socket.socket, name: str) -> bool:
+    """False if another process has the name. It leaves no file, and is free once that ends."""
+    try:
+        listener.bind(f"\0dpar-{name}")
+    except OSError:
+        return False
+    listener.listen(socket.SOMAXCONN)
+    return True
+
+
+def is_this_users(connection: socket.socket) -> bool:
+    """Whether the process at the other end of a Unix socket is."""
+    return peer_of(connection)[1] == os.geteuid()

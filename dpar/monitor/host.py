@@ -1,0 +1,212 @@
+"""The monitor: a small process beside a host's ranks, which acts when they cannot.
+
+It sees a death as a closed socket and a stall as a status record that stands still, and ends the
+ranks when the coordinator says so. It is the coordinator itself until it is linked to another. It
+uses only the standard library, and lives outside the process groups that launchers kill.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from dpar.monitor.activity import ActivityMeter
+from dpar.monitor.channel import Channel, Invitation, Message
+from dpar.monitor.coordinator import Coordinator
+from dpar.monitor.journal import StatusRecord
+from dpar.monitor.server import ControlServer
+from dpar.monitor.status import Activity, Exit
+from dpar.util.launcher import FORWARD_S, abort_hydra
+from dpar.util.processes import stat_of
+from dpar.util.text import say_without_blocking
+
+_EXIT_S = 2
+_SHM_MIB_A_RANK = 16  # MPICH on UCX takes up to 10 as it starts, and crashes without them.
+
+
+class _Rank:
+    """One of this host's ranks."""
+
+    def __init__(self, record: StatusRecord) -> None:
+        self.key, self.record = secrets.token_hex(8), record
+        self.meter: ActivityMeter | None = None
+        # Writing to these signals the rank. Unlike a process id, they cannot come to mean another.
+        self.show_stacks = self.kill = -1
+        self.missed_polls = 0
+        self._progress = record.progress()
+
+    def activity(self) -> Activity:
+        before, self._progress = self._progress, self.record.progress()
+        if self.meter is None or self._progress != before:
+            return Activity.ADVANCING
+        return self.meter.read(can_run_python=not self.missed_polls)
+
+    def exit(self, neighbours: int) -> Exit:
+        (is_finished, status), (_, step, collective) = self.record.ending(), self.record.progress()
+        if status < 0 and not is_finished and self.meter and (stat := stat_of(self.meter.pid)):
+            status = stat.wait_status or -1  # It is there until the launcher has taken it.
+        code = None if status < 0 else os.waitstatus_to_exitcode(status)
+        ending = Exit(
+            socket.gethostname(), is_finished and (code or 0) >= 0, code, step, collective
+        )
+        with suppress(OSError):
+            if (
+                free_mib := shutil.disk_usage("/dev/shm").free >> 20
+            ) < _SHM_MIB_A_RANK * neighbours:
+                return ending._replace(free_shm_mib=free_mib)
+        return ending
+
+
+class Monitor:
+    """Serves the ranks that connect to `listener`."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._server, self._listener = ControlServer(), listener
+        self._server.listen(listener)
+        self._key = secrets.token_hex(8)
+        self._coordinator = Coordinator(self._obey)
+        self._ranks: dict[Channel, _Rank] = {}
+        self._gone: list[Channel] = []  # A rank's wrapper waits for as long as this is open.
+        self._linked: dict[Channel, str] = {}  # Monitors that report to this one, with their hosts.
+        self._upstream: Channel | None = None
+        self._leader = float("inf")  # The lowest rank that has asked other hosts to report here.
+        self._hydra: int | None = None
+        self._is_supervised = False  # By dpar.run, which ends even a job that has gone well.
+        self._ending: Message | None = None
+
+    def run(self) -> None:
+        """Until the job has ended."""
+        patience = time.monotonic() + _EXIT_S  # The rank that started it has yet to connect.
+        while self._ending is None:
+            self._serve(0.05)
+            if self._upstream is None:
+                self._coordinator.tick()
+            is_needed = self._ranks or self._linked or self._is_supervised
+            if not (is_needed or self._ending) and (self._gone or time.monotonic() > patience):
+                return
+        self._end_ranks(*self._ending)
+
+    def _serve(self, timeout_s: float) -> None:
+        for channel, message in self._server.receive(timeout_s):
+            match message:
+                case ["join", invitation]:
+                    self._join(channel, invitation and Invitation(*invitation))
+                case _ if channel in self._ranks:
+                    self._hear_rank(channel, message)
+                case ["hello", _, _, host]:
+                    self._linked[channel] = host
+                case ["closed" | "lost" as how] if channel is self._upstream:
+                    self._upstream = None
+                    self._coordinator.hear([how, "the coordinator's host"])
+                case ["closed" | "lost" as how] if channel in self._linked:
+                    self._report(how, f"the host {self._linked.pop(channel)}")
+                case ["done"] if channel in self._linked:
+                    del self._linked[channel]
+                case _ if channel is self._upstream:
+                    self._obey(*message)
+                case _ if channel in self._linked:
+                    self._report(*message)
+
+    def _join(self, channel: Channel, invitation: Invitation | None) -> None:
+        self._ranks[channel] = _Rank(StatusRecord(channel.descriptors.pop(0)))
+        if channel.descriptors:
+            self._hydra = channel.descriptors.pop()
+        if invitation is not None and not self._is_supervised:
+            self._is_supervised = True
+            self._link(invitation)
+        channel.send("welcome", invitation.run if invitation else self._key)
+
+    def _hear_rank(self, channel: Channel, message: Message) -> None:
+        rank = self._ranks[channel]
+        match message:
+            case ["process", pid]:
+                rank.meter, rank.kill = ActivityMeter(pid), channel.descriptors.pop()
+                rank.show_stacks = channel.descriptors.pop()
+            case ["lead", leader, invitation]:
+                self._leader = min(self._leader, leader)
+                listener = socket.socket(fileno=channel.descriptors.pop())
+                self._server.listen(listener, Invitation(*invitation))
+            case ["follow", leader, invitation]:
+                if self._upstream is None and leader < self._leader:  # So that there is no cycle.
+                    self._link(Invitation(*invitation))
+            case ["closed" | "lost"]:
+                self._gone.append(channel)
+                self._report("exit", rank.key, rank.exit(len(self._ranks)))
+                del self._ranks[channel]
+            case [word, *arguments]:
+                rank.missed_polls = 0
+                self._report(word, rank.key, *arguments)
+
+    def _link(self, invitation: Invitation) -> None:
+        try:
+            self._upstream = invitation.connect("monitor")
+        except OSError as error:
+            self._leader = -1  # Its other ranks would only ask for the same.
+            say_without_blocking(
+                invitation.failure(error, "It can name only its own ranks' faults.")
+            )
+        else:
+            self._server.add(self._upstream)
+
+    def _report(self, *message: object) -> None:
+        if self._upstream is None:
+            self._coordinator.hear(list(message))
+        else:
+            self._upstream.send(*message)
+
+    def _obey(self, word: str, *arguments: object) -> None:
+        for monitor in self._linked:
+            monitor.send(word, *arguments)
+        if word == "end":
+            self._ending = self._ending or list(arguments)
+            return
+        if word == "poll":
+            self._report("activity", {rank.key: rank.activity() for rank in self._ranks.values()})
+        for channel, rank in self._ranks.items():
+            if word != "poll" or not rank.missed_polls:  # Or a stuck rank's socket would fill up.
+                channel.send(word, *arguments)
+            rank.missed_polls += word == "poll"
+
+    def _end_ranks(self, code: int, speaker: str | None) -> None:
+        for channel, rank in self._ranks.items():
+            channel.send("end", code, rank.key == speaker)
+            if rank.key == speaker and rank.missed_polls > 1:
+                _pull(rank.show_stacks)
+        if speaker is not None or not self._is_supervised:
+            time.sleep(FORWARD_S)
+        # Only an abort gives the launcher the code. One for each host is enough.
+        if code and self._hydra is not None:
+            abort_hydra(self._hydra, code)
+        elif self._ranks:
+            min(self._ranks, key=lambda each: self._ranks[each].missed_polls).send("abort", code)
+        for _ in ("asked", "killed"):
+            deadline = time.monotonic() + _EXIT_S
+            while self._ranks and time.monotonic() < deadline:
+                self._serve(0.05)
+            for rank in self._ranks.values():
+                _pull(rank.kill)
+
+    def leave(self) -> None:
+        """Tell the coordinator that the connection is about to close for a good reason."""
+        if self._upstream is not None:
+            self._upstream.send("done")
+
+
+def _pull(trigger: int) -> None:
+    with suppress(OSError):
+        os.write(trigger, b"!")
+
+
+def main(listener: str) -> None:
+    """`listener` is the descriptor of the socket to serve."""
+    # Slurm sends these to every process of a job, whose ranks then save.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    if not os.fork():  # A rank's `os.wait()` must not wait for it.
+        monitor = Monitor(socket.socket(fileno=int(listener)))
+        monitor.run()
+        monitor.leave()
+    os._exit(0)

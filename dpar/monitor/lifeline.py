@@ -1,0 +1,75 @@
+"""Ties a rank to its host's monitor, and starts the monitor if there is none yet."""
+
+import fcntl
+import os
+import secrets
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from dpar.errors import JobError
+from dpar.monitor.channel import Invitation, connect_on_this_host
+from dpar.monitor.journal import StatusRecord
+from dpar.util import launcher
+
+# From fcntl(2). Python has no names for them.
+_F_SETOWN_EX, _F_OWNER_TID, _F_OWNER_PID = 15, 0, 1
+
+
+class Lifeline:
+    """A socket that closes when the rank dies, and the record that tells where it was.
+
+    Attributes:
+        invitation: From dpar.run, whose process is then the coordinator.
+        coordinator: The same for ranks whose monitors already report to the same one.
+    """
+
+    def __init__(self, invitation: Invitation | None = None) -> None:
+        self.invitation, self.record = invitation, StatusRecord()
+        shared = [each for each in (self.record.descriptor, launcher.hydra_socket()) if each]
+        name = f"{invitation.run}-{invitation.attempt}" if invitation else launcher.local_job_name()
+        for _ in range(10):  # It may have reached the monitor of a job that is just ending.
+            self.channel = connect_on_this_host(
+                name or secrets.token_hex(16),
+                lambda listener: start_helper("host", keep=listener.fileno()).communicate(),
+            )
+            self.channel.send("join", invitation, descriptors=shared)
+            match self.channel.next():
+                case ["welcome", coordinator]:
+                    self.coordinator: str = coordinator
+                    return
+        raise JobError(f"dpar's monitor does not start on {socket.gethostname()}: see its output.")
+
+
+def start_helper(module: str, *arguments: object, keep: int) -> "subprocess.Popen[bytes]":
+    """Call `main(keep, *arguments)` of one of these modules, out of a launcher's reach.
+
+    The new process inherits the descriptor `keep`. It skips `site`, so as to start quickly.
+    """
+    program = (
+        "import sys; sys.path.append(sys.argv[1]); "
+        f"from dpar.monitor.{module} import main; main(*sys.argv[2:])"
+    )
+    words = map(str, [Path(__file__).parents[2], keep, *arguments])
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", program, *words],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[keep],
+        start_new_session=True,
+    )
+
+
+def trigger(number: int, thread_id: int | None = None) -> int:
+    """A descriptor that raises the signal `number` here, or in one thread, when it is written to.
+
+    Both ends of the pipe stay open in this process, because closing one would raise the signal too.
+    """
+    reading, writing = os.pipe()
+    owner = (_F_OWNER_TID, thread_id) if thread_id else (_F_OWNER_PID, os.getpid())
+    fcntl.fcntl(reading, _F_SETOWN_EX, struct.pack("ii", *owner))
+    fcntl.fcntl(reading, fcntl.F_SETSIG, number)
+    fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
+    return writing

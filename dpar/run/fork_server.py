@@ -1,0 +1,126 @@
+"""A process that has loaded the slow modules, and forks a rank whenever a stub asks for one.
+
+Importing torch would take most of a restart. The server does it once, and outlives every attempt.
+Between it and each rank stands a wrapper, which notes how the rank has ended.
+"""
+
+import ctypes
+import fcntl
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from typing import NoReturn
+
+from dpar.monitor.channel import Channel, Invitation, is_this_users
+from dpar.monitor.lifeline import Lifeline
+from dpar.run.arguments import parse
+from dpar.run.stub import PASSED_ON
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(listener: socket.socket, options: Namespace) -> NoReturn:
+    """Until the launcher has ended."""
+    launcher: list[socket.socket] = []  # Known from the first stub on.
+    for number in PASSED_ON:  # Slurm sends them to every task.
+        signal.signal(number, lambda n, _: n == signal.SIGTERM and not launcher and os._exit(0))
+    inherited = dict(os.environ)
+    for name in ["dpar.run.rank", *options.preload]:
+        with suppress(Exception):  # The script will meet the same error, and can report it.
+            importlib.import_module(name)
+    set_by_modules = dict(os.environ.items() - inherited.items())
+    gc.freeze()  # Or each rank's first full collection would copy every page of these modules.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the wrappers.
+
+    while select.select([listener, *launcher], [], [], None if launcher else options.start_timeout)[
+        0
+    ] == [listener]:
+        stub = Channel(listener.accept()[0])
+        match stub.next() if is_this_users(stub.socket) else None:
+            case [fields, variables, numbers, follows_stub]:
+                invitation = Invitation(*fields)
+                launcher = launcher or [invitation.connect("fork server").socket]
+                if not os.fork():
+                    for each in (listener, *launcher):
+                        each.close()
+                    os.environ.update(variables | set_by_modules)
+                    _wrap(options, invitation, _take_files(stub, numbers), follows_stub)
+        stub.socket.close()
+        for each in stub.descriptors:
+            os.close(each)
+    os._exit(0)
+
+
+def _take_files(stub: Channel, numbers: list[int]) -> Channel:
+    """Give the stub's open files the numbers that they have there. Its connection makes way."""
+    files = [stub.socket.detach(), *stub.descriptors]
+    above = max(*files, *numbers, 2) + 1
+    connection, *moved = (fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, above) for each in files)
+    for each in files:
+        os.close(each)
+    for each, number in zip(moved, numbers, strict=True):
+        os.dup2(each, number)
+        os.close(each)
+    return Channel(socket.socket(fileno=connection))
+
+
+def _wrap(
+    options: Namespace, invitation: Invitation, stub: Channel, follows_stub: bool
+) -> NoReturn:
+    from dpar.run.rank import run_script
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    lifeline = Lifeline(invitation)
+    if not (pid := os.fork()):
+        stub.socket.close()
+        _start_afresh()
+        run_script(options, lifeline)
+
+    def follow_stub() -> None:
+        with suppress(ProcessLookupError):
+            while (message := stub.next())[0] == "signal":
+                os.kill(pid, message[1])
+            os.kill(pid, signal.SIGKILL)
+
+    if follows_stub:
+        threading.Thread(target=follow_stub, daemon=True).start()
+    # It is never reaped here, so its id cannot come to mean another process.
+    ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert ending is not None
+    status = ending.si_status << 8 if ending.si_code == os.CLD_EXITED else ending.si_status
+    is_finished, _ = lifeline.record.ending()
+    lifeline.record.note_ending(is_finished=is_finished, wait_status=status)
+    if status or not is_finished:  # With what it has started, such as its loader's workers.
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+    lifeline.channel.socket.shutdown(socket.SHUT_WR)
+    # The stub exits with this process, and mpiexec may then kill ranks that are still saving.
+    while lifeline.channel.next()[0] not in ("closed", "lost"):
+        pass
+    os._exit(0)
+
+
+def _start_afresh() -> None:
+    """Be as a new process would be, in a group of its own that ends with the wrapper."""
+    os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in PASSED_ON:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "numpy.random" in sys.modules:  # Python's own generator is seeded anew by a fork.
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+if __name__ == "__main__":
+    if os.fork():  # So that it is no descendant of mpiexec, and is not ended with it.
+        os._exit(0)
+    serve(socket.socket(fileno=int(sys.argv[1])), parse(sys.argv[2:]))

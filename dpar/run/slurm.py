@@ -1,0 +1,69 @@
+"""Restarts under srun, where MPI can start only once in each job step.
+
+Each task becomes the fork server of one rank, which so gets that task's cores, GPUs and container.
+Task 0 is also the launcher. For each attempt it starts a step of stubs, which only carry MPI's keys.
+"""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from argparse import Namespace
+
+from dpar import JobError
+from dpar.monitor.channel import try_to_listen
+from dpar.run import fork_server
+
+# These describe one task, or would have the stubs' step ask for more than this one has.
+_NOT_PASSED_ON = re.compile(r"SLURM_(CPU_BIND|MEM_BIND|MEM_PER_|NTASKS_PER_|LABELIO).*")
+
+
+def is_a_task() -> bool:
+    """Whether srun, and no mpiexec since, has started this process."""
+    by_mpiexec = os.environ.keys() & {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALRANKID"}
+    return "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
+
+
+class Step:
+    """The step that the user's srun has started. Making it returns only in task 0."""
+
+    def __init__(self, options: Namespace) -> None:
+        self.name = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        is_first = os.environ["SLURM_PROCID"] == "0"
+        if shutil.which("srun") is None:
+            raise (
+                SystemExit
+                if not is_first
+                else JobError(
+                    "--max-restarts needs srun in the tasks too, but it is not on their PATH, as in a "
+                    "container. Leave the option out, and run srun in a loop as train.sbatch does."
+                )
+            )
+        listener = socket.socket(socket.AF_UNIX)
+        try_to_listen(listener, f"{self.name}-{os.environ['SLURM_LOCALID']}")
+        if not is_first or not os.fork():
+            fork_server.serve(listener, options)
+        listener.close()
+        names = _output("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
+        self.nodes = [name for name, n in zip(names, tasks, strict=True) for _ in range(n)]
+        for name in filter(_NOT_PASSED_ON.fullmatch, list(os.environ)):
+            del os.environ[name]
+
+    def command(self) -> list[str]:
+        """The words that start a program once beside each task."""
+        return [
+            *("srun", "--quiet", "--overlap", "--mem=0", "--export=ALL", "--kill-on-bad-exit=1"),
+            *(f"--ntasks={len(self.nodes)}", f"--nodes={len(set(self.nodes))}"),
+            *("--distribution=arbitrary", f"--nodelist={','.join(self.nodes)}"),
+        ]
+
+    def release_idle_tasks(self) -> None:
+        """A task that no stub has reached knows of no launcher, and so cannot see it end."""
+        _output("scancel", "--signal=TERM", self.name)
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
