@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from dpar.util.launcher import peer_of
 
 ADDRESS_VARIABLE = "DPAR_RUN_ADDRESS"  # The user's: where other hosts reach the coordinator.
+LOOPBACK = "127.0.0.1"
 CONNECT_S = 10
 _MOST_DESCRIPTORS = 250  # That Linux lets one message carry.
 _TCP_USER_TIMEOUT = 18  # From linux/tcp.h. conda's Python may lack the name.
@@ -29,7 +30,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.descriptors: list[int] = []  # That have come with the messages.
-        self.partial_line = bytearray()
+        self.partial = bytearray()  # The start of the next message.
         self._unread: deque[Message] = deque()
         self._sending = threading.RLock()
 
@@ -46,10 +47,10 @@ class Channel:
         try:
             data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, _MOST_DESCRIPTORS)
             self.descriptors += descriptors
-            self.partial_line += data
+            self.partial += data
             if b"\n" not in data:
                 return [] if data else [["closed"]]
-            *lines, self.partial_line = self.partial_line.split(b"\n")
+            *lines, self.partial = self.partial.split(b"\n")
             return [json.loads(line) for line in lines]
         except (ConnectionError, RecursionError, ValueError):
             return [["closed"]]
@@ -79,11 +80,14 @@ class Invitation(NamedTuple):
 
     def connect(self, purpose: str) -> Channel:
         """Or OSError."""
-        for address in self.addresses:
-            with suppress(OSError if address != self.addresses[-1] else ()):
-                address = "127.0.0.1" if address == socket.gethostname() else address
-                connection = socket.create_connection((address, self.port), CONNECT_S)
-                break
+        address, *others = self.addresses
+        address = LOOPBACK if address == socket.gethostname() else address
+        try:
+            connection = socket.create_connection((address, self.port), CONNECT_S)
+        except OSError:
+            if not others:
+                raise
+            return self._replace(addresses=others).connect(purpose)
         connection.settimeout(None)
         notice_silence(connection, self.host_timeout_s)
         channel = Channel(connection)
@@ -102,12 +106,12 @@ def listen(host_timeout_s: float, *, is_one_host: bool) -> tuple[socket.socket, 
     """A new port for the coordinator, which is on loopback if that is enough."""
     is_dual = not is_one_host and socket.has_dualstack_ipv6()
     listener = socket.create_server(
-        ("127.0.0.1" if is_one_host else "", 0),
+        (LOOPBACK if is_one_host else "", 0),
         family=socket.AF_INET6 if is_dual else socket.AF_INET,
         backlog=socket.SOMAXCONN,
         dualstack_ipv6=is_dual,
     )
-    addresses = ["127.0.0.1"] if is_one_host else _own_addresses()
+    addresses = [LOOPBACK] if is_one_host else _own_addresses()
     port = listener.getsockname()[1]
     return listener, Invitation(addresses, port, secrets.token_hex(16), host_timeout_s)
 

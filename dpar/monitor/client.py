@@ -133,7 +133,7 @@ class MonitorClient:
         )
 
     def _answer_poll(self) -> None:
-        waits = []
+        waits: list[PendingWait] = []
         for waiter in list(self.waiters.values()):
             try:
                 waits += waiter.pending()

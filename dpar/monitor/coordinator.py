@@ -67,7 +67,7 @@ class Coordinator:
                 if ending.is_orderly:
                     self.exits.append(ending)
                 else:
-                    self.end(report.death(rank and rank.status, ending))
+                    self.end(report.death(rank.status if rank else None, ending))
             case ["lost", host]:
                 self.end(Verdict(1, f"{host} does not answer, so its ranks are lost."))
             case ["closed", host]:

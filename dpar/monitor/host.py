@@ -5,6 +5,7 @@ ranks when the coordinator says so. It is the coordinator itself until it is lin
 uses only the standard library, and lives outside the process groups that launchers kill.
 """
 
+import math
 import os
 import secrets
 import shutil
@@ -24,7 +25,6 @@ from dpar.util.processes import stat_of
 from dpar.util.text import say_without_blocking
 
 _EXIT_S = 2
-_SHM_MIB_A_RANK = 16  # MPICH on UCX takes up to 10 as it starts, and crashes without them.
 
 
 class _Rank:
@@ -49,74 +49,66 @@ class _Rank:
         if status < 0 and not is_finished and self.meter and (stat := stat_of(self.meter.pid)):
             status = stat.wait_status or -1  # It is there until the launcher has taken it.
         code = None if status < 0 else os.waitstatus_to_exitcode(status)
-        ending = Exit(
-            socket.gethostname(), is_finished and (code or 0) >= 0, code, step, collective
-        )
+        is_orderly, free_mib = is_finished and (code or 0) >= 0, None
         with suppress(OSError):
-            if (
-                free_mib := shutil.disk_usage("/dev/shm").free >> 20
-            ) < _SHM_MIB_A_RANK * neighbours:
-                return ending._replace(free_shm_mib=free_mib)
-        return ending
+            free_mib = shutil.disk_usage("/dev/shm").free >> 20
+        return Exit(socket.gethostname(), is_orderly, code, step, collective, free_mib, neighbours)
 
 
 class Monitor:
     """Serves the ranks that connect to `listener`."""
 
     def __init__(self, listener: socket.socket) -> None:
-        self._server, self._listener = ControlServer(), listener
+        self._server = ControlServer()
         self._server.listen(listener)
         self._key = secrets.token_hex(8)
         self._coordinator = Coordinator(self._obey)
         self._ranks: dict[Channel, _Rank] = {}
-        self._gone: list[Channel] = []  # A rank's wrapper waits for as long as this is open.
-        self._linked: dict[Channel, str] = {}  # Monitors that report to this one, with their hosts.
+        self._gone: list[Channel] = []  # A rank's wrapper waits for as long as its own is open.
         self._upstream: Channel | None = None
-        self._leader = float("inf")  # The lowest rank that has asked other hosts to report here.
+        self._leader = math.inf  # The lowest rank that has asked other hosts to report here.
         self._hydra: int | None = None
         self._is_supervised = False  # By dpar.run, which ends even a job that has gone well.
         self._ending: Message | None = None
 
     def run(self) -> None:
         """Until the job has ended."""
-        patience = time.monotonic() + _EXIT_S  # The rank that started it has yet to connect.
-        while self._ending is None:
-            self._serve(0.05)
+        first_rank_by = time.monotonic() + _EXIT_S
+        while self._ending is None and (
+            self._ranks
+            or self._server.monitors
+            or self._is_supervised
+            or (not self._gone and time.monotonic() < first_rank_by)
+        ):
+            self._serve()
             if self._upstream is None:
                 self._coordinator.tick()
-            is_needed = self._ranks or self._linked or self._is_supervised
-            if not (is_needed or self._ending) and (self._gone or time.monotonic() > patience):
-                return
-        self._end_ranks(*self._ending)
+        if self._ending is not None:
+            self._end_ranks(*self._ending)
+        if self._upstream is not None:
+            self._upstream.send("done")
 
-    def _serve(self, timeout_s: float) -> None:
-        for channel, message in self._server.receive(timeout_s):
-            match message:
-                case ["join", invitation]:
-                    self._join(channel, invitation and Invitation(*invitation))
-                case _ if channel in self._ranks:
-                    self._hear_rank(channel, message)
-                case ["hello", _, _, host]:
-                    self._linked[channel] = host
-                case ["closed" | "lost" as how] if channel is self._upstream:
-                    self._upstream = None
-                    self._coordinator.hear([how, "the coordinator's host"])
-                case ["closed" | "lost" as how] if channel in self._linked:
-                    self._report(how, f"the host {self._linked.pop(channel)}")
-                case ["done"] if channel in self._linked:
-                    del self._linked[channel]
-                case _ if channel is self._upstream:
-                    self._obey(*message)
-                case _ if channel in self._linked:
-                    self._report(*message)
+    def _serve(self) -> None:
+        for channel, message in self._server.receive(0.05):
+            if channel is None:
+                self._report(*message)
+            elif channel in self._ranks:
+                self._hear_rank(channel, message)
+            elif message[0] == "join":
+                self._join(channel, message[1] and Invitation(*message[1]))
+            elif channel is self._upstream and message[0] in ("closed", "lost"):
+                self._upstream = None
+                self._report(message[0], "the coordinator's host")
+            elif channel is self._upstream:
+                self._obey(*message)
 
     def _join(self, channel: Channel, invitation: Invitation | None) -> None:
         self._ranks[channel] = _Rank(StatusRecord(channel.descriptors.pop(0)))
         if channel.descriptors:
             self._hydra = channel.descriptors.pop()
         if invitation is not None and not self._is_supervised:
-            self._is_supervised = True
             self._link(invitation)
+            self._is_supervised = self._upstream is not None
         channel.send("welcome", invitation.run if invitation else self._key)
 
     def _hear_rank(self, channel: Channel, message: Message) -> None:
@@ -145,9 +137,7 @@ class Monitor:
             self._upstream = invitation.connect("monitor")
         except OSError as error:
             self._leader = -1  # Its other ranks would only ask for the same.
-            say_without_blocking(
-                invitation.failure(error, "It can name only its own ranks' faults.")
-            )
+            say_without_blocking(invitation.failure(error, "It will report its ranks by itself."))
         else:
             self._server.add(self._upstream)
 
@@ -158,8 +148,7 @@ class Monitor:
             self._upstream.send(*message)
 
     def _obey(self, word: str, *arguments: object) -> None:
-        for monitor in self._linked:
-            monitor.send(word, *arguments)
+        self._server.order(word, *arguments)
         if word == "end":
             self._ending = self._ending or list(arguments)
             return
@@ -185,14 +174,9 @@ class Monitor:
         for _ in ("asked", "killed"):
             deadline = time.monotonic() + _EXIT_S
             while self._ranks and time.monotonic() < deadline:
-                self._serve(0.05)
+                self._serve()
             for rank in self._ranks.values():
                 _pull(rank.kill)
-
-    def leave(self) -> None:
-        """Tell the coordinator that the connection is about to close for a good reason."""
-        if self._upstream is not None:
-            self._upstream.send("done")
 
 
 def _pull(trigger: int) -> None:
@@ -206,7 +190,5 @@ def main(listener: str) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     if not os.fork():  # A rank's `os.wait()` must not wait for it.
-        monitor = Monitor(socket.socket(fileno=int(listener)))
-        monitor.run()
-        monitor.leave()
+        Monitor(socket.socket(fileno=int(listener))).run()
     os._exit(0)

@@ -133,9 +133,7 @@ class Membership:
             if self.journal.hint and not isinstance(error, MismatchError):
                 text += self.journal.hint
         is_final = isinstance(error, InputError) and not isinstance(error, JobError)
-        origin = [
-            (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
-        ]
+        origin = [(at.f_code.co_filename, n) for at, n in traceback.walk_tb(error.__traceback__)]
         self.client.fail(text, 2 if is_final else 1, f"{type(error).__name__} at {origin[-1:]}")
 
     def _leave(self) -> None:

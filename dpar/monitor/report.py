@@ -10,6 +10,7 @@ from dpar.monitor.status import Exit, PendingWait, Status, Verdict
 from dpar.util.text import listing, sides
 
 SAME_ORDER = "Every rank must run the same collectives in the same order."
+_SHM_MIB_A_RANK = 16  # MPICH on UCX takes up to 10 as it starts, and crashes without them.
 _STACKS_SHOWN = 2
 _DISTINCT_STACKS_SHOWN = 16
 
@@ -32,11 +33,12 @@ def death(status: Status | None, ending: Exit) -> Verdict:
         how += " If nobody killed it, look in dmesg for lack of memory."
     if ending.collective:
         how += f" Its last collective was {ending.collective}."
-    if ending.free_shm_mib is not None and code != -signal.SIGKILL:
+    needed_mib = _SHM_MIB_A_RANK * ending.neighbours
+    if ending.free_shm_mib in range(needed_mib) and code != -signal.SIGKILL:
         how += (
-            f"\n/dev/shm has only {ending.free_shm_mib} MiB free there, and MPI can crash with less "
-            "than 16 for each rank. Enlarge it: --shm-size in Docker, a memory-backed emptyDir in "
-            "Kubernetes."
+            f"\n/dev/shm has only {ending.free_shm_mib} MiB free there, and MPI can crash with "
+            f"less than {needed_mib}. Enlarge it: --shm-size in Docker, a memory-backed emptyDir "
+            "in Kubernetes."
         )
     exit_code = 128 - code if code and code < 0 else code or 1
     return Verdict(exit_code, f"{name} {how}", f"{name} {how.splitlines()[0]}", ending.step)

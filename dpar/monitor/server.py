@@ -5,6 +5,7 @@ import selectors
 import socket
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from dpar.monitor.channel import (
     CONNECT_S,
@@ -19,12 +20,14 @@ _LONGEST_GREETING = 1024
 
 
 class ControlServer:
-    """A TCP connection is heard once it has sent the secret, as ["hello", purpose, attempt, host]."""
+    """Hears a TCP connection only once it has sent the secret."""
 
     def __init__(self) -> None:
+        self.attempt = 0  # The monitors of any other are told to end their ranks.
+        self.monitors: dict[Channel, str] = {}  # Those that report here, with their hosts.
         # epoll lists sockets in the order in which they became ready, so the first death is first.
         self._selector = selectors.EpollSelector()
-        self._strangers: dict[Channel, tuple[Invitation, float]] = {}  # With when each came.
+        self._strangers: dict[Channel, tuple[str, float]] = {}  # The secret owed, and since when.
 
     def listen(self, listener: socket.socket, invitation: Invitation | None = None) -> None:
         """Without an `invitation`, it is a Unix socket for this user's processes."""
@@ -34,26 +37,22 @@ class ControlServer:
     def add(self, channel: Channel) -> None:
         self._selector.register(channel.socket, selectors.EVENT_READ, channel)
 
-    def forget(self, connection: socket.socket) -> None:
-        """Stop reading it, and leave it open."""
-        self._selector.unregister(connection)
+    def order(self, *message: object) -> None:
+        for monitor in self.monitors:
+            monitor.send(*message)
 
-    def receive(self, timeout_s: float) -> Iterator[tuple[Channel, Message]]:
-        """What arrives within `timeout_s`. A channel is forgotten at its last message."""
+    def receive(self, timeout_s: float) -> Iterator[tuple[Channel | None, Message]]:
+        """What arrives within `timeout_s`, with its channel, or None for a monitor's report."""
         for key, _ in self._selector.select(timeout_s):
-            if not isinstance(channel := key.data, Channel):
-                self._accept(key.fileobj, key.data)  # type: ignore[arg-type]
-                continue
-            messages = channel.read()
-            for message in self._admit(channel, messages):
-                if message[0] in ("closed", "lost"):
-                    self.forget(channel.socket)
-                yield channel, message
+            if isinstance(key.data, Channel):
+                yield from self._read(key.data)
+            else:
+                self._accept(key.fileobj, key.data)
         for channel, (_, since) in list(self._strangers.items()):
-            if time.monotonic() - since > CONNECT_S:
+            if time.monotonic() - since > CONNECT_S or len(channel.partial) > _LONGEST_GREETING:
                 self._turn_away(channel)
 
-    def _accept(self, listener: socket.socket, invitation: Invitation | None) -> None:
+    def _accept(self, listener: Any, invitation: Invitation | None) -> None:
         try:
             connection = listener.accept()[0]
         except OSError:  # The caller has given up, or there is no descriptor to spare just now.
@@ -63,25 +62,36 @@ class ControlServer:
         self.add(channel := Channel(connection))
         if invitation is not None:
             notice_silence(connection, invitation.host_timeout_s)
-            self._strangers[channel] = invitation, time.monotonic()
+            self._strangers[channel] = invitation.secret, time.monotonic()
         elif not is_this_users(connection):
             self._turn_away(channel)
 
-    def _admit(self, channel: Channel, messages: list[Message]) -> list[Message]:
-        if channel not in self._strangers:
-            return messages
-        secret = self._strangers[channel][0].secret
-        match messages:
-            case [[str(given), *greeting], *rest] if secrets.compare_digest(
-                ascii(given), ascii(secret)
-            ):
-                del self._strangers[channel]
-                return [["hello", *greeting], *rest]
-        if messages or len(channel.partial_line) > _LONGEST_GREETING:
-            self._turn_away(channel)
-        return []
+    def _read(self, channel: Channel) -> Iterator[tuple[Channel | None, Message]]:
+        messages = channel.read()
+        if messages and channel in self._strangers:
+            (secret, _), greeting = self._strangers.pop(channel), messages.pop(0)
+            match greeting:
+                case [given, *rest] if secrets.compare_digest(ascii(given), ascii(secret)):
+                    messages.insert(0, rest)
+                case _:
+                    self._turn_away(channel)
+                    return
+        for message in messages:
+            if message[0] in ("closed", "lost"):
+                self._selector.unregister(channel.socket)
+            match message:
+                case ["monitor", self.attempt, host]:
+                    self.monitors[channel] = host
+                case ["monitor", *_]:
+                    channel.send("end", 1, None)
+                case ["done"]:
+                    self.monitors.pop(channel, None)
+                case ["closed" | "lost" as how] if channel in self.monitors:
+                    yield None, [how, f"the host {self.monitors.pop(channel)}"]
+                case _:
+                    yield None if channel in self.monitors else channel, message
 
     def _turn_away(self, channel: Channel) -> None:
         self._strangers.pop(channel, None)
-        self.forget(channel.socket)
+        self._selector.unregister(channel.socket)
         channel.socket.close()

@@ -59,7 +59,8 @@ class Exit(NamedTuple):
     code: int | None  # Negative for a signal. None if only the launcher knows it.
     step: int
     collective: str
-    free_shm_mib: int | None = None  # If that is little enough to have crashed MPI.
+    free_shm_mib: int | None = None
+    neighbours: int = 1  # The ranks that share that.
 
 
 class Verdict(NamedTuple):

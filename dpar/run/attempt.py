@@ -28,17 +28,11 @@ class Attempt:
     """Watches the ranks of `starter`, which has just begun. `signals` are the launcher's."""
 
     def __init__(
-        self,
-        number: int,
-        server: ControlServer,
-        signals: deque[int],
-        starter: Starter,
-        options: Namespace,
+        self, server: ControlServer, signals: deque[int], starter: Starter, options: Namespace
     ) -> None:
-        self._number, self._server, self._signals = number, server, signals
+        self._server, self._order, self._signals = server, server.order, signals
         self._starter, self._options = starter, options
-        self._monitors: dict[Channel, str] = {}  # With their hosts.
-        self._coordinator = Coordinator(self._order)
+        self._coordinator = Coordinator(server.order)
         self._stop: Stop | None = None
         self.has_begun = False  # MPI is up, so the scripts are running.
         self.is_paused = False
@@ -63,10 +57,13 @@ class Attempt:
         verdict = self._verdict()
         starter.note_descendants()
         coordinator.end(Verdict(0) if is_orderly else Verdict(1, verdict.text))
+        self._server.attempt += 1
         # The next attempt needs the memory, the GPUs and the locks that the ranks hold.
-        self._serve_until(lambda: not self._monitors, _EXIT_S)
-        if self.has_begun:  # It has their last output to forward, but would wait for a lost host.
-            self._serve_until(starter.has_ended, _EXIT_S if is_orderly else _LAST_WORDS_S)
+        self._serve_until(lambda: not self._server.monitors, _EXIT_S)
+        self._server.monitors.clear()
+        # It has their last output to forward, but would wait for ever for a lost host.
+        self._serve_until(starter.has_ended, _LAST_WORDS_S)
+        self._serve_until(lambda: not is_orderly or self._stop or starter.has_ended())
         starter.end()
         return verdict
 
@@ -103,32 +100,22 @@ class Attempt:
             for _ in range(len(self._signals)):
                 self._on_signal(self._signals.popleft())
 
-    def _hear(self, channel: Channel, message: Message) -> None:
-        match message:
-            case ["hello", "input", *_]:
-                self._server.forget(channel.socket)
-                threading.Thread(target=_copy_input, args=[channel.socket], daemon=True).start()
-            case ["hello", "monitor", number, host]:
-                self._monitors[channel] = host
-                if number != self._number or self._coordinator.verdict:
-                    del self._monitors[channel]
-                    channel.send("end", 1, None)
-            case ["closed" | "lost" as how]:
-                channel.socket.close()
-                if host := self._monitors.pop(channel, None):
-                    self._coordinator.hear([how, f"the host {host}"])
-            case _ if channel not in self._monitors:
-                pass
-            case ["paused", _]:
+    def _hear(self, channel: Channel | None, message: Message) -> None:
+        match channel, message:
+            case None, ["paused", _]:
                 self.is_paused = True
-            case ["stopping", key, answer] if self._stop:
+            case None, ["stopping", key, answer] if self._stop:
                 self._stop.hear(key, answer)
-            case _:
+            case None, _:
                 self._coordinator.hear(message)
+            case Channel(socket=connection), ["input", *_]:
+                threading.Thread(target=_copy_input, args=[connection.dup()], daemon=True).start()
+            case Channel(socket=connection), ["closed" | "lost"]:
+                connection.close()
 
     def _on_signal(self, number: int) -> None:
-        if number == signal.SIGUSR1 and not self.has_begun:
-            self._signals.append(number)  # It is kept for the scripts.
+        if number == signal.SIGUSR1 and (self._coordinator.verdict or not self.has_begun):
+            self._signals.append(number)  # No script would hear it now.
         elif number not in STOP_SIGNALS:
             self._order("signal", number)
         elif self._stop is None:
@@ -136,10 +123,6 @@ class Attempt:
             self._stop = Stop(number, ranks.keys(), self._options.grace, self._order)
         elif number == signal.SIGINT:  # Schedulers may send SIGTERM twice.
             self._stop.give_up()
-
-    def _order(self, *message: object) -> None:
-        for monitor in self._monitors:
-            monitor.send(*message)
 
 
 def _copy_input(connection: socket.socket) -> None:
@@ -152,6 +135,7 @@ def _copy_input(connection: socket.socket) -> None:
             poller.register(source, select.POLLIN)
         while connection.fileno() not in dict(poller.poll()) and (data := _read_input()):
             connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
 
 
 def _read_input() -> bytes:

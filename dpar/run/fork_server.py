@@ -18,7 +18,7 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import NoReturn
 
-from dpar.monitor.channel import Channel, Invitation, is_this_users
+from dpar.monitor.channel import Channel, Invitation, is_this_users, try_to_listen
 from dpar.monitor.lifeline import Lifeline
 from dpar.run.arguments import parse
 from dpar.run.stub import PASSED_ON
@@ -26,7 +26,19 @@ from dpar.run.stub import PASSED_ON
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(listener: socket.socket, options: Namespace) -> NoReturn:
+def start(name: str, options: Namespace, *, in_a_child: bool = True) -> None:
+    """Be the server called `name`, or have a child be it for as long as this process lives."""
+    listener = socket.socket(socket.AF_UNIX)
+    try_to_listen(listener, name)
+    if not in_a_child:
+        _serve(listener, options)
+    if not os.fork():
+        _leave_the_group()
+        _serve(listener, options)
+    listener.close()
+
+
+def _serve(listener: socket.socket, options: Namespace) -> NoReturn:
     """Until the launcher has ended."""
     launcher: list[socket.socket] = []  # Known from the first stub on.
     for number in PASSED_ON:  # Slurm sends them to every task.
@@ -53,8 +65,8 @@ def serve(listener: socket.socket, options: Namespace) -> NoReturn:
                     os.environ.update(variables | set_by_modules)
                     _wrap(options, invitation, _take_files(stub, numbers), follows_stub)
         stub.socket.close()
-        for each in stub.descriptors:
-            os.close(each)
+        for descriptor in stub.descriptors:
+            os.close(descriptor)
     os._exit(0)
 
 
@@ -78,6 +90,7 @@ def _wrap(
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     lifeline = Lifeline(invitation)
+    stub.send("started")
     if not (pid := os.fork()):
         stub.socket.close()
         _start_afresh()
@@ -107,10 +120,15 @@ def _wrap(
     os._exit(0)
 
 
-def _start_afresh() -> None:
-    """Be as a new process would be, in a group of its own that ends with the wrapper."""
+def _leave_the_group() -> None:
+    """Get no signal from a terminal, but do not outlive the parent."""
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _start_afresh() -> None:
+    """Be as a new process would be."""
+    _leave_the_group()
     for number in PASSED_ON:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -120,7 +138,11 @@ def _start_afresh() -> None:
         sys.modules["torch"].default_generator.seed()
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # On a host other than the launcher's, where the first stub starts it.
+    parsed = parse(sys.argv[2:])
     if os.fork():  # So that it is no descendant of mpiexec, and is not ended with it.
         os._exit(0)
-    serve(socket.socket(fileno=int(sys.argv[1])), parse(sys.argv[2:]))
+    with open(os.devnull, "r+") as nowhere:
+        for descriptor in range(3):  # mpiexec and ssh wait for as long as their pipes are open.
+            os.dup2(nowhere.fileno(), descriptor)
+    _serve(socket.socket(fileno=int(sys.argv[1])), parsed)

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import secrets
 import select
 import signal
 import socket
@@ -17,7 +18,7 @@ from urllib.parse import quote
 from dpar.monitor.channel import listen
 from dpar.monitor.server import ControlServer
 from dpar.monitor.status import Verdict
-from dpar.run import slurm, stub
+from dpar.run import fork_server, slurm, stub
 from dpar.run.attempt import Attempt
 from dpar.run.hosts import Hosts
 from dpar.run.mpiexec import Starter, mpiexec
@@ -40,8 +41,12 @@ def launch(options: Namespace, words: Sequence[str], step: slurm.Step | None) ->
 class _Launcher:
     def __init__(self, options: Namespace, words: Sequence[str], step: slurm.Step | None) -> None:
         self._options, self._step = options, step
+        server_name = step.name if step else secrets.token_hex(16)
+        place = "slurm" if step else "remote" if options.hosts else "here"
+        if place == "here":
+            fork_server.start(server_name, options)
         # mpiexec would take a ":" among the script's arguments, and some flags, for its own.
-        words = [step.name if step else "", *words]
+        words = [server_name, place, *(words if place == "remote" else [])]
         hidden = [f"={quote(os.fsencode(word), safe='/=,')}" for word in words]
         self._program = [sys.executable, "-m", "dpar.run.stub", *hidden]
         self._hosts = Hosts(options)
@@ -60,7 +65,7 @@ class _Launcher:
     def run(self) -> int:
         options, restarts, last = self._options, 0, (Verdict(0), 0.0)
         while True:
-            if options.hosts and (options.min_ranks or self._invitation.attempt):
+            if options.hosts and (options.min_ranks or self._server.attempt):
                 self._hosts.wait(lambda: bool(self._stop_signals))
             if self._stop_signals:
                 return os.EX_TEMPFAIL  # Nothing is running, so nothing is unsaved.
@@ -68,7 +73,8 @@ class _Launcher:
             verdict = attempt.run(self._hosts.can_grow)
             self._has_begun |= attempt.has_begun
             is_paused = attempt.is_paused and verdict.code in (0, os.EX_TEMPFAIL)
-            if attempt.has_crashed and not self._step:  # The script ran on after it.
+            # The script ran on after it, so it meant something else. Slurm's means the time limit.
+            if attempt.has_crashed and not (self._step or signal.SIGUSR1 in self._signals):
                 self._stop_signals.discard(signal.SIGUSR1)
             if verdict.code and _output_is_closed():
                 say("the job has ended, because the reader of its output has closed the pipe.")
@@ -76,7 +82,10 @@ class _Launcher:
             if not is_paused and (verdict.code in (0, _BAD_INPUT) or not options.max_restarts):
                 return verdict.code
             if self._stop_signals:
-                return os.EX_TEMPFAIL if attempt.has_crashed or is_paused else verdict.code
+                # If the first start was too slow for a scheduler's warning, the next would be too.
+                is_too_slow = verdict.code == 128 + signal.SIGUSR1 and not restarts
+                can_resume = (attempt.has_crashed or is_paused) and not is_too_slow
+                return os.EX_TEMPFAIL if can_resume else verdict.code
             if is_paused:
                 continue
             before, last = last, (verdict, time.monotonic() - began)
@@ -96,14 +105,13 @@ class _Launcher:
             self._step.release_idle_tasks()
 
     def _start(self) -> Attempt:
-        invitation = self._invitation
-        self._invitation = invitation._replace(attempt=invitation.attempt + 1)
-        variables = {stub.VARIABLE: json.dumps(invitation)}
+        invitation = self._invitation._replace(attempt=self._server.attempt)
+        variables = {**os.environ, stub.VARIABLE: json.dumps(invitation)}
         if self._step:
             starter = Starter([*self._step.command(), *self._program], variables)
         else:
             starter = mpiexec(*self._hosts.take(), self._program, variables)
-        return Attempt(invitation.attempt, self._server, self._signals, starter, self._options)
+        return Attempt(self._server, self._signals, starter, self._options)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signals.append(signal.SIGTERM if number == signal.SIGHUP else number)

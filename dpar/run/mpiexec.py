@@ -28,10 +28,11 @@ _NAMES = {
 }
 # Open MPI passes on its own, and these describe one host or one login.
 _NOT_PASSED_ON = re.compile(r"(OMPI|PRTE|PMIX|SLURM|SSH)_.*|HOSTNAME|DISPLAY|TMPDIR|_|.*\W.*")
+_FOR_PYTHON = re.compile(r"PATH|HOME|LANG|LC_|LD_|PYTHON|DPAR_")
 
 
 class Starter:
-    """A running mpiexec or srun. It gets this process's variables, and `variables` too."""
+    """A running mpiexec or srun."""
 
     def __init__(
         self, command: Sequence[str], variables: Mapping[str, str], *, quiet: bool = False
@@ -41,7 +42,7 @@ class Starter:
         output = subprocess.DEVNULL if quiet else None
         self._process = subprocess.Popen(
             command,
-            env={**os.environ, **variables},
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -78,28 +79,30 @@ def mpiexec(
     ranks: int,
     hosts: Sequence[Host],
     program: Sequence[str],
-    variables: Mapping[str, str] = {},
+    variables: Mapping[str, str] = os.environ,
     *,
     quiet: bool = False,
 ) -> Starter:
     """Start `program` on each rank, bound to no core."""
     vendor, version, path = _installation()
-    places, host_file = [f"{host.name}:{host.slots}" for host in hosts], None
+    places = [f"{host.name}:{host.slots}" for host in hosts or [Host("localhost", ranks)]]
+    host_file = None
     if vendor == _OPEN_MPI:
         words = [path, "--bind-to", "none", "--oversubscribe"]
         words += ["--output", ":raw"] if version >= 5 else []  # Or it holds back a prompt.
         words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-        words += ["--host", ",".join(places)] if hosts else []
-        for name in sorted({*os.environ, *variables}):
+        words += ["--host", ",".join(places)]
+        for name in sorted(variables):
             words += [] if _NOT_PASSED_ON.fullmatch(name) else ["-x", name]
     elif not hosts and (forker := shutil.which("mpiexec.gforker", path=Path(path).parent)):
-        words = [forker]  # Hydra would listen on every interface.
+        # Hydra would listen on every interface. This takes few variables, but a stub needs few.
+        words, variables = [forker], {n: v for n, v in variables.items() if _FOR_PYTHON.match(n)}
+        program = ["sh", "-c", 'MPI_LOCALRANKID=$PMI_RANK exec "$@"', "sh", *program]
     else:  # Intel's takes "a:2" in -hosts for a name, and ignores -bind-to.
         words, variables = [path, "-bind-to", "none"], {"I_MPI_PIN": "0", **variables}
-        if hosts:
-            host_file = tempfile.NamedTemporaryFile("w", prefix="dpar-hosts-")  # noqa: SIM115
-            print(*places, sep="\n", file=host_file, flush=True)
-            words += ["-machinefile", host_file.name]
+        host_file = tempfile.NamedTemporaryFile("w", prefix="dpar-hosts-")  # noqa: SIM115
+        print(*places, sep="\n", file=host_file, flush=True)
+        words += ["-machinefile", host_file.name, *([] if hosts else ["-launcher", "fork"])]
         if address := os.environ.get(ADDRESS_VARIABLE):
             words += ["-localhost", address]
     starter = Starter([*words, "-n", str(ranks), *program], variables, quiet=quiet)

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from dpar import Communicator, InputError
 from dpar.adapters.job import job, rendezvous_variables
 from dpar.host import container_quota, my_cores
-from dpar.monitor.channel import Invitation
+from dpar.monitor.channel import LOOPBACK, Invitation
 from dpar.monitor.client import monitor_client, on_order
 from dpar.monitor.lifeline import Lifeline
 from dpar.run.script import run_to_the_end
@@ -34,13 +34,13 @@ _OWN_FRAMES = ("<frozen runpy>", runpy.__file__, os.path.dirname(__file__) + os.
 
 def run_script(options: Namespace, lifeline: Lifeline | None = None) -> NoReturn:
     """MPI starts first, so that dpar reports whatever the script does, even on its first line."""
-    signals, invitation = Signals(), lifeline and lifeline.invitation
+    signals, invitation = Signals(), lifeline.invitation if lifeline else None
     if invitation:
         report_pause = partial(monitor_client(lifeline).tell, "paused")
         attempt = supervision.Supervision(invitation.run, invitation.attempt, report_pause)
         supervision.current, on_order["pause"] = attempt, attempt.ask_for_pause
     # Once MPI has started CUDA, the script's own CUDA_VISIBLE_DEVICES would be ignored.
-    is_one_host = invitation and invitation.addresses == ["127.0.0.1"]
+    is_one_host = invitation and invitation.addresses == [LOOPBACK]
     with settings_for_mpi(WITHOUT_CUDA | (WITHIN_ONE_HOST if is_one_host else {})):
         comm = job(options.start_timeout)
     os.environ.update(_torchrun_variables(comm, options.max_restarts, invitation))

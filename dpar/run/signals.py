@@ -39,7 +39,7 @@ class Signals:
         self._early: set[int] = set()  # The script may be about to set a handler for these.
         self._pid, self._starts_until = os.getpid(), time.monotonic() + _START_UP_S
         signal.signal(_KNOCK, self._on_knock)
-        # A Python handler would wait for a blocked main thread, and keep Lightning from setting one.
+        # A Python handler would wait for a blocked main thread, and displace Lightning's.
         self._wants_stacks, self._writing = socket.socketpair()
         for number in STACK_SIGNALS:
             faulthandler.register(number, self._writing, all_threads=False)

@@ -1,18 +1,17 @@
 """Restarts under srun, where MPI can start only once in each job step.
 
 Each task becomes the fork server of one rank, which so gets that task's cores, GPUs and container.
-Task 0 is also the launcher. For each attempt it starts a step of stubs, which only carry MPI's keys.
+Task 0 is also the launcher. For each attempt it starts a step of stubs, whose connections to Slurm
+let the ranks start MPI.
 """
 
 import os
 import re
 import shutil
-import socket
 import subprocess
 from argparse import Namespace
 
 from dpar import JobError
-from dpar.monitor.channel import try_to_listen
 from dpar.run import fork_server
 
 # These describe one task, or would have the stubs' step ask for more than this one has.
@@ -32,19 +31,13 @@ class Step:
         self.name = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
         is_first = os.environ["SLURM_PROCID"] == "0"
         if shutil.which("srun") is None:
-            raise (
-                SystemExit
-                if not is_first
-                else JobError(
-                    "--max-restarts needs srun in the tasks too, but it is not on their PATH, as in a "
-                    "container. Leave the option out, and run srun in a loop as train.sbatch does."
-                )
+            problem = (
+                "--max-restarts needs srun in the tasks too, but it is not on their PATH, as in a "
+                "container. Leave the option out, and run srun in a loop as train.sbatch does."
             )
-        listener = socket.socket(socket.AF_UNIX)
-        try_to_listen(listener, f"{self.name}-{os.environ['SLURM_LOCALID']}")
-        if not is_first or not os.fork():
-            fork_server.serve(listener, options)
-        listener.close()
+            raise JobError(problem) if is_first else SystemExit()
+        server_name = f"{self.name}-{os.environ['SLURM_LOCALID']}"
+        fork_server.start(server_name, options, in_a_child=is_first)
         names = _output("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
         tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]

@@ -1,6 +1,7 @@
 """What mpiexec or srun starts in place of a rank. It has a fork server start the real one.
 
-Its arguments are the Slurm step whose tasks are those servers, if any, and dpar.run's own.
+Its arguments are the server's name and place. Where the place is "remote", the first stub has to
+start the server, and dpar.run's own arguments follow.
 """
 
 import json
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from urllib.parse import unquote_to_bytes
 
 from dpar.monitor.channel import Invitation, connect_on_this_host
@@ -20,37 +22,49 @@ PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signa
 
 def main() -> None:
     """Send the server what a rank would have inherited, and wait for the job's end."""
-    step, *words = (os.fsdecode(unquote_to_bytes(word[1:])) for word in sys.argv[1:])
+    name, place, *words = (os.fsdecode(unquote_to_bytes(word[1:])) for word in sys.argv[1:])
     invitation = Invitation(*json.loads(os.environ.pop(VARIABLE)))
-    try:
-        invitation.connect("probe").socket.close()
-    except OSError as error:
-        from dpar.run.arguments import parse
-        from dpar.run.rank import run_script
-
-        say(invitation.failure(error, "Its ranks will get no signals, and no time to save."))
-        run_script(parse(words))
-
-    def start_server(listener: socket.socket) -> None:
-        command = [sys.executable, "-m", "dpar.run.fork_server", str(listener.fileno()), *words]
-        quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        subprocess.run(command, **quiet, pass_fds=[listener.fileno()], start_new_session=True)  # type: ignore[call-overload]
-
-    variables = dict(os.environ)
+    variables, start = dict(os.environ), None
     listed = map(int, os.listdir("/proc/self/fd"))
     files = [n for n in listed if os.path.lexists(f"/proc/self/fd/{n}") and os.get_inheritable(n)]
-    if step:  # All the rest is the task's own.
-        server = connect_on_this_host(f"{step}-{os.environ['SLURM_LOCALID']}", None)
+    if place == "remote":
+        _run_unless_in_reach(invitation, words)
+        start = partial(_start_server, words)
+    else:  # The server has the job's own output.
+        files = [each for each in files if each > 2]
+    if place == "slurm":  # And the task's own variables, such as CUDA_VISIBLE_DEVICES.
+        name += f"-{os.environ['SLURM_LOCALID']}"
         own = ("PMI", "SLURM_PMI", "SLURM_PROCID")
-        variables = {name: value for name, value in variables.items() if name.startswith(own)}
-        files = [each for each in files if str(each) == variables.get("PMI_FD")]
+        variables = {key: value for key, value in variables.items() if key.startswith(own)}
+    for _ in range(10):  # It may have reached a server that is just ending.
+        server = connect_on_this_host(name, start)
+        server.send(invitation, variables, files, place != "slurm", descriptors=files)
+        if server.next() == ["started"]:
+            break
     else:
-        server = connect_on_this_host(invitation.run, start_server)
-    server.send(invitation, variables, files, not step, descriptors=files)
+        sys.exit(f"dpar: no rank could be started on {socket.gethostname()}.")
     for number in PASSED_ON:
         signal.signal(number, lambda number, _: server.send("signal", number))
     server.next()
     os._exit(0)  # The launcher has the ranks' codes from their monitors.
+
+
+def _run_unless_in_reach(invitation: Invitation, words: list[str]) -> None:
+    try:
+        invitation.connect("probe").socket.close()
+        return
+    except OSError as error:
+        say(invitation.failure(error, "Its ranks will get no signals, and no time to save."))
+    from dpar.run.arguments import parse
+    from dpar.run.rank import run_script
+
+    run_script(parse(words))
+
+
+def _start_server(words: list[str], listener: socket.socket) -> None:
+    command = [sys.executable, "-m", "dpar.run.fork_server", str(listener.fileno()), *words]
+    if code := subprocess.call(command, pass_fds=[listener.fileno()], start_new_session=True):
+        sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def has_own_user_namespace() -> bool:
 
 
 def local_job_name() -> str | None:
-    """The same for the ranks of one job on one host, before MPI is up. None if that is not known."""
+    """The same for one job's ranks on one host, before MPI is up. None if that is not known."""
     for pid, name in ancestors() if detect_launch() else ():
         if name.startswith(_PARENTS_OF_RANKS):
             # One daemon may serve several jobs, and containers may share a network but no ids.

@@ -17,7 +17,12 @@ WITHOUT_CUDA = {
     "FI_HMEM": "system",
 }
 # Or each rank would listen on every interface.
-WITHIN_ONE_HOST = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl": "^tcp"}
+WITHIN_ONE_HOST = {
+    "UCX_TLS": "self,sm",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "FI_TCP_IFACE": "lo",
+    "OMPI_MCA_btl": "^tcp",
+}
 
 _SHARED_FILE = re.compile(rb" (/dev/shm/(?:mpich_shm_|sm_segment\.)\S+)$", re.MULTILINE)
 

@@ -1,5 +1,6 @@
 #!/bin/bash
 # sbatch [Slurm options] train.sbatch config.yaml [dotted.key=value ...]
+# sbatch [Slurm options] train.sbatch script.py [ARGUMENTS ...]
 #
 # Five minutes before its time limit, the job saves a checkpoint and goes back into the queue.
 # After a crash, it resumes on the nodes that it has, up to DPAR_MAX_RESTARTS times (default: 3).
@@ -22,7 +23,12 @@ if [[ ! $max_restarts =~ ^(0|[1-9][0-9]{0,8})$ ]]; then
     exit 2
 fi
 
-python=(python)
+program=(-m dpar.train "$@")
+if [[ ${1:-} == *.py ]]; then
+    program=(-- "$@")
+fi
+
+python=(python) restarts_in_place=$max_restarts restarts_of_srun=0
 if [ -n "${DPAR_APPTAINER_IMAGE:-}" ]; then
     if [ ! -e "$DPAR_APPTAINER_IMAGE" ]; then
         echo "dpar: there is no image at $DPAR_APPTAINER_IMAGE." \
@@ -35,6 +41,8 @@ if [ -n "${DPAR_APPTAINER_IMAGE:-}" ]; then
     # docker/apptainer.def says why. An image converted from Docker's does not set these.
     export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_POSIX_USE_PROC_LINK=n
     python=(apptainer exec --nv -- "$DPAR_APPTAINER_IMAGE" python)
+    # dpar.run would need srun inside the container.
+    restarts_in_place=0 restarts_of_srun=$max_restarts
 fi
 
 # --gpus-per-task hides each rank's GPU from its neighbours, and NCCL can then fail with "invalid
@@ -46,21 +54,21 @@ if [[ ${SLURM_GPU_BIND:-none} == none && ${SLURM_TRES_BIND:-per_task:} == *per_t
 fi
 
 # scancel and preemption send SIGTERM. Outlive it, so that the ranks have time to save.
-trap 'max_restarts=0' TERM
+trap 'restarts_of_srun=0' TERM
 
 is_running() {
     [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]
 }
 
-# Slurm gives cores, GPUs and signals to the tasks of srun, so the ranks are not left to dpar.run.
 # --kill-on-bad-exit would turn the ranks' 75 into a kill; --wait still ends those that outlive a
-# dead rank. Some Slurm releases do not pass --cpus-per-task on to srun.
+# dead task. Some Slurm releases do not pass --cpus-per-task on to srun.
 for ((restart = 1; ; restart++)); do
     srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-        --kill-on-bad-exit=0 --wait=30 "${python[@]}" -m dpar.train "$@"
+        --kill-on-bad-exit=0 --wait=30 \
+        "${python[@]}" -m dpar.run --max-restarts "$restarts_in_place" "${program[@]}"
     code=$?
     # 2 is bad input. 138 is the time limit's SIGUSR1, to ranks that were still starting.
-    if [[ $code =~ ^(0|2|75|138)$ ]] || ! is_running || ((restart > max_restarts)); then
+    if [[ $code =~ ^(0|2|75|138)$ ]] || ((restart > restarts_of_srun)) || ! is_running; then
         break
     fi
     echo "dpar: the job failed with exit code $code." \

@@ -63,23 +63,6 @@ def test_torchrun(tmp_path):
     assert_trap(launch.run(None, "-c", START, env=variables, cwd=tmp_path), tmp_path, "mpiexec -n")
 
 
-def test_the_timer_of_a_dead_rank_spares_the_process_that_adopts_it():
-    program = """
-import contextlib, ctypes, os, time
-from dpar.monitor.start_up import deadline
-ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER, as a scheduler's daemon does.
-if not os.fork():
-    with deadline(0.3):
-        if not os.fork():
-            time.sleep(1)
-        os._exit(0)
-with contextlib.suppress(ChildProcessError):
-    while True:
-        os.wait()
-"""
-    assert launch.run(None, "-c", program, env={"PMI_RANK": "0"}) == (0, "", "")
-
-
 ONE_GPU = simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": "0"}
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests import simulated_gpu
-from tests.faults.test_faults import the_message
+from tests.monitor.test_faults import the_message
 from tests.support import launch
 
 on_both = pytest.mark.parametrize(

@@ -29,6 +29,13 @@ def run_script(folder, *, srun="exit 0", state="RUNNING", env=None, more_command
     )
 
 
+def in_a_container(folder, env=None, **options):
+    """There, the script itself has to restart the job."""
+    (folder / "dpar.sif").touch()
+    env = {"DPAR_APPTAINER_IMAGE": "dpar.sif", **(env or {})}
+    return run_script(folder, env=env, more_commands=["apptainer"], **options)
+
+
 def program(folder):
     """What srun was given, after its own options."""
     words = (folder / "arguments").read_text().splitlines()
@@ -42,15 +49,15 @@ def program(folder):
         ("exit 1", "RUNNING", 1, False),
         ("exit 75", "RUNNING", 75, True),
         ("exit 138", "RUNNING", 138, False),
-        ("[ -e crashed ] && exit 138; : > crashed; exit 1", "RUNNING", 138, True),
         ("kill -TERM $PPID; exit 75", "COMPLETING", 75, False),
     ],
-    ids=["finished", "failed", "near the time limit", "starting", "restarting", "cancelled"],
+    ids=["finished", "failed", "near the time limit", "starting", "cancelled"],
 )
 def test_only_a_stopped_job_is_requeued(tmp_path, srun, state, code, requeued):
     result = run_script(tmp_path, srun=srun, state=state)
     assert (result.returncode, result.stdout) == (code, "requeue 12\n" * requeued)
-    assert program(tmp_path) == ["python", "-m", "dpar.train", *ARGUMENTS]
+    supervised = ["python", "-m", "dpar.run", "--max-restarts", "3"]
+    assert program(tmp_path) == [*supervised, "-m", "dpar.train", *ARGUMENTS]
 
 
 @pytest.mark.parametrize(
@@ -58,19 +65,29 @@ def test_only_a_stopped_job_is_requeued(tmp_path, srun, state, code, requeued):
     [
         (["exit 137", "exit 1", "exit 0"], {}, 0),
         (["exit 137", "exit 75"], {}, 75),
+        (["exit 1", "exit 138"], {}, 138),
         (["exit 1"] * 4, {}, 1),
         (["exit 1"], {"env": {"DPAR_MAX_RESTARTS": "0"}}, 1),
         (["exit 2"], {}, 2),
         (["exit 137"], {"state": "COMPLETING"}, 137),
         (["kill -TERM $PPID; exit 143"], {}, 143),
     ],
-    ids=["passes", "then stopped", "lasts", "turned off", "bad input", "cancelled", "preempted"],
+    ids=[
+        "passes",
+        "then stopped",
+        "restarting",
+        "lasts",
+        "turned off",
+        "bad input",
+        "cancelled",
+        "preempted",
+    ],
 )
-def test_a_crash_is_restarted_in_the_allocation(tmp_path, endings, options, code):
+def test_a_crash_in_a_container_is_restarted_in_the_allocation(tmp_path, endings, options, code):
     cases = "".join(f"{'x' * number}) {ending};; " for number, ending in enumerate(endings, 1))
     srun = f"printf x >> starts; read -r starts < starts; case $starts in {cases}esac"
-    result = run_script(tmp_path, srun=srun, **options)
-    assert (result.returncode, result.stdout) == (code, "requeue 12\n" * (code == 75))
+    result = in_a_container(tmp_path, srun=srun, **options)
+    assert (result.returncode, result.stdout) == (code, "requeue 12\n" * (code in (75, 138)))
     assert (tmp_path / "starts").read_text() == "x" * len(endings)
     assert result.stderr.count("Starting it again") == len(endings) - 1
 
@@ -107,7 +124,8 @@ def test_ranks_run_in_an_apptainer_image(tmp_path):
     result = run_script(tmp_path, env={"DPAR_APPTAINER_IMAGE": image}, more_commands=["apptainer"])
     assert result.returncode == 0, result.stderr
     container = ["apptainer", "exec", "--nv", "--", image]
-    assert program(tmp_path) == [*container, "python", "-m", "dpar.train", *ARGUMENTS]
+    once = ["python", "-m", "dpar.run", "--max-restarts", "0"]
+    assert program(tmp_path) == [*container, *once, "-m", "dpar.train", *ARGUMENTS]
     assert "MPIR_CVAR_CH4_CMA_ENABLE=" in (tmp_path / "variables").read_text()
 
 

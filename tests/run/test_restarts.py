@@ -27,7 +27,7 @@ def run(folder, action, *options, step="attempt + 1", ranks="2", **others):
 
 
 @pytest.mark.parametrize("mpi", jobs.MPIS)
-def test_a_spare_starts_each_attempt_and_nothing_is_left_behind(tmp_path, mpi):
+def test_a_fork_server_starts_each_attempt_and_nothing_is_left_behind(tmp_path, mpi):
     action = f"attempt < 2 and (subprocess.Popen(['sleep', '600']), {KILL})"
     result = run(tmp_path, action, "--preload", "colorsys", mpi=mpi).succeeded()
     assert result.stdout.splitlines() == [f"attempt {number} on 2 True" for number in range(3)]
@@ -52,11 +52,17 @@ def test_only_a_failure_that_may_pass_is_retried(tmp_path, action, options, atte
     assert text in result.stderr
 
 
+def test_kills_of_different_ranks_in_one_step_are_no_crash_loop(tmp_path):
+    script = SCRIPT.format(action=KILL, step=5).replace("comm.size - 1", "attempt")
+    result = jobs.run(tmp_path, script, "-n", "2", "--max-restarts", "2").succeeded()
+    assert result.stderr.count("was killed in step 5") == 2
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("mpi", jobs.MPIS)
-def test_a_job_whose_keeper_is_killed_is_started_again(tmp_path, mpi):
+def test_a_job_whose_wrapper_is_killed_is_started_again(tmp_path, mpi):
     action = "attempt or (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600))"
-    assert "a signal has ended" in run(tmp_path, action, mpi=mpi).succeeded().stderr
+    assert "rank 1 on" in run(tmp_path, action, mpi=mpi).succeeded().stderr
 
 
 def test_a_job_that_is_told_to_stop_is_not_started_again(tmp_path):

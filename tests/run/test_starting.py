@@ -90,6 +90,11 @@ def test_n_under_another_launcher_is_refused(tmp_path):
     assert result.code == 2 and "has already started 2 ranks; leave out -n" in result.stderr
 
 
+def test_restarts_under_mpiexec_are_refused(tmp_path):
+    result = launch.run(1, "-m", "dpar.run", "--max-restarts", "1", "-m", "this", cwd=tmp_path)
+    assert result.code == 2 and "needs -n, --hosts or srun" in result.stderr
+
+
 TORCHRUN_SCRIPT = """
     import os, subprocess, sys
     os.environ["OMP_NUM_THREADS"] = "2"
@@ -153,7 +158,6 @@ def test_ranks_are_placed_on_the_hosts_in_blocks(words, placed):
         ("-n 3 --hosts a:2 -m job", "only 2 slots"),
         ("-n 1 --hosts=-oProxyCommand=x -m job", "is not a HOST"),
         ("-n 2 --debug-rank 2 -m job", "below the number of ranks"),
-        ("--max-restarts 1 -m job", "needs -n or --hosts"),
         ("-n 2 --max-restarts 1 --min-ranks 1 -m job", "needs --hosts"),
         ("--hosts a:2 --max-restarts 1 --min-ranks 3 -m job", "cannot exceed"),
         ("-n 2 --preload troch -m job", "troch, which is not installed"),

@@ -8,7 +8,7 @@ from dpar.sync.worker import Worker
 
 
 def new_worker():
-    return Worker(lambda wait: None, Waiter(0, [0], 10))
+    return Worker(lambda wait: None, Waiter("", [0], 10))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

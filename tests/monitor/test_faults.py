@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import simulated_gpu
+from tests.run import jobs
 from tests.support import launch
 
 JOB = Path(__file__).with_name("faulty_job.py")
@@ -42,7 +43,6 @@ def the_message(result):
         ),
         ("all-raise", "mpi", r"rank \d on .* failed .*KeyError: 'on every rank'"),
         ("exit", "mpi", rf"{RANK_1} exited after collective \d+, {ALLREDUCE}.*sys.exit"),
-        ("break", "shm", rf"{RANK_1} exited .* left its loop early"),
         ("kill", "shm", rf"{RANK_1} was killed.*last collective was {ALLREDUCE}"),
         ("disagree", "mpi", rf"{ALLREDUCE}\n  {RANK_1}: allreduce \(sum\) of float32\[5\]"),
     ],
@@ -54,7 +54,6 @@ def test_a_fault_ends_the_job_with_one_message(mpi, fault, backend, pattern):
 @pytest.mark.parametrize(
     ("fault", "pattern"),
     [
-        ("exit-zero", rf"{RANK_1} exited"),
         ("exit-unawaited", rf"{RANK_1} exited with code 3"),
         ("bad-exit-before-start", rf"{RANK_1} failed before start-up"),
         ("hard-exit", rf"{RANK_1} was killed"),
@@ -108,9 +107,7 @@ def test_a_rank_that_cannot_answer_is_named(fault, mpi):
     [
         ("nccl-error", rf"{RANK_1} had a GPU or NCCL error .*NCCL_ERROR_SYSTEM_ERROR"),
         ("kernel-crash", rf"{RANK_1} had a GPU or NCCL error .*cudaErrorLaunchFailure"),
-        ("raise", rf"{RANK_1} failed after collective \d+, {ALLREDUCE} on the GPU"),
         ("break", rf"{RANK_1} exited .* left its loop early"),
-        ("kill", rf"{RANK_1} was killed.*last collective was {ALLREDUCE} on the GPU"),
         ("disagree", rf"{ALLREDUCE} on the GPU\n  {RANK_1}: allreduce \(sum\) of float32\[5\]"),
     ],
 )
@@ -121,6 +118,31 @@ def test_faults_on_the_simulated_gpu_are_named(fault, pattern):
 def test_a_gpu_collective_that_never_ends_times_out():
     message = the_message(run("nccl-hang", backend="nccl", timeout=5))
     assert re.match("timed out .* on the GPU", message)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("kill", "rank 1 on host-b was killed"),
+        ("all-raise", "KeyError: 'on every rank'"),
+        ("stall", "Python stack of rank 1 on host-b:.*in stuck_in_user_code"),
+        ("exit", "rank 1 on host-b exited"),
+    ],
+)
+def test_a_job_on_two_hosts_gets_one_message_too(fault, pattern):
+    with jobs.two_hosts() as (hosts, _):
+        result = launch.run(None, JOB, fault, "shm", 6, prefix=hosts.mpiexec(1), timeout=90)
+    assert re.search(pattern, the_message(result), re.DOTALL)
+
+
+def test_a_job_whose_monitor_is_killed_does_not_run_on_unwatched():
+    with launch.Job(3, JOB, "stall", "shm", 600) as job:
+        job.wait_for(lambda: "fault at" in job.output()[0])
+        [monitor] = [each for each in job.processes() if "monitor.host" in str(each.cmdline())]
+        monitor.kill()
+        result = job.finish(60)
+    assert result.code == 1 and re.search("the monitor of rank .* was killed", result.stderr)
 
 
 def test_a_rank_that_never_starts_times_out():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dpar.util import launcher
-from tests.faults.test_faults import both_mpis, the_message
+from tests.monitor.test_faults import both_mpis, the_message
 from tests.support import launch
 
 START = 'import os, sys, subprocess, dpar\ncomm = dpar.create_communicator(device="cpu")\n'

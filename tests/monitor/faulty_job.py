@@ -42,7 +42,6 @@ def exit_from_a_with_block():
 FAULTS = {
     "raise": lambda: int("not a number"),
     "exit": lambda: sys.exit(3),
-    "exit-zero": sys.exit,
     "exit-unawaited": exit_from_a_with_block,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "hard-exit": lambda: os._exit(0),

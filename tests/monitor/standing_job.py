@@ -5,7 +5,6 @@ Opening a FIFO that nobody writes to stands in for a dead file server.
 
 import code
 import ctypes
-import math
 import os
 import pdb
 import subprocess
@@ -60,19 +59,6 @@ def blocks_after_pauses():
     block()
 
 
-def blocks_after_the_others_left():
-    if connect(progress_timeout=LIMIT_S).rank == 1:
-        block()
-
-
-def only_warns():
-    connect(progress_timeout=LIMIT_S).barrier()
-    comm = connect(timeout=3, progress_timeout=math.inf)
-    for pause_s in (8, 5):
-        comm.barrier()
-        time.sleep(pause_s)
-
-
 def is_quiet_once_closed():
     connect(progress_timeout=LIMIT_S).close()
     time.sleep(PAUSE_S)
@@ -87,11 +73,6 @@ def is_suspended():
             woke_at = time.monotonic()
             compute(0.1)
         compute(1.5)
-
-
-def waits_for_a_rank():
-    with connect(progress_timeout=1) as comm:
-        comm.on_rank_0("sleeping", lambda: time.sleep(9))
 
 
 def waits_for_a_child():
@@ -128,17 +109,10 @@ def idles_at_prompts():
         code.interact("", read, exitmsg="")
 
 
-def polls_for_ever():
-    with connect(progress_timeout=1):
-        compute(600)
-
-
 def holds_the_gil():
     with connect(progress_timeout=LIMIT_S) as comm:
         comm.barrier()
-        if comm.rank < int(sys.argv[2]):
-            ctypes.PyDLL(None).open(b"fifo", os.O_RDONLY)
-        block()
+        ctypes.PyDLL(None).open(b"fifo", os.O_RDONLY)
 
 
 def cannot_print():
