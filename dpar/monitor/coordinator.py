@@ -1,6 +1,7 @@
 """Decides, from what it is told about the ranks, when to warn and when to end the job."""
 
 import math
+import signal
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -34,18 +35,25 @@ class _Rank:
 
 
 class Coordinator:
-    """Call `hear` with each report and `tick` often. `order` sends a message to every monitor."""
+    """Call `hear` with each report and `tick` often. `order` sends a message to every monitor.
+
+    A rank's death can bring down MPI on another host, and that news may come first. So a failure is
+    held for `hold_s`, in favour of a death by signal. Give 0 where the launcher kills the survivors.
+    """
 
     def __init__(
         self,
         order: Callable[..., None],
         say: Callable[[str], None] = say_without_blocking,
         clock: Callable[[], float] = time.monotonic,
+        hold_s: float = 0,
     ) -> None:
         self._order, self._say, self._clock = order, say, clock
         self.ranks: dict[str, _Rank] = {}  # The living ones, by key.
         self.exits: list[Exit] = []  # Of those that have ended in good order.
         self.verdict: Verdict | None = None
+        self._failures: list[Verdict] = []
+        self._hold_s, self._held_until = hold_s, math.inf
         self._warned: set[Hashable] = set()
         self._polled_at = self._advanced_at = self._debugged_at = clock()
         self._still_s = 0.0  # What counts towards the progress timeout.
@@ -61,21 +69,23 @@ class Coordinator:
                 if Activity.ADVANCING in activities.values():
                     self._advance()
             case ["failed", key, code, cause, step]:
-                self.end(Verdict(code, "", cause, step, speaker=key))
+                self._hold(Verdict(code, "", cause, step, speaker=key))
             case ["exit", key, fields]:
                 rank, ending = self.ranks.pop(key, None), Exit(*fields)
                 if ending.is_orderly:
                     self.exits.append(ending)
                 else:
-                    self.end(report.death(rank.status if rank else None, ending))
+                    self._hold(report.death(rank.status if rank else None, ending))
             case ["lost", host]:
                 self.end(Verdict(1, f"{host} does not answer, so its ranks are lost."))
             case ["closed", host]:
                 self.end(Verdict(1, f"a signal has ended dpar's processes on {host}."))
 
     def tick(self) -> None:
+        if self._clock() >= self._held_until:
+            self.end(max(self._failures, key=lambda each: each.code > 128))
         elapsed_s = self._clock() - self._polled_at
-        if self.verdict is not None or elapsed_s < self._poll_s:
+        if self.verdict or self._failures or elapsed_s < self._poll_s:
             return
         self._polled_at += elapsed_s
         self._count_stillness(min(elapsed_s, 2 * self._poll_s))  # Any more was a suspension.
@@ -91,6 +101,16 @@ class Coordinator:
             if verdict.text:
                 self._say(verdict.text)
             self._order("end", verdict.code, verdict.speaker)
+
+    @property
+    def all_have_finished(self) -> bool:
+        return bool(self.exits) and not (self.ranks or self._failures)
+
+    def _hold(self, failure: Verdict) -> None:
+        self._failures.append(failure)
+        self._held_until = min(self._held_until, self._clock() + self._hold_s)
+        if not self._hold_s or failure.code == 128 + signal.SIGKILL:  # MPI never does that.
+            self.end(failure)
 
     @property
     def _poll_s(self) -> float:

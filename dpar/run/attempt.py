@@ -21,7 +21,7 @@ from dpar.run.stopping import STOP_SIGNALS, Stop
 
 _POLL_S = 0.02
 _EXIT_S = 5  # For the monitors to end their ranks.
-_LAST_WORDS_S = 0.5  # mpiexec's own exit may come before the news of why.
+_LAST_WORDS_S = 0.5  # An exit, even mpiexec's, may be heard of before its cause.
 
 
 class Attempt:
@@ -32,7 +32,7 @@ class Attempt:
     ) -> None:
         self._server, self._order, self._signals = server, server.order, signals
         self._starter, self._options = starter, options
-        self._coordinator = Coordinator(server.order)
+        self._coordinator = Coordinator(server.order, hold_s=_LAST_WORDS_S)
         self._stop: Stop | None = None
         self.has_begun = False  # MPI is up, so the scripts are running.
         self.is_paused = False
@@ -45,7 +45,7 @@ class Attempt:
             nonlocal has_asked
             if self.has_begun and not has_asked and (has_asked := wants_pause()):
                 self._order("pause")
-            if coordinator.verdict or (coordinator.exits and not coordinator.ranks):
+            if coordinator.verdict or coordinator.all_have_finished:
                 return True
             # Slurm may kill the stubs at SIGTERM, and the ranks then still save.
             return self._stop.is_over() if self._stop else starter.has_ended()
@@ -53,7 +53,7 @@ class Attempt:
         self._serve_until(is_over)
         if starter.has_ended() and coordinator.ranks:
             self._serve_until(lambda: coordinator.verdict, _LAST_WORDS_S)
-        is_orderly = not (coordinator.verdict or coordinator.ranks) and bool(coordinator.exits)
+        is_orderly = coordinator.all_have_finished and not coordinator.verdict
         verdict = self._verdict()
         starter.note_descendants()
         coordinator.end(Verdict(0) if is_orderly else Verdict(1, verdict.text))

@@ -15,9 +15,9 @@ TICK_S = 0.25
 class Job:
     """Ranks that answer each poll with their `statuses`, unless they are `silent`."""
 
-    def __init__(self, size=3, **fields):
+    def __init__(self, size=3, hold_s=0, **fields):
         self.now, self.said, self.orders = 0.0, [], []
-        self.coordinator = Coordinator(self.obey, self.said.append, lambda: self.now)
+        self.coordinator = Coordinator(self.obey, self.said.append, lambda: self.now, hold_s)
         usual = {"size": size, "step": 7, "timeout_s": 600, "where": "here", "stack": "usual"}
         usual |= {"calls": {"world": [(4, "barrier")]}, "recent": [(4, "barrier")], **fields}
         self.statuses = [Status(f"rank {rank}", rank, **usual) for rank in range(size)]
@@ -242,6 +242,16 @@ def test_only_the_first_fault_is_reported():
     job.hear("exit", "1", Exit("a", False, -9, 7, "barrier"))
     job.hear("lost", "the host b")
     assert not job.said and job.orders[1:] == [("end", 2, "2")]
+
+
+@pytest.mark.parametrize(("code", "named"), [(-9, "rank 2"), (-11, "rank 2"), (7, "rank 0")])
+def test_a_death_by_signal_is_named_before_the_failures_of_mpi_that_it_causes(code, named):
+    job = Job(hold_s=0.5)
+    job.hear("exit", "0", Exit("a", False, 14, 7, "barrier"))
+    job.hear("failed", "1", 1, "MPI.Exception", 7)
+    assert not job.run(TICK_S)
+    job.hear("exit", "2", Exit("b", False, code, 7, "barrier"))
+    assert job.run(1).text.startswith(named) and len(job.said) == 1
 
 
 def death(rank=1, code=-9, collective="barrier", **fields):

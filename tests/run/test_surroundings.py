@@ -52,7 +52,7 @@ LISTENERS = """
 
 
 def test_a_job_on_one_host_listens_only_on_loopback(tmp_path):
-    links = "ip link set lo up && ip link add a up type veth && ip address add 192.0.2.1/24 dev a"
+    links = "ip link set lo up && ip link add v0 up type veth && ip addr add 192.0.2.1/24 dev v0"
     result = jobs.run(tmp_path, LISTENERS, "-n", "2", prefix=unshared("--net", links))
     assert result.succeeded().stdout.split() == ["127.0.0.1"] * 2
 
