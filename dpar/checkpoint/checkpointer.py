@@ -2,17 +2,19 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal
 
 from dpar.checkpoint import contents, restoring
 from dpar.checkpoint.encoding import Encoder
+from dpar.checkpoint.health import Health
+from dpar.checkpoint.interval import SaveTimer
 from dpar.checkpoint.pieces import Window
 from dpar.checkpoint.reading import open_checkpoint
-from dpar.checkpoint.rescue import Rescue
 from dpar.checkpoint.saving import Pending, Save
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
@@ -22,23 +24,32 @@ from dpar.sync.arriving import wait_for_all
 from dpar.util import supervision
 
 _LOCK_POLL_S = 0.2
-_PAUSE, _SIGNAL, _TROUBLE = 1, 2, 3  # Reasons to stop, from the least urgent.
+
+
+class _News(IntEnum):
+    """What a rank has to tell the others at a safe point, from the least urgent."""
+
+    NOTHING = 0
+    SAVE_IS_DUE = 1
+    PAUSE = 2  # dpar.run has more hosts.
+    SIGNAL = 3
+    TROUBLE = 4
 
 
 class Checkpointer:
     """Saves and restores a job, at any number of ranks. Every rank calls every method.
 
     The ranks that can see rank 0's `directory` share the work, but it need not be shared. It keeps
-    the last `keep` checkpoints, and the one whose `metric` is lowest (or highest, with
-    `best="max"`). A rank copies up to `window_mib` of its share of a checkpoint, to write in the
-    background, and writes the rest before `save` returns.
+    the last `keep` checkpoints that `save` wrote, the one whose `metric` is lowest (or highest,
+    with `best="max"`), and those of `mark` that a restart needs. A rank copies up to `window_mib`
+    of its share of a checkpoint, to write in the background, and writes the rest at once.
 
     On the same number of ranks, each gets back what it saved. On another, an object that differed
     between the ranks is an InputError, unless its name is in `from_rank_0`: then all get rank 0's.
 
     Attributes:
-        can_rescue: Whether `mark` has any effect. It takes `dpar.run -n` and a second rank, and
-            becomes false if a mark finds state that no survivor would have.
+        is_save_due: Whether `mark` would save, as the latest `stop_requested()` found. It is for
+            a loop that has work to do before a save, and is the same on all ranks.
     """
 
     def __init__(
@@ -69,12 +80,10 @@ class Checkpointer:
             time.sleep(_LOCK_POLL_S)
         self._holds_another_run = bool(store and store.checkpoints())
         self._pending = Pending()
-        self._listening = self._closed = self._is_pausing = False
-        self._keep, self._best = keep, best
-        self._rescue: Rescue | None = None
-        job = supervision.current
-        is_kept = job is not None and job.ranks == comm.size > 1
-        self.can_rescue = bool(self._group.check("looking for dpar.run", is_kept).low)
+        self._health = Health()
+        self._timer = None if store is None else SaveTimer(store.lock.history)
+        self._has_marked = self._has_asked_about_stop = self._closed = self.is_save_due = False
+        self._news_of_mark: _News | None = None  # Until `stop_requested` has passed it on.
 
     def save(self, step: int, *, metric: float | None = None, **objects: Any) -> None:
         """Take the objects' state and the random state now, and finish in the background.
@@ -83,19 +92,7 @@ class Checkpointer:
         `step` is what `restore` will return, and `metric` ranks the checkpoint for `best`.
         """
         self._check_arguments(step, objects)
-        self._finish_saving(f"saving step {step}")
-        self._comm.on_rank_0("checking the checkpoints' folder", self._ready_to_write)
-        wait_for_all()
-        found = contents.collect(self._comm, _present(objects))
-        if self._rescue is not None:
-            self._rescue.note_differences(found, objects)
-        save = self._pending.save = Save(self._comm.rank, self._store, int(step), _score(metric))
-        save.start(self._comm, found, self._window)
-        self._is_pausing = supervision.current is not None and supervision.current.wants_pause
-        # A later step could be rescued, but not this one, which may be the best.
-        is_marking = self._rescue is not None and self.can_rescue
-        if is_marking and self._group.check("looking for a metric", metric is not None).high:
-            self.wait()
+        self._save(step, metric, objects, is_automatic=False)
 
     def mark(
         self,
@@ -106,23 +103,26 @@ class Checkpointer:
         metric: float | None = None,
         **objects: Any,
     ) -> None:
-        """Note what `save` would write now, so that a survivor can write it if the job fails.
+        """A safe point: `save` these objects if a save is due, or if a stop was asked for.
 
-        Call it at the end of every step. It copies what is small, and lasts until an optimizer
-        among the `objects` begins its next step. Those in `steady`, by name, are read only at the
-        first mark: they must stay alike on all ranks, and call `unmark` before you change one.
+        Call it at the end of every step. Otherwise it only makes one check between the ranks'
+        hosts. `steady` holds more objects, by name.
+
+        It starts catching SIGTERM and SIGUSR1, unless the program handles them. After a stop's
+        save it exits with 75, unless the program has ever called `stop_requested`.
         """
-        steady = _present(dict(steady or {}))
-        self._check_arguments(step, {**objects, **steady})
-        if self.can_rescue:
-            self._rescue = self._rescue or self._start_rescue()
-            self._rescue.mark(int(step), _score(metric), steady, _present(objects))
-            self.can_rescue = not self._rescue.obstacle
-
-    def unmark(self) -> None:
-        """Drop the mark, before weights are changed other than by `step()`. Not collective."""
-        if self._rescue is not None:
-            self._rescue.withdraw()
+        objects = {**(steady or {}), **objects}
+        self._check_arguments(step, objects)
+        if not self._has_marked:
+            self._has_marked = True
+            stop_signals.catch_unhandled_stop_signals()
+            self._comm.on_rank_0("checking the checkpoints' folder", self._require_own_run)
+        news = self._news_of_mark = self._share_news("marking a safe point")
+        if news is not _News.NOTHING:
+            self._save(step, metric, objects, is_automatic=True)
+        if news >= _News.PAUSE and not self._has_asked_about_stop:
+            self.wait()
+            sys.exit(os.EX_TEMPFAIL)
 
     def restore(
         self,
@@ -132,21 +132,24 @@ class Checkpointer:
         best: bool = False,
         **objects: Any,
     ) -> int | None:
-        """Load the newest whole checkpoint, or the best, into the objects and return its step.
+        """Load the newest healthy checkpoint, or the best, into the objects and return its step.
 
         With no such checkpoint, change nothing and return None. Dicts are updated in place.
         `check` sees all the saved states by name before any is loaded, and may raise InputError.
         """
         self._finish_saving("restoring a checkpoint")
-        self.unmark()
-        reader = open_checkpoint(self._comm, self._store, _present(objects), best=best)
+        objects = _present(objects)
+        wait_for_all()
+        self._health.meet(objects, is_as_built=True)
+        reader = open_checkpoint(self._comm, self._store, objects, best=best)
         if reader is None:
             return None
-        wait_for_all()
-        restoring.restore(self._comm, reader, check, _present(objects), self._from_rank_0)
+        restoring.restore(self._comm, reader, check, objects, self._from_rank_0)
+        if reader.is_finite:
+            self._health.accept(objects)
         self._holds_another_run = False
         if not best:
-            self._pending.saved_step = reader.step
+            self._reset_timer()
         self._comm.set_step(reader.step + 1)
         return reader.step
 
@@ -168,24 +171,17 @@ class Checkpointer:
     def stop_requested(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. The first call starts catching them.
 
-        It is also true after a save, if dpar.run waits to start the job again on more hosts.
+        It is also true if dpar.run waits to start the job again on more hosts. After a `mark`, it
+        gives that mark's answer, so a loop that stops then has its last step saved.
         """
-        if not self._listening:
+        if not self._has_asked_about_stop:
             stop_signals.catch_stop_signals()
-            self._listening = True
-        has_failed = self._pending.save is not None and self._pending.save.problem is not None
-        was_lost = self._store is not None and self._store.lock.was_lost and not self._closed
-        # One check carries the most urgent news of any rank, since this runs in every step.
-        mine = _SIGNAL if stop_signals.received() else _PAUSE if self._is_pausing else 0
-        mine = _TROUBLE if has_failed or was_lost else mine
-        news = self._group.check("looking for a stop signal", mine).high
-        if news == _PAUSE and supervision.current is not None:
-            supervision.current.report_pause()
-        if news != _TROUBLE:
-            return bool(news)
-        self.wait()
-        self._comm.together("checking the checkpoints' folder", self.require_directory)
-        return False  # It has passed. A signal will be seen at the next call.
+            self._has_asked_about_stop = True
+        news, self._news_of_mark = self._news_of_mark, None
+        if news is None:
+            news = self._share_news("looking for a stop signal")
+            self.is_save_due = news is _News.SAVE_IS_DUE
+        return news >= _News.PAUSE
 
     def wait(self) -> None:
         """Return once the last checkpoint is safe on the disk, or raise why it is not."""
@@ -196,7 +192,6 @@ class Checkpointer:
         try:
             self.wait()
         finally:
-            self._stop_rescuing()
             self._release()
 
     def __enter__(self) -> "Checkpointer":
@@ -206,8 +201,9 @@ class Checkpointer:
         if error is None:
             self.close()
             return
-        if getattr(error, "on_every_rank", False):  # Such as drift: the state itself is in doubt.
-            self._stop_rescuing()
+        is_planned = isinstance(error, SystemExit) and error.code in (None, 0, os.EX_TEMPFAIL)
+        if self._store is not None and not (is_planned or isinstance(error, KeyboardInterrupt)):
+            self._store.lock.history.has_failed = True
         self._release()  # The other ranks may not be here.
 
     def _check_arguments(self, step: int, objects: Mapping[str, Any]) -> None:
@@ -218,19 +214,57 @@ class Checkpointer:
         if self._closed:
             raise ValueError("this Checkpointer is closed")
 
-    def _start_rescue(self) -> Rescue:
-        """Collective."""
-        comm, store = self._comm, self._store
-        comm.on_rank_0("checking the checkpoints' folder", self._require_own_run)
-        workspace: Any = comm.broadcast_object(store and store.lock.workspace)
-        new_store = partial(Store, workspace.parent, self._keep, self._best)
-        assert supervision.current is not None
-        return Rescue(comm, supervision.current, workspace, new_store, self._pending)
+    def _share_news(self, label: str) -> _News:
+        """Collective. One check carries the most urgent news of any rank, and raises trouble."""
+        news = _News(self._group.check(label, self._own_news()).high)
+        if news is _News.PAUSE and supervision.current is not None:
+            supervision.current.report_pause()
+        if news is not _News.TROUBLE:
+            return news
+        self.wait()
+        self._comm.together("checking the checkpoints' folder", self.require_directory)
+        return _News.NOTHING  # It has passed. A signal will be seen at the next call.
 
-    def _stop_rescuing(self) -> None:
-        if self._rescue is not None:
-            self._rescue.close()
-            self._rescue = None
+    def _own_news(self) -> _News:
+        save, store = self._pending.save, None if self._closed else self._store
+        if store is not None:
+            store.lock.history.begin()
+        if (save is not None and save.problem) or (store is not None and store.lock.was_lost):
+            return _News.TROUBLE
+        if stop_signals.received():
+            return _News.SIGNAL
+        if supervision.current is not None and supervision.current.wants_pause:
+            return _News.PAUSE
+        # Only rank 0 has a timer, since the ranks' clocks would not agree.
+        if self._timer is None or (save is not None and save.is_writing):
+            return _News.NOTHING
+        return _News.SAVE_IS_DUE if self._timer.is_due() else _News.NOTHING
+
+    def _save(
+        self, step: int, metric: float | None, objects: dict[str, Any], *, is_automatic: bool
+    ) -> None:
+        comm, objects = self._comm, _present(objects)
+        self._finish_saving(f"saving step {step}")
+        began = time.monotonic()
+        comm.on_rank_0("checking the checkpoints' folder", self._ready_to_write)
+        wait_for_all()
+        found = contents.collect(comm, objects, mends=not is_automatic)
+        self._health.meet(objects, is_as_built=False)
+        self._reset_timer()
+        save = self._pending.save = Save(
+            comm.rank,
+            self._store,
+            self._health,
+            int(step),
+            _score(metric),
+            is_automatic=is_automatic,
+        )
+        save.start(comm, found, self._window, began)
+
+    def _reset_timer(self) -> None:
+        self.is_save_due = False
+        if self._timer is not None:
+            self._timer.reset()
 
     def _ready_to_write(self) -> None:
         self.require_directory()
@@ -265,8 +299,6 @@ class Checkpointer:
         self._pending.save = None
         if failure is not None:
             raise JobError(str(failure), on_every_rank=True)
-        if save is not None:
-            self._pending.saved_step = save.step
 
     def _release(self) -> None:
         if (save := self._pending.save) is not None:

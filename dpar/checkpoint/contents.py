@@ -29,8 +29,8 @@ def state_of(name: str, target: Any) -> Any:
     return target.state_dict()
 
 
-def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
-    """Collective."""
+def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> Contents:
+    """Collective. If it `mends`, weights that differ between the ranks by rounding are changed."""
     group, shared, own = group_of(comm), Encoder(), Encoder()
     states = {}
     for name, each in objects.items():
@@ -49,11 +49,12 @@ def collect(comm: Communicator, objects: Mapping[str, Any]) -> Contents:
     if problem := next(filter(None, group.allgather_object(problem, "saving objects")), None):
         raise TypeError(problem)
 
-    common, unlike_rank_0 = differences.compare_tensors(comm, shared.pieces)
+    comparison = differences.compare_tensors(comm, shared.pieces, mends=mends)
+    common, unlike_rank_0, _ = comparison
     kinds = comm.broadcast_object(frozen.untrained_kinds(objects, states, shared))
     new_names = {name: differences.own_name(comm.rank, name) for name in unlike_rank_0}
     state = {"objects": encoded}
-    found, changes = differences.find(comm, objects, encoded, shared.pieces, common, new_names)
+    found, changes = differences.find(comm, objects, encoded, shared.pieces, comparison, new_names)
     if found:
         state["differences"] = found
     state["random"] = shared.encode(random_state.gather(comm), "random")

@@ -11,34 +11,42 @@ import operator
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
+from dpar.checkpoint.digests import digests
 from dpar.checkpoint.encoding import is_tag, memory_of, tag_for, tags_in
-from dpar.checkpoint.pieces import Piece, bytes_of
+from dpar.checkpoint.pieces import Piece
 from dpar.communicator import Communicator, group_of
 from dpar.data.loader import Loader
 from dpar.nn.batch_norm import keeps_own_statistics
 from dpar.optim.drift import Replicas
 
-_HASHED_AT_ONCE_BYTES = 8 << 20  # The most that is copied from a GPU at a time.
 _OWNER = re.compile(r"rank \d+: [^/]*")
 
 Change = tuple[list[int | str], Any]
 
 
-def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece]) -> tuple[list[str], set[str]]:
-    """The names of the tensors that all ranks have alike, and of those here that rank 0 lacks.
+class Comparison(NamedTuple):
+    """The names of tensors, by how they compare between the ranks."""
 
-    Collective. It raises MismatchError if a wrapped optimizer's weights are among the latter.
+    common: list[str]  # All ranks have these alike.
+    unlike_rank_0: set[str]  # This rank has these, and rank 0 has them otherwise or not at all.
+    rounded: set[str]  # These differ, but only by rounding.
+
+
+def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece], *, mends: bool) -> Comparison:
+    """Collective. It raises MismatchError if a wrapped optimizer's weights have drifted apart.
+
+    If it `mends`, those that differ only by rounding become rank 0's.
     """
     if comm.size == 1:
-        return list(pieces), set()
-    mine = {name: _digest(piece.values) for name, piece in pieces.items()}
+        return Comparison(list(pieces), set(), set())
+    mine = digests({name: piece.values for name, piece in pieces.items()})
     rank_0s = comm.broadcast_object(mine)
 
     def alike_everywhere() -> list[str]:
@@ -57,15 +65,24 @@ def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece]) -> tuple[li
             suspects.append(name)
         return name in common
 
-    group_of(comm).shared(Replicas).compare(is_common)
-    # That check mends weights that differ only by rounding.
-    mine |= {name: _digest(pieces[name].values) for name in suspects}
-    return alike_everywhere(), {name for name in mine if mine[name] != rank_0s.get(name)}
+    replicas, rounded = group_of(comm).shared(Replicas), set[str]()
+    if mends:
+        replicas.compare(is_common)
+        mine |= digests({name: pieces[name].values for name in suspects})
+    else:
+        rounded = {names[memory_of(each)] for each in replicas.compare_without_mending(is_common)}
+    unlike_rank_0 = {name for name in mine if mine[name] != rank_0s.get(name)}
+    return Comparison(alike_everywhere(), unlike_rank_0, rounded)
 
 
 def own_name(rank: int, name: str) -> str:
     """What a tensor is stored as if rank 0 has it otherwise, or not at all."""
     return f"rank {rank}: {name}"
+
+
+def shared_name(stored_name: str) -> str:
+    """The name that `own_name` was given, or any other as it is."""
+    return stored_name.partition(": ")[2] if _OWNER.match(stored_name) else stored_name
 
 
 def owner_of(stored_name: str) -> str | None:
@@ -78,7 +95,7 @@ def find(
     objects: Mapping[str, Any],
     encoded: dict[str, Any],
     pieces: Mapping[str, Piece],
-    common: Collection[str],
+    comparison: Comparison,
     new_names: Mapping[str, str],
 ) -> tuple[dict[str, Any], list[Piece]]:
     """The checkpoint's `differences` by object, and the pieces with this rank's changes.
@@ -97,7 +114,8 @@ def find(
     if not (anyones := set().union(*gather(unlike, "saving what differs"))):
         return {}, []
 
-    local = {new_names.get(name, name) for name in _local_tensors(comm, objects.values(), pieces)}
+    any_will_do = _local_tensors(comm, objects.values(), pieces) | comparison.rounded
+    local = {new_names.get(name, name) for name in any_will_do}
     states = {name: encoded[name] for name in encoded if name in anyones}
     rank_0s, rank_0s_local = comm.broadcast_object((states, local))
     mine, own = {}, []
@@ -115,7 +133,7 @@ def find(
         mine[name] = tag_for(own[-1].name, data), rank_0_will_do
 
     found: dict[str, Any] = {}
-    uncommon = pieces.keys() - set(common)
+    uncommon = pieces.keys() - set(comparison.common)
     for rank, theirs in enumerate(gather(mine, "saving what differs")):
         for name, (tag, rank_0_will_do) in theirs.items():
             if name not in found:
@@ -142,13 +160,6 @@ def apply(state: Mapping[str, Any], rank: int, read: Callable[[Any], Any]) -> No
         for path, value in changes:
             keys = [name, *path]
             reduce(operator.getitem, keys[:-1], state["objects"])[keys[-1]] = value
-
-
-def _digest(tensor: Tensor) -> bytes:
-    hasher = xxhash.xxh3_128(f"{tensor.dtype}{tensor.shape}".encode())
-    for block in Piece.of("", tensor).cut(_HASHED_AT_ONCE_BYTES):
-        hasher.update(bytes_of(block.values).data)
-    return hasher.digest()
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -35,6 +35,8 @@ class Outline(NamedTuple):
     metric: float | None
     state: Any  # Encoded: JSON values that name the tensors.
     checksums: dict[str, str]  # Of each file of tensors.
+    is_automatic: bool = False
+    is_finite: bool = True
 
 
 def tags_of(state: Any) -> Iterator[TensorTag]:
@@ -91,6 +93,11 @@ def write_outline(folder: Path, outline: Outline) -> None:
     # Version 3 adds only `differences`, which a reader of version 2 would pass over.
     version = 3 if "differences" in outline.state else 2
     manifest = {"format_version": version, "step": step, "metric": metric, "files": tensor_files}
+    # Any reader passes over keys that it does not know, so these need no new version.
+    if outline.is_automatic:
+        manifest["automatic"] = True
+    if not outline.is_finite:
+        manifest["finite"] = False
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     (folder / _STATE).write_text(json.dumps(outline.state, allow_nan=False) + "\n")
     sums = {name: checksum(folder / name) for name in (_MANIFEST, _STATE)} | outline.checksums
@@ -138,7 +145,12 @@ def read_outline(folder: Path) -> Outline:
             tensors = load_file(folder / _VERSION_1_TENSORS)
             for tag in tags_of(state):
                 tag.update(tag_for(tag["tensor"], tensors[tag["tensor"]]))
-    return Outline(manifest["step"], manifest["metric"], state, checksums)
+    return Outline(manifest["step"], manifest["metric"], state, checksums, *kind_of(manifest))
+
+
+def kind_of(manifest: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether the checkpoint is an automatic one, and whether its state is finite."""
+    return manifest.get("automatic") is True, manifest.get("finite") is not False
 
 
 def recorded_checksums(folder: Path) -> dict[str, str]:

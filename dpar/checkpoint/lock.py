@@ -17,11 +17,13 @@ import re
 import secrets
 import shutil
 import socket
+import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from dpar.checkpoint.history import History
 from dpar.errors import JobError, RetryableError
 from dpar.util import supervision
 from dpar.util.text import say
@@ -36,8 +38,6 @@ _LOCKED_BYTE = 1 << 16
 
 # A process must not open a lock file twice: closing either descriptor would drop the lock.
 _held: list["FolderLock"] = []
-# A rescue holds this while it writes, since the program's own thread may be exiting meanwhile.
-no_release = threading.RLock()
 
 
 def lock_for(directory: Path) -> "FolderLock":
@@ -56,6 +56,7 @@ class FolderLock:
     def __init__(self, directory: Path) -> None:
         self._directory, self._file = directory, directory / "lock"
         self.workspace = directory / f"job-{secrets.token_hex(8)}.running"
+        self.history = History(self.workspace)  # The heartbeat keeps its running time up to date.
         self.users = 1
         self.was_lost = False  # As of the latest heartbeat.
         self.saves: list[threading.Event] = []  # Each is set when a recent save has ended.
@@ -86,6 +87,7 @@ class FolderLock:
             self._write_heartbeat(0)
             self._remove_other_workspaces()
 
+            undo.callback(self.history.write, is_ending=True)
             stop = threading.Event()
             heart = threading.Thread(target=self._beat, args=[stop], name="dpar-lock", daemon=True)
             heart.start()
@@ -94,7 +96,7 @@ class FolderLock:
             _held.append(self)
             undo.callback(_held.remove, self)
             self._undo = undo.pop_all()
-        atexit.register(self._give_up)
+        atexit.register(self._at_exit)
         return True
 
     def require_held(self) -> None:
@@ -114,16 +116,19 @@ class FolderLock:
         return self._directory / f"job-{secrets.token_hex(8)}.partial"
 
     def release(self) -> None:
-        with no_release:
-            self.users -= 1
-            if not self.users:
-                atexit.unregister(self._give_up)
-                self._give_up()
+        self.users -= 1
+        if not self.users:
+            atexit.unregister(self._at_exit)
+            self._give_up()
+
+    def _at_exit(self) -> None:
+        # Python sets this when it prints an exception that nothing has caught.
+        self.history.has_failed |= isinstance(getattr(sys, "last_value", None), Exception)
+        self._give_up()
 
     def _give_up(self) -> None:
         if os.getpid() == self._pid:
-            with no_release:
-                self._undo.close()
+            self._undo.close()
 
     def _lock_file(self, undo: ExitStack) -> bool | None:
         """Whether the lock was free. None if there are no locks, or the file is another user's."""
@@ -206,6 +211,7 @@ class FolderLock:
             with suppress(OSError):
                 self.was_lost = not self.workspace.is_dir()
                 self._write_heartbeat(count)
+            self.history.write()
 
     def _write_heartbeat(self, count: int) -> None:
         """In place, which works on a full disk. NFS sends it on when the file is closed."""
@@ -237,7 +243,7 @@ def _is_of_an_ended_attempt(heartbeat: str) -> bool:
     job = supervision.current
     if job is None or not (match := re.search(rf"\nattempt (\d+) of {job.run}\n", heartbeat)):
         return False
-    return int(match[1]) < job.attempt or (int(match[1]) == job.attempt and job.has_failed)
+    return int(match[1]) < job.attempt
 
 
 def _is_of_a_dead_process_here(heartbeat: str) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpar.checkpoint.download import Downloader
 from dpar.communicator import Communicator
 
 # The most that goes into one file, or one message.
@@ -95,6 +96,32 @@ class Window:
         self.most_bytes = most_bytes
         self._memory = np.empty(0, np.uint8)  # Unlike torch, NumPy asks for huge pages.
         self.in_use = self._memory
+        self._downloader: Downloader | None = None
+
+    def start_copy(self, parts: Sequence[Part]) -> list[Part]:
+        """As `copy`, but what lies on a GPU has arrived only once `is_done`."""
+        tensors = [piece.values for piece in chain(*parts)]
+        if self._downloader is None and (gpus := [each.device for each in tensors if each.is_cuda]):
+            self._downloader = Downloader(gpus[0])
+        if (downloader := self._downloader) is None:
+            return self.copy(parts)
+
+        def is_downloaded(values: Tensor) -> bool:
+            return type(values) is Tensor and values.device == downloader.device
+
+        others = chain(*self.copy([[p for p in chain(*parts) if not is_downloaded(p.values)]]))
+        rooms = iter(downloader.start(list(filter(is_downloaded, tensors))))
+        return [
+            [
+                p._replace(values=next(rooms)) if is_downloaded(p.values) else next(others)
+                for p in part
+            ]
+            for part in parts
+        ]
+
+    def is_done(self) -> bool:
+        """Whether the copies of `start_copy` have their values. Any thread may ask."""
+        return self._downloader is None or self._downloader.is_done()
 
     def copy(self, parts: Sequence[Part]) -> list[Part]:
         """Contiguous copies, which last until the next call."""

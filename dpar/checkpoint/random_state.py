@@ -60,12 +60,8 @@ def _generators(device: str) -> dict[str, _Generator]:
 
 def gather(comm: Communicator) -> list[dict[str, np.ndarray]]:
     """The state of each rank's generators, by name. Collective."""
-    return group_of(comm).allgather_object(of_this_rank(comm), "saving random state")
-
-
-def of_this_rank(comm: Communicator) -> dict[str, np.ndarray]:
-    """One entry of what `gather` gives."""
-    return {name: generator.get() for name, generator in _generators(comm.device).items()}
+    mine = {name: generator.get() for name, generator in _generators(comm.device).items()}
+    return group_of(comm).allgather_object(mine, "saving random state")
 
 
 def restore(comm: Communicator, saved: list[dict[str, np.ndarray]]) -> None:

@@ -36,7 +36,7 @@ class Reader:
         unwritten: Mapping[Path, bytes],
     ) -> None:
         self._comm, self._files, self._unwritten = comm, files, unwritten
-        self.step, self.state = outline.step, outline.state
+        self.step, self.state, self.is_finite = outline.step, outline.state, outline.is_finite
         names = [tag["tensor"] for tag in format.tags_of(self.state)]
         for name, entry in self.state.get("differences", {}).items():
             names += (own_name(int(rank), name) for rank in entry["changes"])

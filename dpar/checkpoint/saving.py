@@ -1,8 +1,9 @@
 """One save: the ranks write their files side by side, and rank 0 publishes the folder.
 
 Training waits while a rank hands its files to the kernel, except for a last window of them, which
-it copies. A thread writes those, waits for the disk, and leaves the checksums in a receipt. Rank
-0's thread waits for the receipts, so the checkpoint lands with no further call from the program.
+it copies. A thread writes those, checks that the values are finite, waits for the disk, and leaves
+a receipt. Rank 0's thread waits for the receipts, so the checkpoint lands with no further call from
+the program.
 """
 
 import atexit
@@ -10,17 +11,19 @@ import json
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.contents import Contents
+from dpar.checkpoint.health import Health
 from dpar.checkpoint.pieces import Part, Window, into_parts, size_of
 from dpar.checkpoint.plan import Job, plan
 from dpar.checkpoint.store import Store
 from dpar.communicator import Communicator, group_of
-from dpar.util import files, supervision
+from dpar.util import files
 from dpar.util.text import say
 
 _POLL_S = 0.005
@@ -30,20 +33,34 @@ _LONGEST_POLL_S = 0.2
 class Save:
     """A checkpoint on its way to the disk. Only rank 0 has a `store`."""
 
-    def __init__(self, rank: int, store: Store | None, step: int, metric: float | None) -> None:
-        self.step, self._metric = step, metric
+    def __init__(
+        self,
+        rank: int,
+        store: Store | None,
+        health: Health,
+        step: int,
+        metric: float | None,
+        *,
+        is_automatic: bool,
+    ) -> None:
+        self.step, self._metric, self._is_automatic = step, metric, is_automatic
         self.problem: str | None = None  # Why it has failed, as far as this rank knows.
-        self._rank, self._store = rank, store
+        self._rank, self._store, self._health = rank, store, health
         self._names: list[str] = []  # Of this rank's files.
         self._copies: dict[str, Part] = {}  # Of those that the thread has yet to write.
         self._abandoned, self._ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._finish, name="dpar-checkpoint")
         self._pid = os.getpid()  # A fork has no such thread, and leaves the save to its parent.
 
-    def start(self, comm: Communicator, contents: Contents, window: Window) -> None:
-        """Collective. When it returns, the program may change its tensors again."""
-        store = self._store
-        self._outline = format.Outline(self.step, self._metric, contents.state, {})
+    def start(self, comm: Communicator, contents: Contents, window: Window, began: float) -> None:
+        """Collective. When it returns, the program may change its tensors again.
+
+        Training has stood still since the monotonic time `began`.
+        """
+        store, self._window = self._store, window
+        self._outline = format.Outline(
+            self.step, self._metric, contents.state, {}, self._is_automatic
+        )
         folders = None
         if store is not None:
             with self._noting_failure():
@@ -64,6 +81,7 @@ class Save:
         steps = self._hand_over(job, window) if comm.rank in job.writers else iter(())
         while group_of(comm).check(f"writing step {self.step}", next(steps, False)).high:
             pass
+        self._pause_s, self._shares_cpu = time.monotonic() - began, comm.device == "cpu"
         if comm.rank in job.writers:
             self._thread.start()
             if store is not None:
@@ -71,6 +89,11 @@ class Save:
                     *(each for each in store.lock.saves if not each.is_set()),
                     self._ended,
                 ]
+
+    @property
+    def is_writing(self) -> bool:
+        """On rank 0, that lasts until every rank has written."""
+        return self._thread.ident is not None and not self._ended.is_set()
 
     def join(self, timeout_s: float | None = None) -> None:
         """Wait for this rank's part, which on rank 0 includes waiting for the others."""
@@ -87,7 +110,6 @@ class Save:
         """For an exit handler, which has no other way to fail the job."""
         if self.problem is None or self._pid != os.getpid():
             return
-        supervision.park_if_failed()  # This rank may be saving a later step.
         if self._store is None:
             say(f"rank {self._rank} cannot write its part of step {self.step}: {self.problem}")
         else:
@@ -121,7 +143,7 @@ class Save:
                 left -= size_of(parts[name])
                 self._write(name, parts.pop(name))
                 yield True
-            self._copies = dict(zip(parts, window.copy(list(parts.values())), strict=True))
+            self._copies = dict(zip(parts, window.start_copy(list(parts.values())), strict=True))
 
     def _link(self, name: str, part: Part) -> bool:
         """Give the last checkpoint's file a second name, if it has the very same values."""
@@ -162,16 +184,24 @@ class Save:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _complete_own_files(self) -> None:
-        checksums = {}
+        checksums, spoiled = {}, set[str]()
+        while not self._window.is_done():
+            if self._abandoned.wait(_POLL_S):
+                raise OSError("the GPU has not finished its copy")
         for name in [*self._names, *self._copies]:
             if name in self._copies:
-                self._write(name, self._copies.pop(name))
+                self._write(name, part := self._copies.pop(name))
+            else:
+                part = format.read_part(self._folder / name)
+            spoiled.update(self._health.spoiled(part))
+            del part  # The kernel keeps a file in its cache while it is mapped.
             checksums[name] = format.checksum(self._folder / name)
             if name not in self._frozen:  # The next save will want those in the kernel's cache.
                 files.start_sync(self._folder / name)
         for name in self._names:
             files.sync(self._folder / name)
-        self._note(self._rank, "writing").write_text(json.dumps(checksums))
+        receipt = {"checksums": checksums, "spoiled": list(spoiled), "cpu_s": time.thread_time()}
+        self._note(self._rank, "writing").write_text(json.dumps(receipt))
         self._note(self._rank, "writing").rename(self._note(self._rank, "receipt"))
 
     def _publish(self, store: Store) -> None:
@@ -183,13 +213,22 @@ class Save:
             pause_s = min(1.1 * pause_s, _LONGEST_POLL_S)
         if self.problem is not None:
             return
+        spoiled, cpu_s = set[str](), 0.0
         for rank in self._writers:
-            if not (receipt := self._note(rank, "receipt")).exists():
+            if not (path := self._note(rank, "receipt")).exists():
                 raise OSError(f"rank {rank} could not write its files")
-            self._outline.checksums.update(json.loads(receipt.read_bytes()))
-            receipt.unlink()
-        format.write_outline(self._folder, self._outline)
-        store.add(self._folder, self.step)
+            receipt = json.loads(path.read_bytes())
+            path.unlink()
+            self._outline.checksums.update(receipt["checksums"])
+            spoiled.update(receipt["spoiled"])
+            cpu_s = max(cpu_s, receipt["cpu_s"])
+        store.report_spoiled(self.step, sorted(spoiled))
+        if not (spoiled and self._is_automatic):
+            format.write_outline(self._folder, self._outline._replace(is_finite=not spoiled))
+            store.add(self._folder, self.step)
+        # Where the CPU trains, the slowest writer's time is taken from every rank's steps.
+        taken_s = max(cpu_s, time.thread_time()) if self._shares_cpu else 0
+        store.lock.history.save_cost_s = self._pause_s + taken_s
 
     def _note(self, rank: int, kind: str) -> Path:
         return self._folder / f"rank-{rank}.{kind}"
@@ -207,7 +246,6 @@ class Pending:
 
     def __init__(self) -> None:
         self.save: Save | None = None
-        self.saved_step = 0  # The latest that is known to be on the disk.
         # Now and not at each save, so that the handlers that the program adds later still run.
         atexit.register(self._at_exit)
 

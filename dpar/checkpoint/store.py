@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from dpar.checkpoint import format
+from dpar.checkpoint import format, retention
 from dpar.checkpoint.lock import lock_for
 from dpar.checkpoint.probe import try_a_save
 from dpar.errors import InputError, JobError, RetryableError
 from dpar.util import files
-from dpar.util.text import say
+from dpar.util.text import listing, say
 
 # A serial number orders them, because one step can be saved twice.
 _NAME = re.compile(r"(\d+)-step-\d+(\.damaged|\.partial)?")
@@ -23,7 +23,7 @@ _MAY_PASS = errno.ENOENT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTD
 
 
 class Store:
-    """Keeps the last `keep` checkpoints, and the one whose metric is `best`: "min" or "max"."""
+    """Keeps what `retention` says. The `best` metric is the "min" or the "max"."""
 
     def __init__(self, directory: Path, keep: int, best: str) -> None:
         self.directory, self._keep = directory, keep
@@ -33,6 +33,7 @@ class Store:
         # Why the folder could not be taken, and what it held then. It can still be read.
         self._unwritable: tuple[OSError, list[Path]] | None = None
         self._damaged: list[Path] = []  # To be renamed once the folder has been taken.
+        self._has_reported_spoiled = False  # Since the last healthy checkpoint.
 
     def try_to_open(self) -> bool:
         """False while the lock's holder is being watched. Call it again until it is True."""
@@ -78,16 +79,16 @@ class Store:
         """Oldest first."""
         return self._entries(None)
 
-    def newest_step(self) -> int | None:
-        newest = self.checkpoints()[-1:]
-        return int(newest[0].name.rpartition("-")[2]) if newest else None
-
     def candidates(self, best: bool) -> list[Path]:
         """Those to restore from, in order, once this process's other saves have landed."""
         for ended in self.lock.saves:
             ended.wait()
         self._require_not_lost()
-        return self._best_first() if best else self.checkpoints()[::-1]
+        entries = self._described()
+        order = retention.in_order_of_preference(entries, best=best)
+        if not best and order and order[0] != entries[-1]:
+            say(f"warning: {entries[-1].folder} is not finite. Using {order[0].folder.name}.")
+        return [each.folder for each in order]
 
     def begin(self) -> Path:
         """A new folder to build a checkpoint in."""
@@ -101,9 +102,19 @@ class Store:
             taken = [_serial(each) for kind in (None, ".damaged") for each in self._entries(kind)]
             folder.rename(self.directory / f"{max(taken, default=0) + 1:06d}-step-{step}")
             files.sync(self.directory)
-            for old in set(self.checkpoints()[: -self._keep]) - set(self._best_first()[:1]):
+            entries = self._described()
+            for old in set(entries) - retention.to_keep(entries, self._keep):
                 with suppress(OSError):  # Renamed first, so that none is ever seen half deleted.
-                    shutil.rmtree(old.rename(self.lock.scratch_path()))
+                    shutil.rmtree(old.folder.rename(self.lock.scratch_path()))
+
+    def report_spoiled(self, step: int, names: list[str]) -> None:
+        """Call it for each save, with its tensors that are not finite. It speaks once in a row."""
+        if names and not self._has_reported_spoiled:
+            say(
+                f"warning: at step {step}, values are not finite in {listing(names)}. While that "
+                "lasts, automatic saves are dropped, and no other save displaces a healthy one."
+            )
+        self._has_reported_spoiled = bool(names)
 
     def failure(self, step: int, reason: str) -> JobError:
         """The error for a save that failed."""
@@ -181,13 +192,17 @@ class Store:
         if self._has_taken_folder():
             self.lock.require_held()
 
-    def _best_first(self) -> list[Path]:
-        scores = {}
+    def _described(self) -> list[retention.Entry]:
+        """Oldest first."""
+        entries = []
         for folder in self.checkpoints():
+            entry = retention.Entry(folder)
             with suppress(format.DamagedError, InputError, OSError):
-                if (metric := format.read_manifest(folder)["metric"]) is not None:
-                    scores[folder] = self._sign * metric
-        return sorted(scores, key=scores.__getitem__)
+                manifest = format.read_manifest(folder)
+                score = None if manifest["metric"] is None else self._sign * manifest["metric"]
+                entry = retention.Entry(folder, score, *format.kind_of(manifest))
+            entries.append(entry)
+        return entries
 
     def _entries(self, suffix: str | None) -> list[Path]:
         matches = (_NAME.fullmatch(name) for name in os.listdir(self.directory))

@@ -105,7 +105,7 @@ class Graph:
         group = self._group
         for each in self._captured_updates:
             each.write_rates()
-            increment_version(each.parameters)  # As an eager update would, for a checkpoint's mark.
+            increment_version(each.parameters)  # As an eager update would.
         for index, graph in enumerate(self._graphs):
             if index:
                 between(self._eager_updates[index - 1])

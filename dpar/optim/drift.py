@@ -78,6 +78,25 @@ class Replicas:
         _require_same(self._group, weights, mends=True)
         _require_same_untrained(self._group, untrained, caches)
 
+    def compare_without_mending(self, is_common: Callable[[Tensor], bool | None]) -> list[Tensor]:
+        """For a save at a step that no other run repeats, which must leave no trace. Collective.
+
+        It raises if trained weights have drifted, and returns what differs only by rounding.
+        """
+        group, trained, others = self._group, dict[str, Tensor](), dict[str, Tensor]()
+        for number, check in list(self.checks.items()):
+            suffix = f" of optimizer {number + 1}" if number else ""
+            trained |= {name + suffix: each for name, each in check.trained().items()}
+            others |= {name + suffix: each for name, each in check.untrained().shared.items()}
+        suspects = {n: each for n, each in (others | trained).items() if is_common(each) is False}
+        rounded = []
+        for name, sides in differing(group, "the weights", suspects).items():
+            if _rank_0s_if_near(group, name, suspects[name]) is not None:
+                rounded.append(suspects[name])
+            elif name in trained:
+                raise _drifted(group, sides)
+        return rounded
+
 
 class Untrained(NamedTuple):
     """The tensors that an optimizer does not update, by name, apart from the local buffers."""
@@ -275,22 +294,26 @@ def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> N
     if not found:
         return
     if not (mends and all(_mend_rounding(group, name, weights[name]) for name in found)):
-        finished = max(group.journal.step - 1, 0)
-        raise group.mismatch(
-            "the weights, which have drifted apart",
-            next(iter(found.values())),
-            f"Seen after step {finished}. Something changed it on some ranks only, or "
-            "from one rank's own data or random numbers: a gradient hook that steps an optimizer "
-            "(step after backward instead), a term added to .grad in place (put it in the loss), "
-            "an optimizer's eval() or a write through .data (do it on every rank, or on a copy), "
-            f"or the model itself. Otherwise the ranks' hardware is unlike or faulty. {_TURN_OFF}",
-        )
+        raise _drifted(group, next(iter(found.values())))
     if group.rank == 0:
         warn(
             f"the ranks differ by rounding in {listing(list(found))}, so all take rank 0's. "
             "Some rank has changed the weights and changed them back, as a schedule-free "
             "optimizer's eval() and train() do. Do that on every rank, or on a copy."
         )
+
+
+def _drifted(group: Group, sides: list[str]) -> Exception:
+    finished = max(group.journal.step - 1, 0)
+    return group.mismatch(
+        "the weights, which have drifted apart",
+        sides,
+        f"Seen after step {finished}. Something changed it on some ranks only, or "
+        "from one rank's own data or random numbers: a gradient hook that steps an optimizer "
+        "(step after backward instead), a term added to .grad in place (put it in the loss), "
+        "an optimizer's eval() or a write through .data (do it on every rank, or on a copy), "
+        f"or the model itself. Otherwise the ranks' hardware is unlike or faulty. {_TURN_OFF}",
+    )
 
 
 def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: set[Tensor]) -> None:
@@ -330,14 +353,18 @@ def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: se
 @torch.no_grad()
 def _mend_rounding(group: Group, name: str, mine: Tensor) -> bool:
     """Take rank 0's, unless a rank is further from it than a few roundings would put it."""
+    if (first := _rank_0s_if_near(group, name, mine)) is not None:
+        mine.copy_(first)
+    return first is not None
+
+
+@torch.no_grad()
+def _rank_0s_if_near(group: Group, name: str, mine: Tensor) -> Tensor | None:
     if not mine.is_floating_point() or mine.layout is not torch.strided:
-        return False
+        return None
     first = group.broadcast_object(mine.detach().to("cpu", copy=True)).to(mine.device)
-    is_far = not _differ_by_rounding(mine, first)
-    if group.check(f"measuring the drift of {name}", is_far).high:
-        return False
-    mine.copy_(first)
-    return True
+    is_far = first.shape != mine.shape or not _differ_by_rounding(mine, first)
+    return None if group.check(f"measuring the drift of {name}", is_far).high else first
 
 
 def _differ_by_rounding(mine: Tensor, first: Tensor) -> bool:

@@ -34,11 +34,6 @@ _SEED = "dpar_random_seed"
 _WRAPPER = "_dpar_wrapper"
 
 
-def has_gradients_in_flight(optimizer: Optimizer) -> bool:
-    """Whether it was wrapped with `double_buffering`."""
-    return (wrapper := Wrapper.of(optimizer)) is not None and wrapper.is_stale
-
-
 class Options(NamedTuple):
     """The arguments of `create_multi_node_optimizer` that are in effect."""
 

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
 
 import dpar
 from dpar.train.job import Job
@@ -25,13 +24,6 @@ def use_final_weights(job: Job) -> None:
     job.set_optimizer_mode(training=False)
     if job.average is not None:
         job.average.copy_to_model()
-
-
-def changes_weights(job: Job) -> bool:
-    """Whether `evaluating` may. A layer with an `eval()` of its own may merge its weights."""
-    kinds: set[Any] = set(map(type, job.modules.modules()))
-    has_own_modes = any((k.train, k.eval) != (nn.Module.train, nn.Module.eval) for k in kinds)
-    return job.average is not None or job.optimizer_has_modes or has_own_modes
 
 
 @contextmanager

@@ -58,7 +58,7 @@ class _Loop:
         self._job, self._config, self._comm = job, job.config, job.comm
         self._state, self._progress = state, state.progress
         self._checkpointer, self._reporter = checkpointer, reporter
-        self._stepper, self._stopwatch = Stepper(job, checkpointer), Stopwatch(job.comm)
+        self._stepper, self._stopwatch = Stepper(job), Stopwatch(job.comm)
         self._hooks = Hooks(job, state, self._stepper)
         self._batches: Iterator[Any] | None = None  # The running epoch's.
         self._failure: JobError | None = None
@@ -70,7 +70,6 @@ class _Loop:
         self._hooks.start()  # First, since a callback may set the sampler up.
         if not progress.steps and self._job.train_loader.epoch > progress.epoch:
             progress.start_epoch(self._job.train_loader.epoch)  # Saved after its last evaluation.
-        self._state.mark()
         try:
             with profiled(self._job, self._state.folder) as self._profiler_step:
                 while self._is_evaluation_due() or not self._is_over():
@@ -79,8 +78,7 @@ class _Loop:
                     else:
                         self._train()
         except _StopRequestedError:
-            self._state.save()
-            self._checkpointer.wait()
+            self._state.save_for_stop()
             text = f"Stopped at step {progress.step}. Run it again to resume."
             self._reporter.end("stopped", text)
             return STOPPED
@@ -135,7 +133,8 @@ class _Loop:
             self._stepper.step(parts)
             stopwatch.step_done()
             self._profiler_step()
-            self._after_step(step)
+            if job.callbacks.have("on_step"):
+                self._hooks.after_step(step)
             checks_drift = is_drift_check_due(step, config.checks.drift_every_steps)
             saves = _is_due(step, config.checkpoint.every_steps)
             evaluates = self._evaluates_after(step)
@@ -156,19 +155,10 @@ class _Loop:
                 return
             if saves:
                 self._state.save()
+            elif self._checkpointer.is_save_due and config.checkpoint.every_steps is None:
+                self._catch_up()
+                self._state.save_automatically()
         self._end_epoch()
-
-    def _after_step(self, step: int) -> None:
-        """The mark comes before any collective, in which a rank's death would hold the others."""
-        has_hook = self._job.callbacks.have("on_step")
-        if self._state.is_marked:
-            self._catch_up()
-            self._progress.is_before_on_step = has_hook
-            self._state.mark()
-        if has_hook:
-            self._checkpointer.unmark()  # A callback may change anything.
-            self._hooks.after_step(step)
-            self._state.mark()
 
     def _open_epoch(self) -> Iterator[Any]:
         loader, progress = self._job.train_loader, self._progress
@@ -200,14 +190,9 @@ class _Loop:
         """Add a row to the metrics, and save a checkpoint that it ranks."""
         job, progress = self._job, self._progress
         self._check_drift_if_last()
-        if self._state.is_marked and evaluation.changes_weights(job):
-            self._state.save()  # No survivor would hold the weights that training goes on from.
-            self._checkpointer.wait()
-            self._checkpointer.unmark()
         with evaluation.evaluating(job):
             if (validation := evaluation.validate(job, self._goes_on)) is not None:
                 row = self._row(validation)
-                self._checkpointer.unmark()
                 progress.add_row(row)
                 job.train_metrics.reset()
                 self._hooks.in_evaluation(progress.rows[-1])
@@ -217,7 +202,6 @@ class _Loop:
         if job.train_loader.epoch > progress.epoch:
             progress.start_epoch(job.train_loader.epoch)
         metric = progress.rows[-1].get(self._config.best.metric)
-        self._state.mark(metric)
         self._state.save(metric)
         if self._comm.rank == 0:
             self._state.folder.write_text(output.METRICS, progress.metrics)

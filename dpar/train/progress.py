@@ -23,7 +23,7 @@ class Progress:
     metrics: str = ""  # metrics.jsonl, as text so that a long run stays cheap to save.
     skipped_in_a_row: int = 0
     is_stopped_by_callback: bool = False
-    is_before_on_step: bool = False  # Only in the checkpoint that a failed job's survivor saves.
+    is_before_on_step: bool = False  # Only in some checkpoints that earlier releases wrote.
     # Since the last row. An evaluation can be due only if `steps` is above 0.
     steps: int = 0
     skipped: int = 0

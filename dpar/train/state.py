@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dpar import Checkpointer, Loader, copy_from_rank_0
+from dpar import Checkpointer, copy_from_rank_0
 from dpar.train import adapter, evaluation, identity, output, probabilities, weights
 from dpar.train.finite import FiniteCheck
 from dpar.train.job import Job
@@ -41,21 +41,27 @@ class RunState:
             "callbacks": job.callbacks if config.callbacks else None,
             "progress": self.progress,
         }
-        job.train_metrics.is_kept_up |= self.is_marked
+        self._saved_step: int | None = None
         self.is_resumed = checkpointer.restore(self._check, **self._objects) is not None
         job.set_optimizer_mode(training=True)
         comm.on_rank_0("preparing the output", self._prepare_output)
 
-    @property
-    def is_marked(self) -> bool:
-        """Whether `mark` has any effect. A rank's place in a stream of batches is its own."""
-        return self._checkpointer.can_rescue and isinstance(self._job.train_loader, Loader)
-
     def save(self, metric: float | None = None) -> None:
-        step = self.progress.step
+        step = self._saved_step = self.progress.step
         if self._job.config.checks.drift_every_steps:  # Or a resume would carry on from rank 0's.
             self._job.optimizer.check_drift()
         self._checkpointer.save(step, metric=metric, run=self._identity, **self._objects_to_save())
+
+    def save_automatically(self) -> None:
+        """For a save that is due. It has no drift check, since mending would change the run."""
+        step = self._saved_step = self.progress.step
+        self._checkpointer.mark(step, run=self._identity, **self._objects_to_save())
+
+    def save_for_stop(self) -> None:
+        """Return once this step is on the disk."""
+        if self._saved_step != self.progress.step:
+            self.save()
+        self._checkpointer.wait()
 
     def _objects_to_save(self) -> dict[str, Any]:
         """Where only rank 0's counts, only that is saved, so that the run resumes at any size."""
@@ -70,20 +76,10 @@ class RunState:
             del objects["loss"]
         return objects
 
-    def mark(self, metric: float | None = None) -> None:
-        """If the job fails before the checkpointer's next `unmark`, a survivor saves this state."""
-        if not self.is_marked:
-            return
-        steady = {**self._objects, "run": self._identity}
-        names = "model", "loss", "loader", "callbacks", "progress"
-        changing = {name: steady.pop(name) for name in names}
-        self._checkpointer.mark(self.progress.step, steady, metric=metric, **changing)
-
     def export(self) -> int | None:
         """Leave the final weights in the model, and write them. Return their step, if the best."""
         job, config = self._job, self._job.config
         self._checkpointer.wait()
-        self._checkpointer.unmark()
         step = None if config.early_stopping is None else self._restore_best()
         self.trained.note_trained()
         evaluation.use_final_weights(job)

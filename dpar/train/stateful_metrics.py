@@ -129,7 +129,6 @@ class MetricStates:
 
     def __init__(self, metrics: Mapping[str, StatefulMetric], comm: Communicator) -> None:
         self._metrics, self._comm = metrics, comm
-        self.is_kept_up = comm.rank == 0  # Set it on the others, if they may have to save it.
         self.reset()
 
     def reset(self) -> None:
@@ -146,7 +145,7 @@ class MetricStates:
 
     @torch.no_grad()
     def update(self, batch: list[Outputs]) -> None:
-        for name, state in self._states.items() if batch and self.is_kept_up else ():
+        for name, state in self._states.items() if batch and self._comm.rank == 0 else ():
             self._is_empty = False
             with self._blaming(name):
                 for arguments in _joined([self._metrics[name].arguments(*each) for each in batch]):

@@ -39,9 +39,8 @@ class StepResult(NamedTuple):
 class Stepper:
     """Takes the steps of `job`. Make it after loading any checkpoint. Collective."""
 
-    def __init__(self, job: Job, checkpointer: dpar.Checkpointer | None = None) -> None:
-        """The `checkpointer`'s mark is dropped before each update."""
-        self._job, self._checkpointer = job, checkpointer
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._statistics = RunningStatistics(job.modules)
         self._readback = Readback()
         self._unread_outputs: deque[list[Outputs]] = deque()  # They count if their step is applied.
@@ -62,10 +61,8 @@ class Stepper:
     def step(self, parts: dpar.Parts | list[tuple[Any, int]]) -> None:
         """Train on one item of `Job.batches`; `results` tells how it went. Collective."""
         job = self._job
-        with self._unmarking_in_the_graph():
-            totals, outputs = (self._graphed or self._compute_gradients)(parts)
+        totals, outputs = (self._graphed or self._compute_gradients)(parts)
         self._unread_outputs.append(outputs)
-        self._unmark()
         if self._graphed is not None:  # It has updated too.
             self._readback.put(totals)
         elif self._fused is not None and self._fused.can_skip_on_device():
@@ -98,16 +95,6 @@ class Stepper:
             outputs = self._unread_outputs.popleft()
             self._job.train_metrics.update(outputs if result.applied else [])
         return results
-
-    def _unmark(self, *_: object) -> None:
-        if self._checkpointer is not None:
-            self._checkpointer.unmark()
-
-    def _unmarking_in_the_graph(self) -> AbstractContextManager[object]:
-        """A step hook keeps the update out of the graph, so it is called in every step."""
-        if self._graphed is None or not (self._checkpointer and self._checkpointer.can_rescue):
-            return nullcontext()
-        return self._job.optimizer.register_step_pre_hook(self._unmark)
 
     def _compute_gradients(self, parts: Any) -> tuple[Totals, list[Outputs]]:
         job = self._job

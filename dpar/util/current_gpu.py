@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_CAPTURE_MODE_RELAXED = 2
+
 
 @contextmanager
 def on_gpu(index: int) -> Iterator[None]:
@@ -38,6 +40,18 @@ def has_finished(event: Any, device: Any) -> bool:
     """Query a torch event of `device`. torch would ask from whichever GPU is current."""
     with sys.modules["torch"].cuda.device(device):
         return event.query()
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """A block in which this thread's queries do not invalidate another thread's graph capture."""
+    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def _has_context(index: int) -> bool:

@@ -327,15 +327,6 @@ class BufferSlot(NamedTuple):
         return self.key not in getattr(self.module, "_non_persistent_buffers_set", ())
 
 
-def extra_states(model: torch.nn.Module) -> dict[str, Any]:
-    """By their keys in `state_dict()`."""
-    return {
-        f"{path}._extra_state".removeprefix("."): module.get_extra_state()
-        for path, module in model.named_modules(remove_duplicate=False)
-        if getattr(type(module), "get_extra_state", None) is not torch.nn.Module.get_extra_state
-    }
-
-
 def buffer_slots(model: torch.nn.Module) -> list[BufferSlot]:
     """All that are registered, even those that hold None."""
     return [

@@ -9,9 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -23,8 +24,13 @@ from torch import nn
 import dpar
 from dpar import InputError, JobError, MismatchError
 from dpar.checkpoint import format, pieces
+from dpar.checkpoint.digests import digests
+from dpar.checkpoint.download import Downloader
+from dpar.checkpoint.interval import SaveTimer
 from dpar.checkpoint.pieces import Window
+from dpar.faults import stop_signals
 from dpar.util.torch_private import tensors_among
+from tests import simulated_gpu
 from tests.support import launch, oracle
 
 PART_BYTES = 400
@@ -123,7 +129,9 @@ def sharded_or_not_it_resumes_on_any_ranks(comm, kind):
 def ranks_write_side_by_side_and_copy_only_the_window(comm, window_mib):
     with (
         shared_folder(comm) as folder,
-        mock.patch.object(Window, "copy", autospec=True, side_effect=Window.copy) as copy,
+        mock.patch.object(
+            Window, "start_copy", autospec=True, side_effect=Window.start_copy
+        ) as copy,
         mock.patch.object(format, "write_part", wraps=format.write_part) as write,
     ):
         with mock.patch.object(pieces, "broadcast", None):
@@ -568,6 +576,165 @@ def the_fixtures_always_load(comm, name):
         assert states[0]["exp_avg"].is_contiguous(memory_format=torch.channels_last)
         for tensor in oracle.values_of([weights, states]).values():
             assert tensor.flatten().tolist() == list(range(tensor.numel()))
+
+
+@contextmanager
+def marking(comm, folder, *, is_due=True, **options):
+    with (
+        mock.patch.object(SaveTimer, "is_due", return_value=is_due),
+        mock.patch("dpar.faults.stop_signals.catch_unhandled_stop_signals"),
+        dpar.Checkpointer(folder, comm, **options) as checkpointer,
+    ):
+        yield checkpointer
+
+
+@suite.case(each=["with a snapshot", "out of memory"], **oracle.FEW)
+def a_save_has_the_values_of_its_mark(comm, memory):
+    """On a GPU the writes before and after are queued, and the copy runs beside them."""
+    is_full = mock.patch.object(Downloader, "_room_on_device", return_value=None)
+    with (
+        shared_folder(comm) as folder,
+        marking(comm, folder) as checkpointer,
+        is_full if memory == "out of memory" else nullcontext(),
+    ):
+        model = holding(0).to(comm.device)
+        own = {"on the host": torch.zeros(3), "odd": torch.zeros(3, 5, device=comm.device).T}
+        for step in (1, 2):
+            for each in (model["x"].data, *own.values()):
+                each.fill_(step)
+            own["odd"] += comm.rank
+            checkpointer.mark(step, {"own": own}, model=model)
+            for each in (model["x"].data, *own.values()):
+                each.fill_(-1)
+            torch.full((3000,), -1.0, device=comm.device)  # It may get the snapshot's memory.
+            assert checkpointer.restore(model=model, own=(saved := {})) == step
+            assert model["x"].eq(step).all() and saved["on the host"].eq(step).all()
+            assert saved["odd"].eq(step + comm.rank).all()
+
+
+@suite.case(ranks=[1, 2], only=[])
+def the_host_waits_only_for_the_digests_of_a_mark_that_saves(comm):
+    if not simulated_gpu.is_on():
+        return
+    from tests.simulated_gpu import counts
+
+    def work_of(is_due):
+        with shared_folder(comm) as folder, marking(comm, folder, is_due=is_due) as checkpointer:
+            checkpointer.restore(model=model)
+            now = counts.current
+            before = now.operations, now.host_synchronisations
+            with mock.patch.object(Downloader, "is_done", lambda _: may_write.wait(60)):
+                checkpointer.mark(1, model=model)
+                work = now.operations - before[0], now.host_synchronisations - before[1]
+                torch.cuda.synchronize()
+                may_write.set()
+                checkpointer.wait()
+            may_write.clear()
+        return work
+
+    may_write = threading.Event()
+    model = nn.ParameterList(torch.ones(100, device=comm.device) for _ in range(20))
+    assert work_of(False) == (0, 0)
+    assert work_of(True)[1] <= 2 * (comm.size > 1)  # The keys go up, and the sums come down.
+
+
+@suite.case(ranks=[1], only=[])
+def the_writer_leaves_a_capture_alone(comm):
+    is_capturing, has_asked, is_done = threading.Event(), threading.Event(), Downloader.is_done
+
+    def ask_during_the_capture(downloader):
+        is_capturing.wait(60)
+        try:
+            return is_done(downloader)
+        finally:
+            has_asked.set()
+
+    x, graph = torch.ones(4, device=comm.device), torch.cuda.CUDAGraph()
+    with (
+        shared_folder(comm) as folder,
+        mock.patch.object(Downloader, "is_done", ask_during_the_capture),
+        marking(comm, folder) as checkpointer,
+    ):
+        checkpointer.mark(1, values={"x": x})
+        with torch.cuda.graph(graph):
+            x += 1
+            is_capturing.set()
+            assert has_asked.wait(60)
+        graph.replay()
+        checkpointer.restore(values=(saved := {}))
+    assert saved["x"].tolist() == [1] * 4 and x.tolist() == [2] * 4
+
+
+@suite.case(ranks=[1], only=["shm"])
+def digests_tell_apart_what_a_sum_would_not(comm):
+    x = torch.arange(1.0, 20001, device=comm.device)
+    others = {"x": x, "as a matrix": x.view(100, 200), "transposed": x.view(200, 100).T}
+    for distance in (1, 1021, 4096):
+        others[f"swapped {distance}"], others[f"signs {distance}"] = x.clone(), x.clone()
+        others[f"swapped {distance}"][[0, distance]] = x[[distance, 0]]
+        others[f"signs {distance}"][[0, distance]] *= -1
+    others |= {"last": torch.cat([x[:-1], x[:1]]), "empty": x[:0], "one": x[0], "flags": x > 5}
+    others["unaligned"] = x.half()[1 : 1 + 8192]
+    with mock.patch("dpar.checkpoint.digests._BLOCK_BYTES", 1 << 15):
+        found = digests(others)
+        assert len(set(found.values())) == len(others)
+        copies = {n: t.clone(memory_format=torch.contiguous_format) for n, t in others.items()}
+        assert digests(copies) == found
+
+
+@suite.case(**oracle.FEW)
+def an_automatic_save_mends_nothing_and_loads_on_fewer_ranks(comm):
+    with comm.split(0) as own, shared_folder(own) as folder:
+        run = training(oracle.Parallel(own))
+        bias = run["model"][0].bias.data
+        with marking(own, folder) as checkpointer:
+            bias += own.rank
+            with pytest.raises(MismatchError, match="drifted apart"):
+                checkpointer.mark(1, **run)
+            bias.fill_(mine := 1 + own.rank * torch.finfo(bias.dtype).eps)
+            checkpointer.mark(1, **run)
+            assert bias.eq(mine).all()
+            bias.zero_()
+            assert checkpointer.restore(**run) == 1 and bias.eq(mine).all()
+        with own.split(own.rank == 0) as fewer:
+            if own.rank:
+                with dpar.Checkpointer(folder, fewer) as checkpointer:
+                    checkpointer.restore(model=(weights := {}))
+                assert weights["0.bias"].eq(1).all()
+        bias.fill_(1)
+
+
+@suite.case(each=[0, 256], **oracle.FEW)
+def a_nan_in_one_ranks_shard_displaces_nothing(comm, window_mib):
+    job = oracle.Parallel(comm, shard=True)
+    run = train(job, training(job))
+    with (
+        shared_folder(comm) as folder,
+        marking(comm, folder, keep=1, window_mib=window_mib) as checkpointer,
+    ):
+        checkpointer.mark(3, **run)
+        checkpointer.wait()
+        for state in run["optimizer"].state.values() if comm.rank == comm.size - 1 else ():
+            state["exp_avg"].fill_(torch.nan)
+        checkpointer.mark(4, **run)
+        checkpointer.save(5, **run)
+        assert checkpointer.restore(**run) == 3
+        assert [each.name for each in sorted(folder.glob("0*"))] == [
+            "000001-step-3",
+            "000002-step-5",
+        ]
+
+
+@suite.case(**oracle.FEW)
+def one_ranks_signal_makes_every_rank_save_and_exit(comm):
+    with (
+        shared_folder(comm) as folder,
+        marking(comm, folder, is_due=False) as checkpointer,
+        mock.patch.object(stop_signals, "received", return_value=comm.rank == comm.size - 1),
+    ):
+        with pytest.raises(SystemExit, match="75"):
+            checkpointer.mark(7, values=holding(1))
+        assert (folder / "000001-step-7").exists()
 
 
 test_case, test_case_on_gpu = suite.tests()

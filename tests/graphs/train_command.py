@@ -12,10 +12,7 @@ from dpar import InputError
 from dpar.faults import stop_signals
 from dpar.graphs.graph import Graph
 from dpar.train import cuda_graph
-from dpar.train.config import load_config
-from dpar.train.job import Job
 from dpar.train.loop import train
-from dpar.train.step import Stepper
 from tests.support import oracle
 from tests.train import user_job
 from tests.train.folders import JOB, folder, two_gpus, two_ranks
@@ -110,17 +107,15 @@ def a_stop_signal_between_replays_loses_nothing(comm):
 
 
 @topic.case(**two_gpus)
-def a_survivors_mark_is_dropped_before_each_update(comm):
-    with folder(comm) as run, replaying(comm):
-        job = Job(load_config(run.path / "job.yaml", [*FLOAT32, "cuda_graph=true"]), comm)
-        bias, seen = job.model.head.bias, []
-        checkpointer = mock.Mock(can_rescue=True, unmark=lambda: seen.append(bias.tolist()))
-        stepper, parts = Stepper(job, checkpointer), next(job.train_loader.steps())
-        for _ in range(12):
-            before = bias.tolist()
-            seen.clear()
-            stepper.step(parts)
-            assert seen[0] == before != bias.tolist()
+def automatic_saves_between_replays_change_nothing_and_resume(comm):
+    overrides = [*FLOAT32, "epochs=5", "cuda_graph=true"]
+    with folder(comm) as unbroken, folder(comm) as run:
+        with replaying(comm):
+            unbroken.train(*overrides)
+        run.fail_after_automatic_saves(15, *overrides)
+        run.train(*overrides)
+        assert "Resuming after step 15" in run.printed
+        assert_weights(run.output, weights(unbroken.output), 1e-5)
 
 
 @topic.case(**two_gpus)

@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from dpar.checkpoint.rescue import Rescue
 
 from dpar.checkpoint import format
-from dpar.checkpoint.rescue import Rescue
 from dpar.faults.waiter import wait_until
 from dpar.kernels.cpu import CpuKernels
 from dpar.kernels.cuda import CudaKernels

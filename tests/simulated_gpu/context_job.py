@@ -17,9 +17,9 @@ import dpar
 import dpar.distributed
 import dpar.horovod as hvd
 from dpar.checkpoint import random_state
+from dpar.checkpoint.interval import SaveTimer
 from dpar.comm.gpu import Gpu
 from dpar.host import check_kernels
-from dpar.util import supervision
 from dpar.util.seeding import seed_all
 from tests.simulated_gpu import driver
 
@@ -127,14 +127,14 @@ def seeding():
 
 
 @use
-def rescue():
-    launcher = supervision.Supervision("run", 0, 0, *[mock.Mock()] * 3, ranks=2)
+def marking():
+    """The writer's thread waits for the GPU's copy."""
     with (
-        mock.patch.object(supervision, "current", launcher),
+        mock.patch.object(SaveTimer, "is_due", return_value=True),
         dpar.Checkpointer(f"{sys.argv[1]}/marked", comm) as checkpointer,
     ):
-        checkpointer.mark(1, history={"loss": 0.5})
-        assert on_a_new_thread(launcher.rescuer.offer) == 1
+        checkpointer.mark(1, values={"own": ones() * host.rank})
+        assert checkpointer.restore(values={}) == 1
 
 
 @use

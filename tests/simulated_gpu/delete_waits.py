@@ -25,6 +25,7 @@ _RUNS = [
     [*_SUITE, "tests/distributed/test_process_group.py", "gpu", "-", "reductions", "handles"],
     [*_SUITE, "tests/horovod/test_horovod.py", "gpu", "-", "calls.a_result"],
     [*_SUITE, "tests/graphs/test_graphed.py", "gpu", "-", "replays.schedules"],
+    [*_SUITE, "tests/checkpoint/test_ranks.py", "gpu", "-", "a_save_has_the_values"],
     ["-m", "pytest", "--exitfirst", "tests/train/test_on_simulated_gpu.py"],
 ]
 

@@ -7,6 +7,10 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
+from dpar import Checkpointer
+from dpar.checkpoint.interval import SaveTimer
 from dpar.faults import stop_signals
 from dpar.train.config import load_config
 from dpar.train.loop import train
@@ -37,6 +41,24 @@ class Folder:
             stop_signals.catch_stop_signals()
             assert self.call(train, *overrides) == 75
         stop_signals._received.clear()
+
+    def fail_after_automatic_saves(self, last_step, *overrides):
+        """Every step up to that one is saved, and then all ranks raise."""
+        mark = Checkpointer.mark
+
+        def mark_and_fail(checkpointer, step, **objects):
+            mark(checkpointer, step, **objects)
+            checkpointer.wait()
+            if step == last_step:
+                raise ZeroDivisionError
+
+        with (
+            mock.patch.object(SaveTimer, "is_due", return_value=True),
+            mock.patch("dpar.checkpoint.saving.Save.is_writing", False),
+            mock.patch.object(Checkpointer, "mark", mark_and_fail),
+            pytest.raises(ZeroDivisionError),
+        ):
+            self.call(train, *overrides)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dpar import InputError
 from dpar.train.config import Component, dump_config, load_config, unsafe_changes
 from tests.support.configs import make_config, write_config
 
-CHECKPOINT = {"every_steps": 500, "keep": 3, "window_mib": 512, "from_rank_0": []}
+CHECKPOINT = {"every_steps": None, "keep": 3, "window_mib": 512, "from_rank_0": []}
 
 
 def test_defaults(tmp_path, monkeypatch):

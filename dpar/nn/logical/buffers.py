@@ -17,7 +17,7 @@ from dpar.util.torch_private import BufferSlot, copy_all, saved_buffers, version
 CHANGE = "change of buffers"
 # Batch norm leaves no trace of a write, so buffers are compared by value. Larger ones are nearly
 # always constant tables, and would be slow to copy for each part.
-LARGEST_ELEMENTS = 1 << 16
+_LARGEST_ELEMENTS = 1 << 16
 
 
 class PartBuffers:
@@ -68,7 +68,7 @@ def _can_merge(buffer: Tensor) -> bool:
     if buffer.layout is not torch.strided or buffer.is_complex():
         return False
     is_expanded = 0 in buffer.stride() and not buffer.is_contiguous()
-    return buffer.numel() <= LARGEST_ELEMENTS and not is_expanded
+    return buffer.numel() <= _LARGEST_ELEMENTS and not is_expanded
 
 
 class _Block:
@@ -106,6 +106,6 @@ class _Block:
 def _cannot_merge(slot: BufferSlot) -> JobError:
     return JobError(
         f"a part of the batch changed the buffer {slot.name}, and logical_ranks can merge only "
-        f"real buffers that keep their shape and have up to {LARGEST_ELEMENTS:,} elements. Update "
+        f"real buffers that keep their shape and have up to {_LARGEST_ELEMENTS:,} elements. Update "
         "it after the loop over the parts. If it is a cache, register it with persistent=False."
     )

@@ -125,8 +125,8 @@ class Gpus(Section):
 class Checkpoint(Section):
     """How often checkpoints are saved, and how many are kept."""
 
-    every_steps: PositiveCount = 500
-    """Optimizer steps between checkpoints."""
+    every_steps: PositiveCount | None = None
+    """Optimizer steps between checkpoints. None leaves the interval to dpar."""
     keep: PositiveCount = 3
     """How many of the newest checkpoints to keep, beside the best."""
     window_mib: Count = 512

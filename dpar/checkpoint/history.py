@@ -1,0 +1,68 @@
+"""What a run remembers across its attempts, to choose the interval between its saves.
+
+It is a file beside the checkpoints, so it needs no launcher. The file says that an attempt is
+running until that attempt ends well. So the next one finds out if it was killed.
+"""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+FILE = "history.json"
+
+
+class History:
+    """The running time, the failures and the cost of a save. Only rank 0 has one.
+
+    The file is replaced by way of `workspace`, so a job that has lost the folder leaves it alone.
+    """
+
+    def __init__(self, workspace: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._path, self._draft = workspace.parent / FILE, workspace / FILE
+        self.clock, self._opened_at = clock, clock()
+        self._earlier_s, self.failures = 0.0, 0
+        self.save_cost_s: float | None = None
+        self.has_failed = False  # This attempt has.
+        self._is_running = False
+        self._writing = threading.Lock()
+
+    @property
+    def running_s(self) -> float:
+        """Of all attempts, with this one."""
+        return self._earlier_s + self.clock() - self._opened_at
+
+    def begin(self) -> None:
+        """Count this job as an attempt. One that only reads checkpoints never does."""
+        if self._is_running:
+            return
+        with suppress(OSError, ValueError):
+            match json.loads(self._path.read_bytes()):
+                case {
+                    "running_s": float(running_s),
+                    "failures": int(failures),
+                    "save_cost_s": None | float() as cost_s,
+                    "is_running": bool(was_cut_short),
+                } if all(0 <= each < math.inf for each in (running_s, failures, cost_s or 0)):
+                    self._earlier_s, self.failures = running_s, failures + was_cut_short
+                    self.save_cost_s = self.save_cost_s or cost_s
+        self._is_running = True
+        self.write()
+
+    def write(self, *, is_ending: bool = False) -> None:
+        """Call it every few seconds, since an attempt that is killed has no last word."""
+        with self._writing, suppress(OSError):
+            if not self._is_running:
+                return
+            self._is_running = not is_ending
+            record = {
+                "running_s": self.running_s,
+                "failures": self.failures + (is_ending and self.has_failed),
+                "save_cost_s": self.save_cost_s,
+                "is_running": self._is_running,
+            }
+            self._draft.write_text(json.dumps(record) + "\n")
+            self._draft.replace(self._path)

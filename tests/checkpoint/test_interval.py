@@ -1,0 +1,88 @@
+"""The interval between automatic saves, and the history that it follows from, on a fake clock."""
+
+import json
+
+import pytest
+
+from dpar.checkpoint.history import FILE, History
+from dpar.checkpoint.interval import SaveTimer, interval_s
+
+
+class Run:
+    """The attempts at one run."""
+
+    def __init__(self, folder):
+        self.now, self.workspace, self.file = 1000.0, folder / "workspace", folder / FILE
+        self.workspace.mkdir()
+
+    def attempt(self):
+        history = History(self.workspace, lambda: self.now)
+        history.begin()
+        return history
+
+    def seconds_until_due(self, history):
+        timer, began = SaveTimer(history), self.now
+        while not timer.is_due():
+            self.now += 0.125
+        return self.now - began
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path)
+
+
+@pytest.mark.parametrize(("cost_s", "between_failures_s"), [(0.1, 10800), (2, 86400), (0.05, 200)])
+def test_no_other_interval_loses_less(cost_s, between_failures_s):
+    def lost(every_s):
+        return cost_s / every_s + every_s / 2 / between_failures_s
+
+    best = interval_s(cost_s, between_failures_s)
+    assert lost(best) < min(lost(0.99 * best), lost(1.01 * best))
+
+
+def test_saves_take_at_most_three_percent_however_often_the_job_fails():
+    assert interval_s(6, 60) == pytest.approx(200)
+
+
+def test_a_new_run_assumes_a_cost_until_it_has_measured_one(run):
+    history = run.attempt()
+    assert run.seconds_until_due(history) == 46.5
+    history.save_cost_s = 1.5
+    assert run.seconds_until_due(history) == 180
+
+
+def test_attempts_that_are_killed_or_raise_count_as_failures(run):
+    for ending in ("killed", "stopped", "raised"):
+        history = run.attempt()
+        history.save_cost_s = history.save_cost_s or 0.125
+        run.now += 100
+        history.has_failed = ending == "raised"
+        history.write(is_ending=ending != "killed")
+        run.now += 5000  # In the scheduler's queue.
+    history = run.attempt()
+    assert (history.running_s, history.failures, history.save_cost_s) == (300, 2, 0.125)
+    assert run.seconds_until_due(history) == 6.25  # sqrt(2 x 0.125 x 306.25 / 2) is 6.19.
+    run.now += 30000
+    assert run.seconds_until_due(history) > 60
+
+
+def test_a_job_that_only_reads_leaves_the_history_alone(run):
+    run.attempt()
+    before = run.file.read_text()
+    History(run.workspace).write(is_ending=True)
+    assert run.file.read_text() == before
+
+
+GOOD = {"running_s": 5.0, "failures": 2, "save_cost_s": 1.0, "is_running": True}
+BAD = {"running_s": float("nan"), "failures": -1, "save_cost_s": "1", "is_running": None}
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"\xff", b"[]", *(json.dumps(GOOD | {key: BAD[key]}).encode() for key in BAD)]
+)
+def test_a_damaged_file_is_no_history(run, data):
+    run.file.write_bytes(data)
+    history = run.attempt()
+    assert (history.running_s, history.failures, history.save_cost_s) == (0, 0, None)
+    assert run.attempt().failures == 1
