@@ -95,9 +95,13 @@ def _others(results: Results) -> Iterator[Figure]:
             yield "mlp, sharded, train command: time over the floor's", row["time_ratio"], 1.05
     for row in results.get("logical", []):
         yield f"{row['workload']}, logical ranks: time over micro-batches'", row["time_ratio"], 1.05
-    for row in results.get("kills", [])[:1]:
-        yield "a kill a minute: % of the time that is lost", 100 - row["useful_percent"], 10.0
-        yield "a kill a minute: most steps repeated", row["repeated_most"], 1
+    lost = {row["job"]: 100 - row["useful_percent"] for row in results.get("kills", [])}
+    for job in sorted(lost.keys() & {"dpar", "dpar-sharded"}):
+        yield f"a kill a minute, {job}: % of the time that is lost", lost[job], 10.0
+        if "torchrun" in lost:
+            yield f"a kill a minute, {job}: loss over torchrun's", lost[job] / lost["torchrun"], 1.0
+    if "no-failures" in lost:
+        yield "no failures: % of the time that saves take", lost["no-failures"], 1.0
     for row in results.get("loader", []):
         yield f"loader, {row['data set']}: µs a sample", row["own_cost_us"], 3.0
     for row in results.get("drift", []):

@@ -21,14 +21,15 @@ def in_order_of_preference(entries: Sequence[Entry], *, best: bool) -> list[Entr
     if best:
         scored = (each for each in entries if each.score is not None)
         return sorted(scored, key=lambda each: (not each.is_finite, each.score))
-    return sorted(entries[::-1], key=lambda each: not each.is_finite)
+    return sorted(entries, key=lambda each: each.is_finite)[::-1]
 
 
 def to_keep(entries: Sequence[Entry], keep: int) -> set[Entry]:
     """Of `entries`, which are oldest first. Only a healthy requested one pushes out another."""
     requested = [each for each in entries if not each.is_automatic]
-    kept = {*requested[-keep:], *[each for each in requested if each.is_finite][-keep:]}
-    for group in (entries, requested):
+    healthy = [each for each in requested if each.is_finite]
+    kept = {*requested[-keep:], *healthy[-keep:]}
+    for group in (healthy, [each for each in entries if each.is_finite]):
         kept.update(in_order_of_preference(group, best=True)[:1])
     for each in in_order_of_preference(entries, best=False)[: min(keep, _AUTOMATIC_KEPT)]:
         if not each.is_automatic:  # No job would resume from those before it.

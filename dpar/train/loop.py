@@ -158,6 +158,8 @@ class _Loop:
             elif self._checkpointer.is_save_due and config.checkpoint.every_steps is None:
                 self._catch_up()
                 self._state.save_automatically()
+                if self._checkpointer.stop_requested():  # The save's own check has the answer.
+                    raise _StopRequestedError
         self._end_epoch()
 
     def _open_epoch(self) -> Iterator[Any]:

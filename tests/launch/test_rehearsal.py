@@ -78,9 +78,9 @@ class Cluster:
     def wait_for_a_step(self):
         self.launcher.wait_for(lambda: self.status().get("state") == "training")
 
-    def wait_for_a_restart(self, pod, step):
+    def wait_for_a_restart(self, pod, step, times=1):
         """Until `pod` has resumed after `step`, and has trained on."""
-        pod.wait_for(lambda: f"Resuming after step {step}." in pod.log())
+        pod.wait_for(lambda: pod.log().count(f"Resuming after step {step}.") >= times)
         pod.wait_for(lambda: self.status()["state"] == "training" and self.status()["step"] > step)
 
     def kill_rank(self, pod, rank):
@@ -112,12 +112,6 @@ def train_alone(folder):
     return load_file(folder / "alone" / "model.safetensors")
 
 
-def rescued_step(pod, times=1):
-    pattern = r"has saved step (\d+)"
-    pod.wait_for(lambda: len(re.findall(pattern, pod.log())) >= times)
-    return int(re.findall(pattern, pod.log())[-1])
-
-
 @pytest.mark.integration
 def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
     launcher, (first, second) = cluster.launcher, cluster.workers
@@ -147,25 +141,27 @@ def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
     assert (cluster.status()["state"], cluster.status()["step"]) == ("stopped", preempted_at)
 
     # The same launcher waits for its replacement, and resumes.
-    launcher.wait_for(lambda: f"waiting up to 900 s for {second.host.name}" in launcher.log())
+    waiting = f"waiting up to 900 s for {second.host.name}"
+    launcher.wait_for(lambda: waiting in launcher.log())
     second.start()
     cluster.wait_for_a_restart(launcher, preempted_at)
 
     # A worker's container dies with no warning, and is restarted.
     second.kill()
-    rescued = rescued_step(launcher)
+    launcher.wait_for(lambda: launcher.log().count(waiting) >= 2)
+    last_saved = cluster.saved_step()
     second.start()
-    cluster.wait_for_a_restart(launcher, rescued)
+    cluster.wait_for_a_restart(launcher, last_saved, times=1 + (last_saved == preempted_at))
 
     # That worker's link is lost, and the launcher is deleted while it waits.
     cluster.hosts.cut(second.host)
     expected = train_alone(tmp_path)  # Meanwhile, since the cut takes a while to be noticed.
-    last_saved = rescued_step(launcher, times=2)
-    assert "the host dpar-worker-1 does not answer" in launcher.log()
+    launcher.wait_for(lambda: "the host dpar-worker-1 does not answer" in launcher.log())
     launcher.pre_stop()
     assert launcher.exit_code() not in (0, 2), launcher.log()
 
     # It resumes on one host, and this time the launcher is preempted.
+    last_saved = cluster.saved_step()
     cluster.launch(hostfile="one-worker")
     cluster.wait_for_a_step()
     assert f"Resuming after step {last_saved}." in launcher.log()
@@ -189,10 +185,9 @@ def test_a_run_outlives_preemptions_and_a_lost_host(cluster, tmp_path):
     job.start(RANKS="2", SLOW="1")
     cluster.wait_for_a_restart(job, last_saved)
     cluster.kill_rank(job, 0)
-    rescued = rescued_step(job)
+    job.wait_for(lambda: job.log().count("Resuming after step") == 2)
     (cluster.volume / "hurry").touch()
     assert job.exit_code() == 0, job.log()
-    assert f"Resuming after step {rescued}." in job.log()
     weights = load_file(cluster.output / "model.safetensors")
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
 
@@ -205,10 +200,9 @@ def test_a_killed_rank_costs_the_mpijob_no_pod(cluster):
     cluster.launch(hostfile="one-slot-each")
     cluster.wait_for_a_step()
     cluster.kill_rank(cluster.workers[1], 1)
-    rescued = rescued_step(launcher)
+    launcher.wait_for(lambda: "starting the job again" in launcher.log())
     (cluster.volume / "hurry").touch()
     assert launcher.exit_code() == 0, launcher.log()
-    assert f"Resuming after step {rescued}." in launcher.log()
 
 
 @pytest.mark.integration

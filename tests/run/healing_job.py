@@ -1,22 +1,21 @@
 """A job for the train command that fails as the variable FAULTS says: one fault for each attempt.
 
-A fault is [rank, step, place, how]. The job prints each step that it begins.
+A fault is [rank, step, place, how]. The job prints each step that it begins. So that no test
+depends on the time, an automatic save is due every third step, and each lands before the next step.
 """
 
-import ctypes
 import json
 import os
-import resource
 import signal
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
-from dpar.checkpoint.rescue import Rescue
 
+from dpar import Communicator
 from dpar.checkpoint import format
-from dpar.faults.waiter import wait_until
+from dpar.checkpoint.interval import SaveTimer
+from dpar.checkpoint.saving import Save
 from dpar.kernels.cpu import CpuKernels
 from dpar.kernels.cuda import CudaKernels
 from dpar.train.step import Stepper
@@ -39,14 +38,7 @@ def _wait_for_the_test():
         time.sleep(0.02)
 
 
-def _crash(caller=lambda call: call()):
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    caller(partial(ctypes.CDLL(None).strlen, None))
-
-
 _WAYS = {
-    "crash": _crash,
-    "crash in MPI": partial(_crash, wait_until),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exit": lambda: os._exit(0),
     "raise": lambda: 1 / 0,
@@ -70,24 +62,28 @@ def _packs_gradients(kernels, *_):
     return kernels.flat_dtype.itemsize < 8  # Counts and buffers go first, in float64.
 
 
-def _count_steps(step=Stepper.step):
-    def counted(self, parts):
+def _count_steps(set_step=Communicator.set_step, step=Stepper.step):
+    def noted(comm, number):
         global _step
-        _step = self._job.comm._group.journal.step
+        _step = number
+        set_step(comm, number)
+
+    def printed(self, parts):
         if self._job.comm.rank == 0:
             print(f"begins step {_step} on {self._job.comm.size}", flush=True)
         time.sleep(float(os.environ.get("STEP_S", 0)))
         step(self, parts)
 
-    Stepper.step = counted
+    Communicator.set_step, Stepper.step = noted, printed
 
 
-def _slow_down_rescues(save=Rescue.save):
-    def slow(self):
-        time.sleep(float(os.environ.get("SAVE_S", 0)))
-        save(self)
+def _save_by_the_step(start=Save.start):
+    def start_and_join(self, comm, *arguments):
+        start(self, comm, *arguments)
+        self.join()
+        comm.barrier()
 
-    Rescue.save = slow
+    SaveTimer.is_due, Save.start = lambda _: _step % 3 == 0, start_and_join
 
 
 class Net(user_job.Net):
@@ -97,7 +93,7 @@ class Net(user_job.Net):
         _after(CpuKernels, "gather_window", "exchange", _packs_gradients)
         _after(CudaKernels, "memcpy_gather", "exchange", _packs_gradients)
         _after(format, "write_part", "save")
-        _slow_down_rescues()
+        _save_by_the_step()
 
     def forward(self, x):
         output = super().forward(x)

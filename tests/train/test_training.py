@@ -24,6 +24,7 @@ from tests.train import (
     keeping_cases,
     logical_cases,
     recipe_cases,
+    recovery_cases,
     shard_cases,
     step_cases,
     user_job,
@@ -32,6 +33,7 @@ from tests.train.folders import JOB, Folder, folder, three_ranks, two_ranks
 from tests.train.runs import assert_weights, rows, weights
 
 suite = Suite(__file__)
+suite.cases |= recovery_cases.suite.cases
 suite.cases |= step_cases.suite.cases | shard_cases.suite.cases | recipe_cases.suite.cases
 suite.cases |= keeping_cases.suite.cases
 suite.cases |= logical_cases.suite.cases | exactness_cases.suite.cases | data_cases.suite.cases
