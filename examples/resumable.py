@@ -14,7 +14,6 @@ from torch.utils.data import TensorDataset
 
 import dpar
 
-SAVE_EVERY_STEPS = 50
 TRY_AGAIN = 75  # EX_TEMPFAIL. With 0, a scheduler would take the job for finished.
 
 parser = argparse.ArgumentParser(description="Fit a curve, with checkpoints.")
@@ -48,12 +47,12 @@ with dpar.Checkpointer(arguments.directory, comm) as checkpointer:
             optimizer.step()
             scheduler.step()
             step += 1
+            checkpointer.mark(step, **state)  # It saves if that is due, or a signal has come.
             # The answer is the same on all ranks, whichever of them got the signal.
             if stopped := checkpointer.stop_requested():
                 break
-            if step % SAVE_EVERY_STEPS == 0:
-                checkpointer.save(step, **state)
-    checkpointer.save(step, **state)
+    if not stopped:
+        checkpointer.save(step, **state)
 
 if comm.rank == 0:
     print(f"{'stopped' if stopped else 'finished'} at step {step}, from step {first_step}")

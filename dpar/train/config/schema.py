@@ -128,7 +128,7 @@ class Checkpoint(Section):
     every_steps: PositiveCount | None = None
     """Optimizer steps between checkpoints. None leaves the interval to dpar."""
     keep: PositiveCount = 3
-    """How many of the newest checkpoints to keep, beside the best."""
+    """How many of the newest checkpoints to keep, beside the best and the automatic ones."""
     window_mib: Count = 512
     """How much of its share a rank copies, to write later. It writes the rest at once."""
     from_rank_0: list[str] = []
