@@ -1,6 +1,7 @@
 """A temporary folder with the user's job in it, for cases that call the trainer in a launch."""
 
 import io
+import math
 import os
 import tempfile
 from contextlib import contextmanager, redirect_stdout
@@ -28,7 +29,9 @@ class Folder:
 
     def call(self, command, *overrides, comm=None):
         config = load_config(self.path / "job.yaml", [f"output={self.output}", *overrides])
-        with redirect_stdout(io.StringIO()) as printed:
+        # So that no case depends on how long it takes, saves are due only where it says so.
+        never = mock.patch("dpar.checkpoint.interval.interval_s", return_value=math.inf)
+        with never, redirect_stdout(io.StringIO()) as printed:
             code = command(config, comm or self.comm)
         self.printed = (comm or self.comm).broadcast_object(printed.getvalue())
         return code

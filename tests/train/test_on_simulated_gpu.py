@@ -117,6 +117,7 @@ def test_buckets_start_before_backward_ends(runs):
 
 def test_the_digits_reach_their_usual_accuracy(tmp_path):
     command = ["-m", "dpar.train", "configs/digits.yaml", "device=cuda", f"output={tmp_path}/run"]
+    command.append("checkpoint.every_steps=500")  # An automatic save would add waits to any step.
     variables = simulated_gpu.environment(counts=tmp_path)
     result = launch.run(2, *command, env=variables).succeeded()
 
