@@ -52,6 +52,10 @@ class History:
         self._is_running = True
         self.write()
 
+    def note_save(self, cost_s: float) -> None:
+        """A rise counts half at first, since an attempt's first save also pays for new memory."""
+        self.save_cost_s = min(cost_s, (cost_s + (self.save_cost_s or cost_s)) / 2)
+
     def write(self, *, is_ending: bool = False) -> None:
         """Call it every few seconds, since an attempt that is killed has no last word."""
         with self._writing, suppress(OSError):

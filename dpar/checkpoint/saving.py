@@ -228,7 +228,7 @@ class Save:
             store.add(self._folder, self.step)
         # Where the CPU trains, the slowest writer's time is taken from every rank's steps.
         taken_s = max(cpu_s, time.thread_time()) if self._shares_cpu else 0
-        store.lock.history.save_cost_s = self._pause_s + taken_s
+        store.lock.history.note_save(self._pause_s + taken_s)
 
     def _note(self, rank: int, kind: str) -> Path:
         return self._folder / f"rank-{rank}.{kind}"

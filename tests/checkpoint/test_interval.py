@@ -48,14 +48,22 @@ def test_saves_take_at_most_three_percent_however_often_the_job_fails():
 def test_a_new_run_assumes_a_cost_until_it_has_measured_one(run):
     history = run.attempt()
     assert run.seconds_until_due(history) == 46.5
-    history.save_cost_s = 1.5
+    history.note_save(1.5)
     assert run.seconds_until_due(history) == 180
+
+
+def test_the_cost_follows_a_fall_at_once_and_a_rise_by_halves(run):
+    history, costs = run.attempt(), []
+    for each in (8, 1, 5, 5):
+        history.note_save(each)
+        costs.append(history.save_cost_s)
+    assert costs == [8, 1, 3, 4]
 
 
 def test_attempts_that_are_killed_or_raise_count_as_failures(run):
     for ending in ("killed", "stopped", "raised"):
         history = run.attempt()
-        history.save_cost_s = history.save_cost_s or 0.125
+        history.note_save(0.125)
         run.now += 100
         history.has_failed = ending == "raised"
         history.write(is_ending=ending != "killed")

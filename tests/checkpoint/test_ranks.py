@@ -603,10 +603,12 @@ def a_save_has_the_values_of_its_mark(comm, memory):
             for each in (model["x"].data, *own.values()):
                 each.fill_(step)
             own["odd"] += comm.rank
-            checkpointer.mark(step, {"own": own}, model=model)
-            for each in (model["x"].data, *own.values()):
-                each.fill_(-1)
-            torch.full((3000,), -1.0, device=comm.device)  # It may get the snapshot's memory.
+            with mock.patch.object(Downloader, "is_done", return_value=False):  # Holds the writer.
+                checkpointer.mark(step, {"own": own}, model=model)
+                for each in (model["x"].data, *own.values()):
+                    each.fill_(-1)
+                # One of these gets the snapshot's memory, if that is free too early.
+                [torch.full((n,), -1.0, device=comm.device) for n in range(3000, 0, -20)]
             assert checkpointer.restore(model=model, own=(saved := {})) == step
             assert model["x"].eq(step).all() and saved["on the host"].eq(step).all()
             assert saved["odd"].eq(step + comm.rank).all()
