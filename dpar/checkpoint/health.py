@@ -41,7 +41,7 @@ class Health:
             state = each if isinstance(each, dict) else each.state_dict()
             for path, found in non_finite_by_name(dict(_leaves(state, name))).items():
                 new = found if nans else found._replace(nans=0)
-                self._by_design[path] = new._make(map(max, new, self._by_design.get(path, new)))
+                self._by_design[path] = new.joined(self._by_design.get(path, new))
 
     def spoiled(self, part: Part) -> Iterator[str]:
         """The names of those among these pieces that are worse than by design."""

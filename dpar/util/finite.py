@@ -20,6 +20,14 @@ class NonFinite(NamedTuple):
         """Whether it has more NaNs, or a new kind of infinity."""
         return any(mine > theirs for mine, theirs in zip(self, allowed, strict=True))
 
+    def joined(self, other: "NonFinite") -> "NonFinite":
+        """The least that neither exceeds."""
+        return NonFinite(
+            max(self.nans, other.nans),
+            self.has_inf or other.has_inf,
+            self.has_negative_inf or other.has_negative_inf,
+        )
+
 
 def non_finite_in(tensor: Tensor) -> NonFinite:
     """It waits for the tensor's device."""
