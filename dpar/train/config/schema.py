@@ -125,10 +125,10 @@ class Gpus(Section):
 class Checkpoint(Section):
     """How often checkpoints are saved, and how many are kept."""
 
-    every_steps: PositiveCount = 500
-    """Optimizer steps between checkpoints."""
+    every_steps: PositiveCount | None = None
+    """Optimizer steps between checkpoints. None leaves the interval to dpar."""
     keep: PositiveCount = 3
-    """How many of the newest checkpoints to keep, beside the best."""
+    """How many of the newest checkpoints to keep, beside the best and the automatic ones."""
     window_mib: Count = 512
     """How much of its share a rank copies, to write later. It writes the rest at once."""
     from_rank_0: list[str] = []
