@@ -1,6 +1,5 @@
 """The few CUDA services that the communicator needs, through CuPy."""
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +12,6 @@ from dpar.comm.arrays import Buffer
 from dpar.util.current_gpu import on_gpu
 
 _CUDA_ERROR_NOT_READY = 600
-_CAPTURE_MODE_RELAXED = 2
 _ALREADY_SELECTED = nullcontext()
 
 
@@ -28,7 +26,6 @@ class Gpu:
 
         self.index = index
         self._cupy = cupy
-        self._driver = ctypes.CDLL("libcuda.so.1")
         self._pinned: Any = None
         self._pinned_bytes = 0
         self._streams: dict[int, Any] = {}
@@ -79,16 +76,6 @@ class Gpu:
         if status and status != _CUDA_ERROR_NOT_READY:
             raise runtime.CUDARuntimeError(status)
         return not status
-
-    @contextmanager
-    def sparing_captures(self) -> Iterator[None]:
-        """Without this, a query on any thread invalidates a CUDA graph that is being captured."""
-        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        try:
-            yield
-        finally:
-            self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def zeros(self, elements: int, dtype: np.dtype) -> tuple[Buffer, Any]:
         """New device memory for the current stream, and the object that owns it.

@@ -38,7 +38,7 @@ class Coordinator:
     """Call `hear` with each report and `tick` often. `order` sends a message to every monitor.
 
     A rank's death can bring down MPI on another host, and that news may come first. So a failure is
-    held for `hold_s`, in favour of a death by signal. Give 0 where the launcher kills the survivors.
+    held for `hold_s`, in favour of a death by signal. Give 0 if the launcher kills the survivors.
     """
 
     def __init__(

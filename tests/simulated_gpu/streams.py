@@ -177,7 +177,7 @@ def has_finished(point):
             asked[point.stream] = point.position
             return False
     finished = point.stream.want(point.position)
-    # What the watchdog happens to see orders nothing for the program.
+    # What the monitor happens to see orders nothing for the program.
     if finished and threading.current_thread().name != "dpar-monitor":
         _tell_host(point)
     return finished

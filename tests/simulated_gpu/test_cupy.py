@@ -91,7 +91,7 @@ def test_a_launch_takes_a_stream_and_any_array_of_one_element():
 
 
 def test_errors_are_cupys():
-    """The watchdog counts on a query that returns its status, and on these base classes."""
+    """The monitor counts on a query that returns its status, and on these base classes."""
     runtime = cupy.cuda.runtime
     assert runtime.eventQuery(0) not in (device.SUCCESS, device.NOT_READY)
     assert "cudaErrorNotReady" in str(runtime.CUDARuntimeError(device.NOT_READY))

@@ -11,6 +11,7 @@ from dpar.comm.gpu import Gpu
 from dpar.kernels import nans
 from dpar.kernels.table import DTYPES as FLOATS
 from dpar.monitor.waiter import Waiter
+from dpar.util.current_gpu import sparing_captures
 
 DATATYPES = {
     "bool": "NCCL_UINT8",
@@ -48,7 +49,7 @@ class NcclBackend:
             self._finished = gpu.event()
         self._queued_at: float | None = None
         self._seen_done: float | None = None
-        self._polling = threading.Lock()  # The watchdog must not poll a destroyed communicator.
+        self._polling = threading.Lock()  # The monitor must not poll a destroyed communicator.
         self._live.add(self)
         waiter.device_pending_since = self._pending_since
 
@@ -102,7 +103,7 @@ class NcclBackend:
         self.queue(self._gpu.current_stream(), run_group)
 
     def queue(self, stream: Any, call: Callable[..., None], *arguments: int) -> None:
-        """Have the watchdog time what `call(*arguments, stream.ptr)` puts on the stream."""
+        """Have the monitor time what `call(*arguments, stream.ptr)` puts on the stream."""
         # A communicator's first calls block while NCCL connects the ranks.
         self._waiter.waiting_since = now = time.monotonic()
         try:
@@ -145,13 +146,13 @@ class NcclBackend:
             self.queue(self._gpu.current_stream(), call, source.address, target.address, *rest)
 
     def _pending_since(self) -> float | None:
-        """Runs on the watchdog's thread. After an error, NCCL's kernel usually never ends."""
+        """Runs on the monitor's thread. After an error, NCCL's kernel usually never ends."""
         with self._polling:
             queued_at = self._queued_at
             if queued_at == self._seen_done:
                 return None
             self._gpu.use_on_this_thread()
-            with self._gpu.sparing_captures():
+            with sparing_captures():
                 self._comm.check_async_error()
                 if not self._gpu.has_finished(self._finished):
                     return queued_at

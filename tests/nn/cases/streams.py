@@ -80,7 +80,7 @@ def cupy_arrays_on_a_stream_of_their_own_beside_torch(comm):
 @topic.case(**ON_GPUS)
 def a_graph_can_be_captured_right_after_a_collective(comm):
     x = torch.ones(4, device=comm.device)
-    for _ in range(2):  # The watchdog may have had its look just before the first capture.
+    for _ in range(2):  # The monitor may have had its look just before the first capture.
         graph, before = torch.cuda.CUDAGraph(), comm.allreduce(x).clone()
         with torch.cuda.graph(graph):
             x.mul_(2)
