@@ -61,10 +61,8 @@ class Attempt:
         # The next attempt needs the memory, the GPUs and the locks that the ranks hold.
         self._serve_until(lambda: not self._server.monitors, _EXIT_S)
         self._server.monitors.clear()
-        # It has their last output to forward, but would wait for ever for a lost host.
-        self._serve_until(starter.has_ended, _LAST_WORDS_S)
         self._serve_until(lambda: not is_orderly or self._stop or starter.has_ended())
-        starter.end()
+        threading.Thread(target=starter.end).start()  # The next attempt need not wait for that.
         return verdict
 
     @property

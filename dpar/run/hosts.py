@@ -92,4 +92,4 @@ class Hosts:
     def _end_probe(self, name: str) -> None:
         probe, _ = self._probes.pop(name)
         probe.note_descendants()
-        probe.end()
+        probe.end(patience_s=0.1)

@@ -18,7 +18,6 @@ from dpar.run.arguments import Host
 from dpar.util.mpi_library import missing_library
 
 _OPEN_MPI = "Open MPI"
-_EXIT_S = 1
 # What `--version` prints. MPICH's relatives, such as MVAPICH and Intel MPI, use its Hydra.
 _SIGNATURES = {True: r"Open MPI|OpenRTE", False: r"HYDRA|Intel\(R\) MPI"}
 # Debian keeps both MPIs in one folder, and `mpiexec` is a link to either.
@@ -64,11 +63,12 @@ class Starter:
             with suppress(psutil.Error):
                 self._descendants = psutil.Process(self._process.pid).children(recursive=True)
 
-    def end(self) -> None:
-        self._process.terminate()
-        with suppress(subprocess.TimeoutExpired):  # Time to remove its files.
-            self._process.wait(_EXIT_S)
-        self._process.kill()
+    def end(self, patience_s: float = 1) -> None:
+        """It first has time to forward the ranks' last output, and then to remove its files."""
+        for insist in (self._process.terminate, self._process.kill):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience_s)
+            insist()
         self._process.wait()
         for process in self._descendants:
             with suppress(psutil.Error):

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.run import test_healing
 from tests.support import launch
 from tests.support.hosts import HostsUnavailableError
 from tests.support.slurm import make_cluster
+from tests.train.runs import assert_same_bits
 
 pytestmark = pytest.mark.integration
 
@@ -103,32 +105,47 @@ def test_a_signal_from_slurm_gives_time_to_save(cluster, how):
     assert result.code == 75, result
 
 
+def submit(cluster, folder, *arguments, tasks, variables=()):
+    """The template, on nodes with no GPUs. Returns its log."""
+    template = (launch.ROOT / "launch/slurm/train.sbatch").read_text()
+    (folder / "train.sbatch").write_text(re.sub(r"#SBATCH --gres.*\n", "", template))
+    (folder / "log").touch()
+    path = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"
+    options = f"--ntasks-per-node={tasks}", "--cpus-per-task=1", "--output=log"
+    cluster.run(path, *variables, "sbatch", *options, "train.sbatch", *arguments)
+    return folder / "log"
+
+
+def wait_until(cluster, log, state, ready=0):
+    deadline = time.monotonic() + 180
+    while (
+        cluster.run("squeue", "--noheader", "--states=all", "--format=%T") != f"{state}\n"
+        or log.read_text().count("ready") != ready
+    ):
+        assert time.monotonic() < deadline, log.read_text()
+        time.sleep(0.1)
+
+
 def test_the_template_restarts_a_script_and_requeues_it(cluster, tmp_path):
     script = SCRIPT.replace('os.environ["TASK"]', "0").replace(
         "comm.set_step",
         'attempt += 2 * int(os.environ.get("SLURM_RESTART_COUNT", 0))\ncomm.set_step',
     )
     (tmp_path / "script.py").write_text(script)
-    (log := tmp_path / "log").touch()
-    template = (launch.ROOT / "launch/slurm/train.sbatch").read_text()
-    (tmp_path / "train.sbatch").write_text(re.sub(r"#SBATCH --gres.*\n", "", template))
-    path = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"
-    options = "--ntasks-per-node=2", "--cpus-per-task=1", "--output=log"
-    cluster.run(path, "sbatch", *options, "train.sbatch", "script.py", "kill", "wait", "pass")
-
-    def wait_until(state, ready):
-        deadline = time.monotonic() + 120
-        while (
-            cluster.run("squeue", "--noheader", "--states=all", "--format=%T") != f"{state}\n"
-            or log.read_text().count("ready") != ready
-        ):
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-
-    wait_until("RUNNING", ready=4)
+    log = submit(cluster, tmp_path, "script.py", "kill", "wait", "pass", tasks=2)
+    wait_until(cluster, log, "RUNNING", ready=4)
     cluster.run("scancel", "--signal=USR1", "1")
-    wait_until("PENDING", ready=4)
+    wait_until(cluster, log, "PENDING", ready=4)
     cluster.run("scontrol", "update", "JobId=1", "StartTime=now")
-    wait_until("COMPLETED", ready=4)
+    wait_until(cluster, log, "COMPLETED", ready=4)
     text = log.read_text()
     assert (text.count("places"), text.count("saved"), text.count("restart 1 of 3")) == (3, 4, 1)
+
+
+def test_the_template_restarts_a_config(cluster, tmp_path):
+    (tmp_path / "job.yaml").write_text(test_healing.CONFIG)
+    faults = f"FAULTS={json.dumps([[1, 6, 'forward', 'kill']])}", f"PYTHONPATH={launch.ROOT}"
+    log = submit(cluster, tmp_path, "job.yaml", "output=run", variables=faults, tasks=1)
+    wait_until(cluster, log, "COMPLETED")
+    assert "rank 1 on host-b was killed in step 6" in log.read_text()
+    assert_same_bits(tmp_path / "run", test_healing.unbroken(tmp_path))
