@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from dpar.comm.gpu import Gpu
 from dpar.comm.group import Group
 from dpar.comm.messages import MEETING_TAG, NEW_GROUP_TAG, Transfer
 from dpar.errors import InputError, JobError, MismatchError
+from dpar.monitor.client import monitor_client
+from dpar.monitor.lifeline import Lifeline
 from dpar.monitor.membership import membership
 from dpar.util import launcher
 from dpar.util.mpi_library import missing_library, unlink_shared_files
@@ -39,6 +42,7 @@ def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory
         _spare_world.waiter.timeout_s = timeout_s
         (_open_worlds[0] if _open_worlds else _spare_world).check("create_communicator")
     _refuse_workers()
+    monitor_client(partial(Lifeline, is_alone=mpi_comm is not None and mpi_comm.size == 1))
     with membership().joining(timeout_s):
         mpi = _start_mpi() if mpi_comm is None else mpi_comm
         if mpi is not None:

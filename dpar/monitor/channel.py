@@ -1,4 +1,10 @@
-"""The connections between ranks, monitors and the coordinator. A message is a line of JSON."""
+"""The connections between ranks, monitors and the coordinator. A message is a line of JSON.
+
+To its monitor, a rank sends "join", "process", and "lead" or "follow", which link the monitors.
+To the coordinator go "status", "failed", "paused" and "stopping" from a rank, and "activity" and
+"exit" from its monitor, which adds the rank's key to each.
+The orders are "poll", "end" and "abort", and dpar.run's "signal", "pause", "hang up" and "release".
+"""
 
 import hashlib
 import json
@@ -18,7 +24,7 @@ from dpar.util.launcher import peer_of
 ADDRESS_VARIABLE = "DPAR_RUN_ADDRESS"  # The user's: where other hosts reach the coordinator.
 LOOPBACK = "127.0.0.1"
 CONNECT_S = 10
-_MOST_DESCRIPTORS = 250  # That Linux lets one message carry.
+_MOST_DESCRIPTORS = 8
 _TCP_USER_TIMEOUT = 18  # From linux/tcp.h. conda's Python may lack the name.
 
 Message = list[Any]  # A word, and its arguments.
@@ -29,6 +35,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        connection.settimeout(None)
         self.descriptors: list[int] = []  # That have come with the messages.
         self.partial = bytearray()  # The start of the next message.
         self._unread: deque[Message] = deque()
@@ -36,7 +43,7 @@ class Channel:
 
     def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
         """Does nothing if the other side has gone."""
-        data = json.dumps(message).encode() + b"\n"
+        data = json.dumps(message, default=float).encode() + b"\n"
         with self._sending, suppress(OSError):
             sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
             if sent < len(data):
@@ -88,16 +95,15 @@ class Invitation(NamedTuple):
             if not others:
                 raise
             return self._replace(addresses=others).connect(purpose)
-        connection.settimeout(None)
         notice_silence(connection, self.host_timeout_s)
         channel = Channel(connection)
         channel.send(self.secret, purpose, self.attempt, socket.gethostname())
         return channel
 
     def failure(self, error: OSError, consequence: str) -> str:
-        """The warning for an error from `connect`."""
+        """The message for an error from `connect`."""
         return (
-            f"warning: {socket.gethostname()} cannot reach dpar on {self.addresses[0]}, port "
+            f"{socket.gethostname()} cannot reach dpar on {self.addresses[0]}, port "
             f"{self.port} ({error}). {consequence} Open the firewall, or set {ADDRESS_VARIABLE}."
         )
 
@@ -138,19 +144,24 @@ def notice_silence(connection: socket.socket, timeout_s: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-def connect_on_this_host(name: str, start: Callable[[socket.socket], object] | None) -> Channel:
+def connect_on_this_host(
+    name: str, start: Callable[[socket.socket], object] | None, timeout_s: float = CONNECT_S
+) -> Channel | None:
     """Reach the process called `name`. If there is none, `start` it with its listening socket."""
-    while True:
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
         with socket.socket(socket.AF_UNIX) as listener:
             if start is not None and try_to_listen(listener, name):
                 start(listener)
-        connection = socket.socket(socket.AF_UNIX)
-        if not connection.connect_ex(f"\0dpar-{name}"):
-            if is_this_users(connection):
-                return Channel(connection)
+                start, deadline = None, time.monotonic() + 1
+        channel = Channel(socket.socket(socket.AF_UNIX))
+        if not channel.socket.connect_ex(f"\0dpar-{name}"):
+            if is_this_users(channel.socket):
+                return channel
             name = secrets.token_hex(16)  # Anyone on the host can take a name.
-        connection.close()
+        channel.socket.close()
         time.sleep(0.01)
+    return None
 
 
 def try_to_listen(listener: socket.socket, name: str) -> bool:

@@ -21,7 +21,7 @@ from dpar.monitor.journal import Journal
 from dpar.monitor.lifeline import Lifeline, trigger
 from dpar.monitor.status import PendingWait, Status
 from dpar.monitor.waiter import Waiter
-from dpar.util import launcher, stacks
+from dpar.util import stacks
 from dpar.util.text import say_without_blocking
 
 _STACKS_SIGNAL = signal.SIGRTMAX - 2
@@ -162,7 +162,7 @@ class MonitorClient:
                 case ["abort", code]:
                     self._abort(code)
                 case ["closed" | "lost"]:
-                    if code is None and self.lifeline.record.ending()[0] and not is_wrapped:
+                    if code is None and self.lifeline.record.is_finished and not is_wrapped:
                         return  # Nobody waits for this process.
                     if code is None:
                         say_without_blocking(f"the monitor of {self.journal.name} was killed.")
@@ -171,18 +171,17 @@ class MonitorClient:
                 on_order[word](*arguments)
 
     def _abort(self, code: int) -> NoReturn:
-        mpi = sys.modules.get("mpi4py.MPI")
-        is_joined = mpi is not None and launcher.mpi_is_running() and self._fixed.size > 1
-        if mpi and is_joined and not (self.lifeline.invitation or mpi.Is_finalized()):
+        mpi = sys.modules["mpi4py.MPI"] if self._fixed.size > 1 else None
+        if mpi and not (self.lifeline.invitation or mpi.Is_finalized()):
             signal.alarm(5)  # MPI_Abort itself can block on a dead link.
             mpi.COMM_WORLD.Abort(code)
         os._exit(code)  # An orderly exit would wait for the blocked threads.
 
 
-def monitor_client(lifeline: Lifeline | None = None) -> MonitorClient:
-    """This process's client. The first call connects it, unless a rank's wrapper has done so."""
+def monitor_client(connect: Callable[[], Lifeline] = Lifeline) -> MonitorClient:
+    """This process's client. The first call makes it, with the connection that `connect` gives."""
     global _client
-    _client = _client or MonitorClient(lifeline or Lifeline())
+    _client = _client or MonitorClient(connect())
     return _client
 
 

@@ -109,7 +109,8 @@ class Coordinator:
     def _hold(self, failure: Verdict) -> None:
         self._failures.append(failure)
         self._held_until = min(self._held_until, self._clock() + self._hold_s)
-        if not self._hold_s or failure.code == 128 + signal.SIGKILL:  # MPI never does that.
+        # A failing MPI exits or crashes, but sends no SIGKILL, so that is a first cause.
+        if not self._hold_s or failure.code == 128 + signal.SIGKILL:
             self.end(failure)
 
     @property
@@ -138,7 +139,8 @@ class Coordinator:
     def _count_stillness(self, elapsed_s: float) -> None:
         running = [each for each in self.ranks.values() if each.left_at == math.inf]
         activities = {each.activity for each in running}
-        if not running or any(each.status.timeout_s == math.inf for each in running):
+        limits = (min(each.status.timeout_s, each.status.progress_timeout_s) for each in running)
+        if max(limits, default=math.inf) == math.inf:
             self._advance()
         elif Activity.WORKING in activities and running[0].status.size == 1:
             # One rank trains without collectives, so its work is all the progress that shows.
@@ -185,7 +187,7 @@ class Coordinator:
             is_late = min(waited_s, rank.heard_at - last.left_at) > _IN_FLIGHT_S
             if is_late and len(peers) == len(wait.ranks or ()):
                 yield report.departure(last.status, status, wait)
-        elif status.exit_code is None:  # Or it is in the last checks, which follow all departures.
+        elif status.exit_code is None:  # A rank that has left runs collectives once all have.
             for each in left.values():
                 # A rank lists only its open communicators. One that it closed, it saw to the end.
                 if each.status.sequence_in(wait.communicator, wait.sequence) < wait.sequence:

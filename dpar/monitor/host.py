@@ -20,8 +20,8 @@ from dpar.monitor.coordinator import Coordinator
 from dpar.monitor.journal import StatusRecord
 from dpar.monitor.server import ControlServer
 from dpar.monitor.status import Activity, Exit
-from dpar.util.launcher import FORWARD_S, abort_hydra
-from dpar.util.processes import stat_of
+from dpar.util.launcher import FORWARD_S, JOB_SIGNALS, abort_hydra
+from dpar.util.processes import raise_file_limit, stat_of
 from dpar.util.text import say_without_blocking
 
 _EXIT_S = 2
@@ -45,7 +45,8 @@ class _Rank:
         return self.meter.read(can_run_python=not self.missed_polls)
 
     def exit(self, neighbours: int) -> Exit:
-        (is_finished, status), (_, step, collective) = self.record.ending(), self.record.progress()
+        is_finished, status = self.record.is_finished, self.record.wait_status()
+        _, step, collective = self.record.progress()
         if status < 0 and not is_finished and self.meter and (stat := stat_of(self.meter.pid)):
             status = stat.wait_status or -1  # It is there until the launcher has taken it.
         code = None if status < 0 else os.waitstatus_to_exitcode(status)
@@ -90,7 +91,9 @@ class Monitor:
 
     def _serve(self) -> None:
         for channel, message in self._server.receive(0.05):
-            if channel is None:
+            if channel is None and message[0] in ("closed", "lost"):
+                self._report_loss(*message)
+            elif channel is None:
                 self._report(*message)
             elif channel in self._ranks:
                 self._hear_rank(channel, message)
@@ -98,7 +101,7 @@ class Monitor:
                 self._join(channel, message[1] and Invitation(*message[1]))
             elif channel is self._upstream and message[0] in ("closed", "lost"):
                 self._upstream = None
-                self._report(message[0], "the coordinator's host")
+                self._report_loss(message[0], "the coordinator's host")
             elif channel is self._upstream:
                 self._obey(*message)
 
@@ -136,10 +139,16 @@ class Monitor:
         try:
             self._upstream = invitation.connect("monitor")
         except OSError as error:
-            self._leader = -1  # Its other ranks would only ask for the same.
-            say_without_blocking(invitation.failure(error, "It will report its ranks by itself."))
+            self._leader = -1  # So that the host's other ranks do not make it try again.
+            text = invitation.failure(error, "It will report its ranks by itself.")
+            say_without_blocking(f"warning: {text}")
         else:
             self._server.add(self._upstream)
+
+    def _report_loss(self, how: str, host: str) -> None:
+        # Once the ranks have parted, Slurm may clear a node away while one here still exports.
+        if self._is_supervised or not all(each.record.is_finished for each in self._ranks.values()):
+            self._report(how, host)
 
     def _report(self, *message: object) -> None:
         if self._upstream is None:
@@ -187,8 +196,9 @@ def _pull(trigger: int) -> None:
 def main(listener: str) -> None:
     """`listener` is the descriptor of the socket to serve."""
     # Slurm sends these to every process of a job, whose ranks then save.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    raise_file_limit()
     if not os.fork():  # A rank's `os.wait()` must not wait for it.
         Monitor(socket.socket(fileno=int(listener))).run()
     os._exit(0)

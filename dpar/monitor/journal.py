@@ -8,8 +8,9 @@ from collections import deque
 
 # The number of collectives so far, the step, and the last collective.
 _PROGRESS = struct.Struct("qq300s")
-# After it: whether the rank may end, and the wait status that its wrapper saw, or -1.
-_ENDING = struct.Struct("?i")
+# After it, two numbers.
+_IS_FINISHED, _WAIT_STATUS = 0, 1
+_BYTES = _PROGRESS.size + 8
 
 
 class StatusRecord:
@@ -18,20 +19,30 @@ class StatusRecord:
     def __init__(self, descriptor: int | None = None) -> None:
         """Without a `descriptor`, a new record."""
         self.descriptor = _unnamed_file() if descriptor is None else descriptor
-        self.memory = mmap.mmap(self.descriptor, _PROGRESS.size + _ENDING.size)
+        self.memory = mmap.mmap(self.descriptor, _BYTES)
+        self._ending = memoryview(self.memory)[_PROGRESS.size :].cast("i")
         if descriptor is None:
-            self.note_ending(is_finished=False)
+            self.note_wait_status(-1)
 
     def progress(self) -> tuple[int, int, str]:
         count, step, collective = _PROGRESS.unpack_from(self.memory)
         return count, step, collective.rstrip(b"\0").decode(errors="replace")
 
-    def ending(self) -> tuple[bool, int]:
-        return _ENDING.unpack_from(self.memory, _PROGRESS.size)
+    @property
+    def is_finished(self) -> bool:
+        """Whether the rank may end, because no other can be waiting for it."""
+        return bool(self._ending[_IS_FINISHED])
 
-    def note_ending(self, *, is_finished: bool, wait_status: int = -1) -> None:
-        """A rank `is_finished` once no other can be waiting for it."""
-        _ENDING.pack_into(self.memory, _PROGRESS.size, is_finished, wait_status)
+    @is_finished.setter
+    def is_finished(self, value: bool) -> None:
+        self._ending[_IS_FINISHED] = value
+
+    def wait_status(self) -> int:
+        """As the rank's wrapper saw it, or -1."""
+        return self._ending[_WAIT_STATUS]
+
+    def note_wait_status(self, status: int) -> None:
+        self._ending[_WAIT_STATUS] = status
 
 
 class Journal:
@@ -72,5 +83,5 @@ def _unnamed_file() -> int:
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, _PROGRESS.size + _ENDING.size)
+    os.ftruncate(descriptor, _BYTES)
     return descriptor

@@ -1,6 +1,7 @@
 """Ties a rank to its host's monitor, and starts the monitor if there is none yet."""
 
 import fcntl
+import io
 import os
 import secrets
 import socket
@@ -17,30 +18,39 @@ from dpar.util import launcher
 # From fcntl(2). Python has no names for them.
 _F_SETOWN_EX, _F_OWNER_TID, _F_OWNER_PID = 15, 0, 1
 
+_triggers: list[io.FileIO] = []
+
 
 class Lifeline:
     """A socket that closes when the rank dies, and the record that tells where it was.
 
     Attributes:
         invitation: From dpar.run, whose process is then the coordinator.
-        coordinator: The same for ranks whose monitors already report to the same one.
+        coordinator_id: The same for ranks whose monitors already report to the same one.
     """
 
-    def __init__(self, invitation: Invitation | None = None) -> None:
+    def __init__(self, invitation: Invitation | None = None, *, is_alone: bool = False) -> None:
+        """A rank that `is_alone` in its communicator does not share a monitor."""
         self.invitation, self.record = invitation, StatusRecord()
-        shared = [each for each in (self.record.descriptor, launcher.hydra_socket()) if each]
+        hydra = launcher.hydra_socket() if invitation or launcher.detect_launch() else None
+        shared = [self.record.descriptor, *([] if hydra is None else [hydra])]
         name = f"{invitation.run}-{invitation.attempt}" if invitation else launcher.local_job_name()
-        for _ in range(10):  # It may have reached the monitor of a job that is just ending.
-            self.channel = connect_on_this_host(
-                name or secrets.token_hex(16),
-                lambda listener: start_helper("host", keep=listener.fileno()).communicate(),
-            )
-            self.channel.send("join", invitation, descriptors=shared)
-            match self.channel.next():
-                case ["welcome", coordinator]:
-                    self.coordinator: str = coordinator
-                    return
-        raise JobError(f"dpar's monitor does not start on {socket.gethostname()}: see its output.")
+        name = secrets.token_hex(16) if is_alone or name is None else name
+        for _ in range(3):  # It may have reached the monitor of a job that is just ending.
+            if channel := connect_on_this_host(name, _start_monitor):
+                channel.send("join", invitation, descriptors=shared)
+                match channel.next():
+                    case ["welcome", coordinator_id]:
+                        self.channel, self.coordinator_id = channel, coordinator_id
+                        return
+        raise JobError(
+            f"dpar cannot start its monitor on {socket.gethostname()}, which needs "
+            f"{sys.executable} to be a working Python."
+        )
+
+
+def _start_monitor(listener: socket.socket) -> None:
+    start_helper("host", keep=listener.fileno()).communicate()
 
 
 def start_helper(module: str, *arguments: object, keep: int) -> "subprocess.Popen[bytes]":
@@ -72,4 +82,10 @@ def trigger(number: int, thread_id: int | None = None) -> int:
     fcntl.fcntl(reading, _F_SETOWN_EX, struct.pack("ii", *owner))
     fcntl.fcntl(reading, fcntl.F_SETSIG, number)
     fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
+    for descriptor in (reading, writing):
+        _triggers.append(open(descriptor, "rb", buffering=0))  # noqa: SIM115
     return writing
+
+
+# After an `exec` here, a fork's would be the last copies.
+os.register_at_fork(after_in_child=lambda: [each.close() for each in _triggers])

@@ -15,6 +15,7 @@ from dpar.errors import InputError, JobError, MismatchError
 from dpar.monitor import channel
 from dpar.monitor.client import monitor_client
 from dpar.monitor.waiter import Waiter, wait_until
+from dpar.util.launcher import detect_launch
 from dpar.util.text import say
 
 if TYPE_CHECKING:
@@ -49,12 +50,12 @@ class Membership:
                 if not self._widest:
                     self.journal.name = f"rank 0 on {socket.gethostname()}"
                     self.client.update(size=1)
-                    self.client.lifeline.record.note_ending(is_finished=True)
+                    self.client.lifeline.record.is_finished = True
         except JobError as error:
             self._start_error = error
             self._catch_exceptions()
             if not (self._widest or self.client.lifeline.invitation):  # The program may catch it.
-                self.client.lifeline.record.note_ending(is_finished=True)
+                self.client.lifeline.record.is_finished = True
             raise
 
     def watch(self, comm: "MPI.Intracomm", timeout_s: float) -> Waiter:
@@ -68,7 +69,7 @@ class Membership:
         if not self._widest:
             self.journal.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
             self.client.update(rank=MPI.COMM_WORLD.rank, size=MPI.COMM_WORLD.size)
-            self.client.lifeline.record.note_ending(is_finished=False)
+            self.client.lifeline.record.is_finished = False
             self._catch_exceptions()
             atexit.register(self._leave)
             # MPI deletes COMM_SELF's attributes first, should the program call MPI.Finalize().
@@ -88,7 +89,7 @@ class Membership:
 
     def _link_monitors(self, comm: "MPI.Intracomm", leader: int, timeout_s: float) -> None:
         """Have the monitors of all the ranks report to that of the first."""
-        own = self.client.lifeline.coordinator
+        own = self.client.lifeline.coordinator_id
         coordinators, hosts = zip(*comm.allgather((own, socket.gethostname())), strict=True)
         if len(set(coordinators)) == 1:
             return
@@ -109,7 +110,7 @@ class Membership:
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if error is self._start_error and hasattr(sys, "ps1"):
+        if error is self._start_error and not detect_launch():
             say(str(error))
         elif error is self._start_error:
             self.client.fail(str(error), 1, "start-up")
@@ -153,7 +154,7 @@ class Membership:
             self._fail(failure)
         self._has_left = True
         self.client.stop_watching()
-        self.client.lifeline.record.note_ending(is_finished=True)
+        self.client.lifeline.record.is_finished = True
         for close in list(self.before_finalize):
             close()
 

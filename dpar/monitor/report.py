@@ -29,7 +29,9 @@ def death(status: Status | None, ending: Exit) -> Verdict:
         how = f"was killed{when}, by an abrupt exit with code {code}, such as os._exit."
     else:
         how = f"exited with code {code} before start-up."
-    if code in (None, -signal.SIGKILL):
+    if code in (None, -signal.SIGKILL, -signal.SIGTERM) and not (status and status.size):
+        how += " MPI was not up yet. If another rank had failed, the launcher did this."
+    elif code in (None, -signal.SIGKILL):
         how += " If nobody killed it, look in dmesg for lack of memory."
     if ending.collective:
         how += f" Its last collective was {ending.collective}."

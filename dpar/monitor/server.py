@@ -58,7 +58,6 @@ class ControlServer:
         except OSError:  # The caller has given up, or there is no descriptor to spare just now.
             time.sleep(0.01)
             return
-        connection.setblocking(True)
         self.add(channel := Channel(connection))
         if invitation is not None:
             notice_silence(connection, invitation.host_timeout_s)

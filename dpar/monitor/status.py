@@ -60,7 +60,7 @@ class Exit(NamedTuple):
     step: int
     collective: str
     free_shm_mib: int | None = None
-    neighbours: int = 1  # The ranks that share that.
+    neighbours: int = 1  # The host's ranks, which share /dev/shm.
 
 
 class Verdict(NamedTuple):

@@ -1,13 +1,12 @@
 """python -m dpar.run [-n N] [--hosts ...] [--max-restarts K] (SCRIPT | -m MODULE) ARGUMENTS"""
 
+import os
 import sys
 
-from dpar import JobError
 from dpar.host import detect_launch
 from dpar.run import slurm
 from dpar.run.arguments import make_parser, parse
 from dpar.run.launcher import launch
-from dpar.util.text import say
 
 
 def main() -> None:
@@ -25,11 +24,9 @@ def main() -> None:
         make_parser().error(
             f"{outer.launcher} has already started {outer.size} ranks; leave out -n and --hosts"
         )
-    try:
-        sys.exit(launch(options, sys.argv[1:], None if options.ranks else slurm.Step(options)))
-    except JobError as error:
-        say(str(error))
-        sys.exit(1)
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a socket would be "stdin".
+        os.set_inheritable(descriptor, True)
+    sys.exit(launch(options, sys.argv[1:], None if options.ranks else slurm.Step(options)))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class Attempt:
         # The next attempt needs the memory, the GPUs and the locks that the ranks hold.
         self._serve_until(lambda: not self._server.monitors, _EXIT_S)
         self._server.monitors.clear()
+        # A slow reader may have yet to take the last of the ranks' output.
         self._serve_until(lambda: not is_orderly or self._stop or starter.has_ended())
         threading.Thread(target=starter.end).start()  # The next attempt need not wait for that.
         return verdict

@@ -5,7 +5,6 @@ Between it and each rank stands a wrapper, which notes how the rank has ended.
 """
 
 import ctypes
-import fcntl
 import gc
 import importlib
 import os
@@ -21,66 +20,77 @@ from typing import NoReturn
 from dpar.monitor.channel import Channel, Invitation, is_this_users, try_to_listen
 from dpar.monitor.lifeline import Lifeline
 from dpar.run.arguments import parse
-from dpar.run.stub import PASSED_ON
+from dpar.util.launcher import JOB_SIGNALS
 
+DISMISSAL = signal.SIGURG  # It ends a server, and other processes ignore it.
 _PR_SET_PDEATHSIG = 1
 
 
 def start(name: str, options: Namespace, *, in_a_child: bool = True) -> None:
-    """Be the server called `name`, or have a child be it for as long as this process lives."""
+    """Be the server called `name`, or have a child be it for as long as this process lives.
+
+    A rank is a fork from inside this call, so the caller must not catch the script's exceptions.
+    """
     listener = socket.socket(socket.AF_UNIX)
     try_to_listen(listener, name)
     if not in_a_child:
-        _serve(listener, options)
+        _serve(listener, options, is_resident=True)
     if not os.fork():
         _leave_the_group()
-        _serve(listener, options)
+        _serve(listener, options, is_resident=True)
     listener.close()
 
 
-def _serve(listener: socket.socket, options: Namespace) -> NoReturn:
-    """Until the launcher has ended."""
-    launcher: list[socket.socket] = []  # Known from the first stub on.
-    for number in PASSED_ON:  # Slurm sends them to every task.
-        signal.signal(number, lambda n, _: n == signal.SIGTERM and not launcher and os._exit(0))
+def _serve(listener: socket.socket, options: Namespace, *, is_resident: bool) -> NoReturn:
+    """Until the launcher has gone.
+
+    No stub could start a server again that `is_resident`, so that one outlasts a lost connection.
+    """
+    for number in JOB_SIGNALS:  # Slurm sends them to every task.
+        signal.signal(number, lambda *_: None)
+    signal.signal(DISMISSAL, lambda *_: os._exit(0))
     inherited = dict(os.environ)
     for name in ["dpar.run.rank", *options.preload]:
-        with suppress(Exception):  # The script will meet the same error, and can report it.
+        with suppress(Exception, SystemExit):  # The script will meet the same, and can report it.
             importlib.import_module(name)
     set_by_modules = dict(os.environ.items() - inherited.items())
     gc.freeze()  # Or each rank's first full collection would copy every page of these modules.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the wrappers.
 
-    while select.select([listener, *launcher], [], [], None if launcher else options.start_timeout)[
-        0
-    ] == [listener]:
+    launcher: list[socket.socket] = []  # Known from the first stub on.
+    while ready := select.select(
+        [listener, *launcher], [], [], None if launcher else options.start_timeout
+    )[0]:
+        if ready != [listener]:
+            launcher.pop().close()
+            if is_resident:
+                continue
+            break
         stub = Channel(listener.accept()[0])
         match stub.next() if is_this_users(stub.socket) else None:
-            case [fields, variables, numbers, follows_stub]:
+            case [fields, variables, follows_stub]:
                 invitation = Invitation(*fields)
-                launcher = launcher or [invitation.connect("fork server").socket]
-                if not os.fork():
+                with suppress(OSError):
+                    launcher = launcher or [invitation.connect("fork server").socket]
+                if launcher and not os.fork():
                     for each in (listener, *launcher):
                         each.close()
                     os.environ.update(variables | set_by_modules)
-                    _wrap(options, invitation, _take_files(stub, numbers), follows_stub)
+                    _take_files(stub.descriptors, has_pmi="PMI_FD" in variables)
+                    _wrap(options, invitation, stub, follows_stub)
         stub.socket.close()
         for descriptor in stub.descriptors:
             os.close(descriptor)
     os._exit(0)
 
 
-def _take_files(stub: Channel, numbers: list[int]) -> Channel:
-    """Give the stub's open files the numbers that they have there. Its connection makes way."""
-    files = [stub.socket.detach(), *stub.descriptors]
-    above = max(*files, *numbers, 2) + 1
-    connection, *moved = (fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, above) for each in files)
-    for each in files:
-        os.close(each)
-    for each, number in zip(moved, numbers, strict=True):
-        os.dup2(each, number)
-        os.close(each)
-    return Channel(socket.socket(fileno=connection))
+def _take_files(files: list[int], *, has_pmi: bool) -> None:
+    """The stub's connection to mpiexec or Slurm comes last, after any standard streams."""
+    if has_pmi:
+        os.environ["PMI_FD"] = str(files.pop())
+    for number, file in enumerate(files):
+        os.dup2(file, number)
+        os.close(file)
 
 
 def _wrap(
@@ -108,9 +118,8 @@ def _wrap(
     ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert ending is not None
     status = ending.si_status << 8 if ending.si_code == os.CLD_EXITED else ending.si_status
-    is_finished, _ = lifeline.record.ending()
-    lifeline.record.note_ending(is_finished=is_finished, wait_status=status)
-    if status or not is_finished:  # With what it has started, such as its loader's workers.
+    lifeline.record.note_wait_status(status)
+    if status or not lifeline.record.is_finished:  # Its loader's workers, say, go with it.
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
     lifeline.channel.socket.shutdown(socket.SHUT_WR)
@@ -129,7 +138,7 @@ def _leave_the_group() -> None:
 def _start_afresh() -> None:
     """Be as a new process would be."""
     _leave_the_group()
-    for number in PASSED_ON:
+    for number in (*JOB_SIGNALS, DISMISSAL):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "numpy.random" in sys.modules:  # Python's own generator is seeded anew by a fork.
@@ -145,4 +154,4 @@ if __name__ == "__main__":  # On a host other than the launcher's, where the fir
     with open(os.devnull, "r+") as nowhere:
         for descriptor in range(3):  # mpiexec and ssh wait for as long as their pipes are open.
             os.dup2(nowhere.fileno(), descriptor)
-    _serve(socket.socket(fileno=int(sys.argv[1])), parsed)
+    _serve(socket.socket(fileno=int(sys.argv[1])), parsed, is_resident=False)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import secrets
 import select
 import signal
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from urllib.parse import quote
 
+from dpar import JobError
 from dpar.monitor.channel import listen
 from dpar.monitor.server import ControlServer
 from dpar.monitor.status import Verdict
@@ -23,6 +23,7 @@ from dpar.run.attempt import Attempt
 from dpar.run.hosts import Hosts
 from dpar.run.mpiexec import Starter, mpiexec
 from dpar.run.stopping import STACK_SIGNALS, STOP_SIGNALS
+from dpar.util.processes import raise_file_limit
 from dpar.util.text import say
 
 _BAD_INPUT = 2
@@ -31,11 +32,12 @@ _START_UP_S = 60
 
 def launch(options: Namespace, words: Sequence[str], step: slurm.Step | None) -> int:
     """Run the job that the command line `words` describes, and return its exit code."""
-    if step is None and options.ranks > 100:  # Each rank has several descriptors in mpiexec.
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with closing(_Launcher(options, words, step)) as launcher:
-        return launcher.run()
+        try:
+            return launcher.run()
+        except JobError as error:
+            say(str(error))
+            return 1
 
 
 class _Launcher:
@@ -49,6 +51,8 @@ class _Launcher:
         words = [server_name, place, *(words if place == "remote" else [])]
         hidden = [f"={quote(os.fsencode(word), safe='/=,')}" for word in words]
         self._program = [sys.executable, "-m", "dpar.run.stub", *hidden]
+        if (options.ranks or 0) > 100:  # For mpiexec.
+            raise_file_limit()
         self._hosts = Hosts(options)
         names = {host.name for host in options.all_hosts} - {"localhost", socket.gethostname()}
         is_one_host = len(set(step.nodes)) == 1 if step else not names
@@ -57,7 +61,6 @@ class _Launcher:
         self._server.listen(listener, self._invitation)
         self._signals: deque[int] = deque()  # That no attempt has taken yet.
         self._stop_signals: set[int] = set()  # After any of these, the job is not started again.
-        self._has_begun = False
         for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR1, *STACK_SIGNALS):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_signal)
@@ -71,12 +74,11 @@ class _Launcher:
                 return os.EX_TEMPFAIL  # Nothing is running, so nothing is unsaved.
             began, attempt = time.monotonic(), self._start()
             verdict = attempt.run(self._hosts.can_grow)
-            self._has_begun |= attempt.has_begun
             is_paused = attempt.is_paused and verdict.code in (0, os.EX_TEMPFAIL)
-            # The script ran on after it, so it meant something else. Slurm's means the time limit.
+            # A script that ran on after SIGUSR1 took it for no stop. Slurm's is the time limit.
             if attempt.has_crashed and not (self._step or signal.SIGUSR1 in self._signals):
                 self._stop_signals.discard(signal.SIGUSR1)
-            if verdict.code and _output_is_closed():
+            if verdict.code and not self._stop_signals and _output_is_closed():
                 say("the job has ended, because the reader of its output has closed the pipe.")
                 return 128 + signal.SIGPIPE
             if not is_paused and (verdict.code in (0, _BAD_INPUT) or not options.max_restarts):
@@ -101,8 +103,8 @@ class _Launcher:
 
     def close(self) -> None:
         self._hosts.stop_probing()
-        if self._step and not self._has_begun:
-            self._step.release_idle_tasks()
+        if self._step:
+            self._step.dismiss()
 
     def _start(self) -> Attempt:
         invitation = self._invitation._replace(attempt=self._server.attempt)

@@ -35,8 +35,8 @@ _OWN_FRAMES = ("<frozen runpy>", runpy.__file__, os.path.dirname(__file__) + os.
 def run_script(options: Namespace, lifeline: Lifeline | None = None) -> NoReturn:
     """MPI starts first, so that dpar reports whatever the script does, even on its first line."""
     signals, invitation = Signals(), lifeline.invitation if lifeline else None
-    if invitation:
-        report_pause = partial(monitor_client(lifeline).tell, "paused")
+    if lifeline and invitation:
+        report_pause = partial(monitor_client(lambda: lifeline).tell, "paused")
         attempt = supervision.Supervision(invitation.run, invitation.attempt, report_pause)
         supervision.current, on_order["pause"] = attempt, attempt.ask_for_pause
     # Once MPI has started CUDA, the script's own CUDA_VISIBLE_DEVICES would be ignored.

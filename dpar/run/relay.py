@@ -7,6 +7,7 @@ log or -1.
 
 import os
 import select
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -40,6 +41,8 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 if __name__ == "__main__":
+    for each in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(each, signal.SIG_IGN)  # Slurm sends them to every process of a job.
     text, stdout, stderr, log = sys.argv[1:]
     for number, pipe in enumerate((stdout, stderr), 1):
         threading.Thread(target=copy, args=(int(pipe), number, text.encode(), int(log))).start()

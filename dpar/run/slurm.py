@@ -9,9 +9,9 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from argparse import Namespace
 
-from dpar import JobError
 from dpar.run import fork_server
 
 # These describe one task, or would have the stubs' step ask for more than this one has.
@@ -32,10 +32,10 @@ class Step:
         is_first = os.environ["SLURM_PROCID"] == "0"
         if shutil.which("srun") is None:
             problem = (
-                "--max-restarts needs srun in the tasks too, but it is not on their PATH, as in a "
-                "container. Leave the option out, and run srun in a loop as train.sbatch does."
+                "dpar: --max-restarts needs srun in the tasks too, but it is not on their PATH, as "
+                "in a container. Leave the option out, and run srun in a loop as train.sbatch does."
             )
-            raise JobError(problem) if is_first else SystemExit()
+            sys.exit(problem if is_first else 0)
         server_name = f"{self.name}-{os.environ['SLURM_LOCALID']}"
         fork_server.start(server_name, options, in_a_child=is_first)
         names = _output("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
@@ -53,9 +53,9 @@ class Step:
             *("--distribution=arbitrary", f"--nodelist={','.join(self.nodes)}"),
         ]
 
-    def release_idle_tasks(self) -> None:
-        """A task that no stub has reached knows of no launcher, and so cannot see it end."""
-        _output("scancel", "--signal=TERM", self.name)
+    def dismiss(self) -> None:
+        """End the other tasks."""
+        _output("scancel", f"--signal={fork_server.DISMISSAL:d}", self.name)
 
 
 def _output(*command: str) -> str:

@@ -11,54 +11,59 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from typing import NoReturn
 from urllib.parse import unquote_to_bytes
 
-from dpar.monitor.channel import Invitation, connect_on_this_host
+from dpar.monitor.channel import Channel, Invitation, connect_on_this_host
+from dpar.util.launcher import JOB_SIGNALS
 from dpar.util.text import say
 
 VARIABLE = "DPAR_RUN_CONTROL"  # Holds the launcher's invitation.
-PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_OTHER_TASKS_START_S = 200
 
 
 def main() -> None:
     """Send the server what a rank would have inherited, and wait for the job's end."""
     name, place, *words = (os.fsdecode(unquote_to_bytes(word[1:])) for word in sys.argv[1:])
     invitation = Invitation(*json.loads(os.environ.pop(VARIABLE)))
-    variables, start = dict(os.environ), None
-    listed = map(int, os.listdir("/proc/self/fd"))
-    files = [n for n in listed if os.path.lexists(f"/proc/self/fd/{n}") and os.get_inheritable(n)]
-    if place == "remote":
-        _run_unless_in_reach(invitation, words)
-        start = partial(_start_server, words)
-    else:  # The server has the job's own output.
-        files = [each for each in files if each > 2]
-    if place == "slurm":  # And the task's own variables, such as CUDA_VISIBLE_DEVICES.
-        name += f"-{os.environ['SLURM_LOCALID']}"
-        own = ("PMI", "SLURM_PMI", "SLURM_PROCID")
-        variables = {key: value for key, value in variables.items() if key.startswith(own)}
-    for _ in range(10):  # It may have reached a server that is just ending.
-        server = connect_on_this_host(name, start)
-        server.send(invitation, variables, files, place != "slurm", descriptors=files)
-        if server.next() == ["started"]:
-            break
-    else:
-        sys.exit(f"dpar: no rank could be started on {socket.gethostname()}.")
-    for number in PASSED_ON:
-        signal.signal(number, lambda number, _: server.send("signal", number))
-    server.next()
-    os._exit(0)  # The launcher has the ranks' codes from their monitors.
-
-
-def _run_unless_in_reach(invitation: Invitation, words: list[str]) -> None:
+    variables, host = dict(os.environ), socket.gethostname()
+    files = [int(variables["PMI_FD"])] if "PMI_FD" in variables else []
     try:
         invitation.connect("probe").socket.close()
-        return
     except OSError as error:
-        say(invitation.failure(error, "Its ranks will get no signals, and no time to save."))
-    from dpar.run.arguments import parse
-    from dpar.run.rank import run_script
+        if place != "remote":
+            sys.exit(f"dpar: {invitation.failure(error, 'No rank can start there.')}")
+        say(f"warning: {invitation.failure(error, 'Its ranks will get no signals or input.')}")
+        place = "out of reach"
+    connect = partial(connect_on_this_host, name, None, 0.1)
+    if place == "remote":
+        files, connect = (
+            [0, 1, 2, *files],
+            partial(connect_on_this_host, name, partial(_start_server, words)),
+        )
+    elif place == "slurm":  # The task has its own output, and variables such as CUDA's.
+        name += f"-{variables['SLURM_LOCALID']}"
+        connect = partial(connect_on_this_host, name, None, _OTHER_TASKS_START_S)
+        own = ("PMI", "SLURM_PMI", "SLURM_PROCID")
+        variables = {key: value for key, value in variables.items() if key.startswith(own)}
+    elif place == "out of reach":
+        from dpar.run.arguments import parse
+        from dpar.run.rank import run_script
 
-    run_script(parse(words))
+        run_script(parse(words))
+    for _ in range(3):  # It may have reached a server that is just ending.
+        if server := connect():
+            server.send(invitation, variables, place != "slurm", descriptors=files)
+            if server.next() == ["started"]:
+                _stand_in(server)
+    sys.exit(f"dpar: no rank can start on {host}, since dpar's fork server there has ended.")
+
+
+def _stand_in(wrapper: Channel) -> NoReturn:
+    for number in JOB_SIGNALS:
+        signal.signal(number, lambda number, _: wrapper.send("signal", number))
+    wrapper.next()
+    os._exit(0)  # The launcher has the ranks' codes from their monitors.
 
 
 def _start_server(words: list[str], listener: socket.socket) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import signal
 import socket
 import struct
 import sys
@@ -12,6 +13,8 @@ from typing import NamedTuple
 
 from dpar.util.processes import ancestors
 
+# What launchers and schedulers pass on to a job.
+JOB_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 FORWARD_S = 0.3  # For a launcher to forward what a rank has printed.
 
 
@@ -160,6 +163,7 @@ def hydra_socket() -> int | None:
         # The number may mean something else in a process that only inherited the variable.
         with socket.socket(fileno=os.dup(descriptor)) as connection:
             pid, _ = peer_of(connection)
+            connection.setblocking(True)  # `socket.setdefaulttimeout` would change MPI's too.
         if Path(f"/proc/{pid}/comm").read_text().startswith("hydra"):
             return descriptor
     return None

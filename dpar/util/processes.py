@@ -1,6 +1,7 @@
-"""What Linux shows of other processes."""
+"""What Linux shows of processes, and allows them."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,12 @@ def stat_of(pid: int) -> Stat | None:
         return None
     fields = rest.split()
     return Stat(name.partition("(")[2], fields[0], int(fields[1]), int(fields[9]), int(fields[-1]))
+
+
+def raise_file_limit() -> None:
+    """For a process that has several descriptors for each rank."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def ancestors() -> Iterator[tuple[int, str]]:

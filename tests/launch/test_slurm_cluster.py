@@ -11,7 +11,7 @@ import pytest
 
 from tests.run import test_healing
 from tests.support import launch
-from tests.support.hosts import HostsUnavailableError
+from tests.support.hosts import INTERFACE, HostsUnavailableError
 from tests.support.slurm import make_cluster
 from tests.train.runs import assert_same_bits
 
@@ -61,9 +61,9 @@ def cluster(tmp_path, monkeypatch):
         pytest.skip(str(error))
 
 
-def start(cluster, *faults, options=("--mpi=pmi2",), env=None):
+def start(cluster, *faults, options=("--mpi=pmi2",), env=None, run_options=()):
     srun = cluster.words("srun", "--nodes=2", "--ntasks=3", *options, *OWN_VARIABLE)
-    words = "-m", "dpar.run", "--max-restarts", "2", "script.py", *faults
+    words = "-m", "dpar.run", "--max-restarts", "2", *run_options, "script.py", *faults
     return launch.Job(None, *words, prefix=srun, env=cluster.variables | (env or {}))
 
 
@@ -77,6 +77,22 @@ def test_a_script_is_restarted_in_its_own_tasks(cluster, mpi):
     assert places == [[["host-a", [0], "0"], ["host-a", [1], "1"], ["host-b", [0], "0"]]] * 3
     assert result.stderr.count("rank 2 on host-b was killed in step 1, by signal 9") == 1
     assert result.stderr.count("ZeroDivisionError") == 1 and "restart 2 of 2" in result.stderr
+
+
+def test_the_job_goes_on_after_a_link_was_down(cluster):
+    with start(cluster, "wait", "pass", run_options=["--host-timeout", "1"]) as job:
+        job.wait_for(lambda: job.output()[0].count("ready") == 3)
+        cluster.nodes[1].run("ip", "link", "set", INTERFACE, "down")
+        job.wait_for(lambda: "host-b does not answer" in job.output()[1])
+        time.sleep(3)  # Until that side has given up too.
+        cluster.nodes[1].run("ip", "link", "set", INTERFACE, "up")
+        assert job.finish(120).succeeded().stdout.count("places") == 2
+
+
+def test_a_node_that_cannot_reach_the_launcher_is_named(cluster):
+    with start(cluster, "pass", env={"DPAR_RUN_ADDRESS": "127.0.0.1"}) as job:
+        result = job.finish(120)
+    assert result.code == 1 and "host-b cannot reach dpar" in result.stderr, result
 
 
 def test_srun_has_the_jobs_exit_code(cluster):
@@ -97,7 +113,7 @@ def test_no_task_waits_for_a_step_that_cannot_start(cluster, tmp_path):
 
 @pytest.mark.parametrize("how", [[], ["--signal=TERM"], ["--signal=USR1"]], ids=str)
 def test_a_signal_from_slurm_gives_time_to_save(cluster, how):
-    with start(cluster, "wait") as job:
+    with start(cluster, "wait", run_options=["--label"]) as job:
         job.wait_for(lambda: job.output()[0].count("ready") == 3)
         cluster.run("scancel", *how, "1")
         result = job.finish(120)

@@ -196,7 +196,8 @@ def test_how_long_a_job_may_stand_still(activities, seconds):
 
 
 def test_a_wait_is_no_standstill_and_nor_is_a_rank_with_no_open_communicator():
-    for change in (lambda job: job.wait_in(0), lambda job: job.change(0, timeout_s=math.inf)):
+    closed = {"timeout_s": math.inf, "progress_timeout_s": math.inf}
+    for change in (lambda job: job.wait_in(0), lambda job: job.change(0, **closed)):
         job = Job(progress_timeout_s=5)
         change(job)
         assert not job.run(50) and not job.said
@@ -218,7 +219,7 @@ def test_the_limit_holds_for_the_last_rank_too():
 
 
 def test_a_rank_that_cannot_answer_is_asked_for_its_stacks():
-    job = Job(progress_timeout_s=10)
+    job = Job(progress_timeout_s=10, timeout_s=math.inf)
     job.silent = {1}
     assert "No answer from rank 1" in job.run(11).text and job.orders[-1] == ("end", 1, "1")
 

@@ -136,6 +136,31 @@ def test_a_job_on_two_hosts_gets_one_message_too(fault, pattern):
     assert re.search(pattern, the_message(result), re.DOTALL)
 
 
+@pytest.mark.integration
+def test_a_host_may_be_cleared_away_once_the_ranks_have_parted(tmp_path):
+    program = f"""
+import os, time, dpar
+from mpi4py import MPI
+dpar.create_communicator(device="cpu")
+MPI.Finalize()
+print("parted", flush=True)
+while not os.path.exists("{tmp_path}/go"):
+    time.sleep(0.1)
+"""
+    with (
+        jobs.two_hosts() as (hosts, _),
+        launch.Job(None, "-c", program, prefix=hosts.mpiexec(1)) as job,
+    ):
+        job.wait_for(lambda: job.output()[0].count("parted") == 2)
+        for each in job.processes():
+            there = Path(f"/proc/{each.pid}/ns/uts").samefile(f"/proc/{hosts[1].pid}/ns/uts")
+            if there and "monitor.host" in str(each.cmdline()):
+                each.kill()
+        time.sleep(1)
+        (tmp_path / "go").touch()
+        assert "dpar:" not in job.finish().succeeded().stderr
+
+
 def test_a_job_whose_monitor_is_killed_does_not_run_on_unwatched():
     with launch.Job(3, JOB, "stall", "shm", 600) as job:
         job.wait_for(lambda: "fault at" in job.output()[0])

@@ -52,9 +52,51 @@ if comm.rank == 0:
     assert child("1 / 0") == 1
     assert child("exit(dpar.create_communicator().size + 4)") == 5
     assert child("dpar.create_communicator(); 1 / 0") == 1
+    stalls = "import os, time; os.close(2); c = dpar.create_communicator(progress_timeout=1)"
+    assert child(stalls + "; time.sleep(99)") == 1
 comm.barrier()
 """
     assert "dpar:" not in run(program, mpi=mpi, env={"CUDA_VISIBLE_DEVICES": ""}).succeeded().stderr
+
+
+UNUSUAL_PROCESSES = {
+    "a default timeout": (2, "import socket; socket.setdefaulttimeout(60)\n" + START),
+    "no input": (None, "import os; os.close(0)\n" + START),
+    "a NumPy timeout": (
+        None,
+        "import dpar, numpy; dpar.create_communicator(timeout=numpy.int64(9))",
+    ),
+    "an exec beside a fork": (
+        None,
+        START
+        + "os.fork() or os.system('sleep 0.5') or os._exit(0)\nos.execlp('sleep', 'sleep', '1')",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_PROCESSES)
+def test_the_monitor_leaves_an_unusual_process_alone(name):
+    ranks, program = UNUSUAL_PROCESSES[name]
+    assert "dpar:" not in launch.run(ranks, "-c", program, timeout=60).succeeded().stderr
+
+
+def test_a_monitor_that_cannot_start_is_an_error():
+    result = launch.run(
+        None, "-c", "import sys; sys.executable = '/bin/false'\n" + START, timeout=60
+    )
+    assert result.code == 1 and "cannot start its monitor" in result.stderr
+
+
+def test_a_rank_that_trains_alone_is_timed_alone():
+    program = """
+import time, dpar
+from mpi4py import MPI
+comm = dpar.create_communicator(mpi_comm=MPI.COMM_SELF, device="cpu", progress_timeout=1)
+while True:
+    time.sleep(600 if MPI.COMM_WORLD.rank else 0.1)
+    comm.barrier()
+"""
+    assert the_message(run(program)).startswith("no progress")
 
 
 def test_a_rank_may_start_a_job_of_its_own():

@@ -43,6 +43,7 @@ def test_a_fork_server_starts_each_attempt_and_nothing_is_left_behind(tmp_path, 
         ("1 / 0", {"step": "0"}, 2, 1, "in the same way twice, soon after its start"),
         (KILL, {"step": "5"}, 2, 137, "in the same way twice, in step 5"),
         (f"1 / attempt; attempt == 1 and {KILL}", {"step": "5"}, 3, 0, "restart 2 of 2"),
+        ("raise dpar.JobError('no disk')", {}, 3, 1, "rank 1 on"),
         ("raise dpar.InputError('no such label')", {}, 1, 2, "no such label"),
     ],
 )
@@ -63,6 +64,20 @@ def test_kills_of_different_ranks_in_one_step_are_no_crash_loop(tmp_path):
 def test_a_job_whose_wrapper_is_killed_is_started_again(tmp_path, mpi):
     action = "attempt or (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600))"
     assert "rank 1 on" in run(tmp_path, action, mpi=mpi).succeeded().stderr
+
+
+def test_a_job_whose_fork_server_is_killed_says_so(tmp_path):
+    action = f"import psutil; psutil.Process().parent().parent().kill(); {KILL}"
+    result = run(tmp_path, action)
+    assert result.code == 1 and "fork server there has ended" in result.stderr
+
+
+def test_a_preloaded_module_keeps_its_files_and_may_exit(tmp_path):
+    (tmp_path / "logs.py").write_text("files = [open('log', 'a') for _ in range(30)]")
+    (tmp_path / "quits.py").write_text("raise SystemExit(3)")
+    script = "import logs\nfor each in logs.files: print(file=each, flush=True)"
+    jobs.run(tmp_path, script, "-n", "2", "--preload", "logs,quits").succeeded()
+    assert (tmp_path / "log").read_text() == "\n" * 60
 
 
 def test_a_job_that_is_told_to_stop_is_not_started_again(tmp_path):
