@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,7 +20,7 @@ from dpar.monitor.client import monitor_client
 from dpar.monitor.lifeline import Lifeline
 from dpar.monitor.membership import membership
 from dpar.util import launcher
-from dpar.util.mpi_library import missing_library, unlink_shared_files
+from dpar.util.mpi_library import missing_library, unlink_shared_files, zeroed_allocations
 from dpar.util.text import listing
 
 if TYPE_CHECKING:
@@ -255,14 +256,15 @@ def _load_mpi(launch: launcher.Launch | None) -> "MPI.Intracomm":
         # Such ranks cannot read each other's memory. MPICH does not notice, and sums wrongly.
         os.environ.setdefault("MPIR_CVAR_CH4_CMA_ENABLE", "0")
         os.environ.setdefault("UCX_POSIX_USE_PROC_LINK", "n")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+    under_pmi2 = os.environ.get("SLURM_MPI_TYPE") == "pmi2"
+    with warnings.catch_warnings(), zeroed_allocations() if under_pmi2 else nullcontext():
+        warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+        try:
             from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise JobError(missing_library(error)) from None
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
+        except (ImportError, RuntimeError) as error:
+            raise JobError(missing_library(error)) from None
+        if not MPI.Is_initialized():
+            MPI.Init_thread()
     if launch is not None and (launch.size or 1) > 1 and MPI.COMM_WORLD.size == 1:
         library = " ".join(re.split(r"[,\n\0]", MPI.Get_library_version())[0].split())
         raise JobError(

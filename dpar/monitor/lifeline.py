@@ -87,5 +87,10 @@ def trigger(number: int, thread_id: int | None = None) -> int:
     return writing
 
 
-# After an `exec` here, a fork's would be the last copies.
-os.register_at_fork(after_in_child=lambda: [each.close() for each in _triggers])
+def _close_triggers() -> None:
+    """After its parent's `exec`, a fork would hold the last copies, and pull them as it ends."""
+    for each in _triggers:
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_triggers)

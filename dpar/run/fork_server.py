@@ -62,9 +62,9 @@ def _serve(listener: socket.socket, options: Namespace, *, is_resident: bool) ->
         [listener, *launcher], [], [], None if launcher else options.start_timeout
     )[0]:
         if ready != [listener]:
-            launcher.pop().close()
-            if is_resident:
-                continue
+            with launcher.pop() as connection:
+                if is_resident and connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    continue
             break
         stub = Channel(listener.accept()[0])
         match stub.next() if is_this_users(stub.socket) else None:

@@ -98,8 +98,8 @@ def mpiexec(
         # Hydra would listen on every interface. This takes few variables, but a stub needs few.
         words, variables = [forker], {n: v for n, v in variables.items() if _FOR_PYTHON.match(n)}
         program = ["sh", "-c", 'MPI_LOCALRANKID=$PMI_RANK exec "$@"', "sh", *program]
-    else:  # Intel's takes "a:2" in -hosts for a name, and ignores -bind-to.
-        words, variables = [path, "-bind-to", "none"], {"I_MPI_PIN": "0", **variables}
+    else:  # Intel's takes "a:2" in -hosts for a name, and warns of -bind-to.
+        words, variables = [path], {"I_MPI_PIN": "0", **variables, "HYDRA_BINDING": "none"}
         host_file = tempfile.NamedTemporaryFile("w", prefix="dpar-hosts-")  # noqa: SIM115
         print(*places, sep="\n", file=host_file, flush=True)
         words += ["-machinefile", host_file.name, *([] if hosts else ["-launcher", "fork"])]

@@ -54,7 +54,7 @@ class Step:
         ]
 
     def dismiss(self) -> None:
-        """End the other tasks."""
+        """End those of the other tasks that have no connection to the launcher."""
         _output("scancel", f"--signal={fork_server.DISMISSAL:d}", self.name)
 
 

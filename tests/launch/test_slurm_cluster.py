@@ -92,7 +92,14 @@ def test_the_job_goes_on_after_a_link_was_down(cluster):
 def test_a_node_that_cannot_reach_the_launcher_is_named(cluster):
     with start(cluster, "pass", env={"DPAR_RUN_ADDRESS": "127.0.0.1"}) as job:
         result = job.finish(120)
-    assert result.code == 1 and "host-b cannot reach dpar" in result.stderr, result
+    assert result.code != 0 and "host-b cannot reach dpar" in result.stderr, result
+
+
+def test_mpich_starts_whatever_malloc_has_left_in_memory(cluster):
+    srun = cluster.words("srun", "--mpi=pmi2", "--kill-on-bad-exit", "--nodes=2", "--ntasks=2")
+    program = "import dpar; dpar.create_communicator().barrier()"
+    env = cluster.variables | {"MALLOC_PERTURB_": "90"}
+    launch.run(None, "-c", program, prefix=srun, env=env, timeout=60).succeeded()
 
 
 def test_srun_has_the_jobs_exit_code(cluster):

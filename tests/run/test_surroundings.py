@@ -108,7 +108,7 @@ def test_mpi_is_kept_from_starting_cuda_unless_the_user_says_otherwise(tmp_path)
 
 def test_hydra_gets_its_hosts_in_a_file_as_intels_needs(tmp_path, monkeypatch):
     (fake := tmp_path / "mpiexec").write_text(
-        f'#!/bin/sh\n(echo $I_MPI_PIN; cat "$4") > {tmp_path}/seen'
+        f'#!/bin/sh\n(echo $I_MPI_PIN; cat "$2") > {tmp_path}/seen'
     )
     fake.chmod(0o755)
     monkeypatch.setattr(mpiexec, "_installation", lambda: ("Intel MPI", 2021, str(fake)))
