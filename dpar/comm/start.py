@@ -5,8 +5,8 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from dpar.monitor.client import monitor_client
 from dpar.monitor.lifeline import Lifeline
 from dpar.monitor.membership import membership
 from dpar.util import launcher
-from dpar.util.mpi_library import missing_library, unlink_shared_files, zeroed_allocations
+from dpar.util.mpi_library import missing_library, unlink_shared_files
 from dpar.util.text import listing
 
 if TYPE_CHECKING:
@@ -256,15 +256,22 @@ def _load_mpi(launch: launcher.Launch | None) -> "MPI.Intracomm":
         # Such ranks cannot read each other's memory. MPICH does not notice, and sums wrongly.
         os.environ.setdefault("MPIR_CVAR_CH4_CMA_ENABLE", "0")
         os.environ.setdefault("UCX_POSIX_USE_PROC_LINK", "n")
-    under_pmi2 = os.environ.get("SLURM_MPI_TYPE") == "pmi2"
-    with warnings.catch_warnings(), zeroed_allocations() if under_pmi2 else nullcontext():
-        warnings.filterwarnings("ignore", "suspicious MPI execution environment")
-        try:
+    nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+    spans_nodes_by_pmi2 = nodes > 1 and os.environ.get("SLURM_MPI_TYPE") == "pmi2"
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            if spans_nodes_by_pmi2:  # To see which library it is first.
+                import_module("mpi4py").rc(initialize=False, finalize=True)
             from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise JobError(missing_library(error)) from None
-        if not MPI.Is_initialized():
-            MPI.Init_thread()
+    except (ImportError, RuntimeError) as error:
+        raise JobError(missing_library(error)) from None
+    if not MPI.Is_initialized():
+        # On UCX, MPICH 5.0 publishes its address with whatever follows it in memory. That is often
+        # too long for Slurm, and the start fails. PyPI's build has libfabric too.
+        if spans_nodes_by_pmi2 and "ch4:ucx ofi" in MPI.Get_library_version():
+            os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+        MPI.Init_thread()
     if launch is not None and (launch.size or 1) > 1 and MPI.COMM_WORLD.size == 1:
         library = " ".join(re.split(r"[,\n\0]", MPI.Get_library_version())[0].split())
         raise JobError(

@@ -1,6 +1,5 @@
 """What differs between MPI libraries as they load."""
 
-import ctypes
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +24,6 @@ WITHIN_ONE_HOST = {
     "OMPI_MCA_btl": "^tcp",
 }
 
-_M_PERTURB = -6
 _SHARED_FILE = re.compile(rb" (/dev/shm/(?:mpich_shm_|sm_segment\.)\S+)$", re.MULTILINE)
 
 
@@ -39,21 +37,6 @@ def settings_for_mpi(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             del os.environ[name]
-
-
-@contextmanager
-def zeroed_allocations() -> Iterator[None]:
-    """A block in which `malloc` gives zeros, for MPICH to start in under `srun --mpi=pmi2`.
-
-    MPICH 5.0 publishes its address in a padded buffer that it does not clear. Zeros are compressed,
-    but anything else makes the line too long for Slurm, and the start fails.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)  # musl has none.
-    mallopt(_M_PERTURB, 0xFF)  # New memory gets the complement.
-    try:
-        yield
-    finally:
-        mallopt(_M_PERTURB, 0)
 
 
 def unlink_shared_files() -> None:

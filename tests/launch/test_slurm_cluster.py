@@ -95,7 +95,7 @@ def test_a_node_that_cannot_reach_the_launcher_is_named(cluster):
     assert result.code != 0 and "host-b cannot reach dpar" in result.stderr, result
 
 
-def test_mpich_starts_whatever_malloc_has_left_in_memory(cluster):
+def test_mpich_starts_whatever_lies_in_memory_after_its_address(cluster):
     srun = cluster.words("srun", "--mpi=pmi2", "--kill-on-bad-exit", "--nodes=2", "--ntasks=2")
     program = "import dpar; dpar.create_communicator().barrier()"
     env = cluster.variables | {"MALLOC_PERTURB_": "90"}
