@@ -25,14 +25,14 @@ from dpar.util import stop_signals, supervision
 _LOCK_POLL_S = 0.2
 
 
-class _News(IntEnum):
-    """What a rank has to tell the others at a safe point, from the least urgent."""
+class _Request(IntEnum):
+    """What a rank asks of all at a safe point, from the least urgent."""
 
     NOTHING = 0
     SAVE_IS_DUE = 1
-    PAUSE = 2  # dpar.run has more hosts.
+    RESIZE = 2  # dpar.run has more hosts.
     SIGNAL = 3
-    TROUBLE = 4
+    SAVE_FAILED = 4  # Or the folder was lost, so the next one would.
 
 
 class Checkpointer:
@@ -82,7 +82,7 @@ class Checkpointer:
         self._health = Health()
         self._timer = None if store is None else SaveTimer(store.lock.history)
         self._has_marked = self._has_asked_about_stop = self._closed = self.is_save_due = False
-        self._news_of_mark: _News | None = None  # Until `stop_requested` has passed it on.
+        self._unread_request: _Request | None = None  # The last mark's, for `stop_requested`.
 
     def save(self, step: int, *, metric: float | None = None, **objects: Any) -> None:
         """Take the objects' state and the random state now, and finish in the background.
@@ -104,8 +104,8 @@ class Checkpointer:
     ) -> None:
         """A safe point: `save` these objects if a save is due, or if a stop was asked for.
 
-        Call it at the end of every step. Otherwise it only makes one check between the ranks'
-        hosts. `steady` holds more objects, by name.
+        Call it at the end of every step. When it does not save, it only makes one check between
+        the ranks' hosts. `steady` holds more objects, by name.
 
         It starts catching SIGTERM and SIGUSR1, unless the program handles them. After a stop's
         save it exits with 75, unless the program has ever called `stop_requested`.
@@ -116,10 +116,10 @@ class Checkpointer:
             self._has_marked = True
             stop_signals.catch_unhandled_stop_signals()
             self._comm.on_rank_0("checking the checkpoints' folder", self._require_own_run)
-        news = self._news_of_mark = self._share_news("marking a safe point")
-        if news is not _News.NOTHING:
+        request = self._unread_request = self._share_request("marking a safe point")
+        if request is not _Request.NOTHING:
             self._save(step, metric, objects, is_automatic=True)
-        if news >= _News.PAUSE and not self._has_asked_about_stop:
+        if request >= _Request.RESIZE and not self._has_asked_about_stop:
             self.wait()
             sys.exit(os.EX_TEMPFAIL)
 
@@ -170,17 +170,18 @@ class Checkpointer:
     def stop_requested(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. The first call starts catching them.
 
-        It is also true if dpar.run waits to start the job again on more hosts. After a `mark`, it
-        gives that mark's answer, so a loop that stops then has its last step saved.
+        It is also true if dpar.run waits to start the job again on more hosts. The first call after
+        a `mark` gives that mark's answer, and if that is true, the mark has started a save. Any
+        other call saves nothing, so save before you stop.
         """
         if not self._has_asked_about_stop:
             stop_signals.catch_stop_signals()
             self._has_asked_about_stop = True
-        news, self._news_of_mark = self._news_of_mark, None
-        if news is None:
-            news = self._share_news("looking for a stop signal")
-            self.is_save_due = news is _News.SAVE_IS_DUE
-        return news >= _News.PAUSE
+        request, self._unread_request = self._unread_request, None
+        if request is None:
+            request = self._share_request("looking for a stop signal")
+            self.is_save_due = request is _Request.SAVE_IS_DUE
+        return request >= _Request.RESIZE
 
     def wait(self) -> None:
         """Return once the last checkpoint is safe on the disk, or raise why it is not."""
@@ -200,9 +201,8 @@ class Checkpointer:
         if error is None:
             self.close()
             return
-        is_planned = isinstance(error, SystemExit) and error.code in (None, 0, os.EX_TEMPFAIL)
-        if self._store is not None and not (is_planned or isinstance(error, KeyboardInterrupt)):
-            self._store.lock.history.has_failed = True
+        if self._store is not None:
+            self._store.lock.history.note_error(error)
         self._release()  # The other ranks may not be here.
 
     def _check_arguments(self, step: int, objects: Mapping[str, Any]) -> None:
@@ -213,31 +213,31 @@ class Checkpointer:
         if self._closed:
             raise ValueError("this Checkpointer is closed")
 
-    def _share_news(self, label: str) -> _News:
-        """Collective. One check carries the most urgent news of any rank, and raises trouble."""
-        news = _News(self._group.check(label, self._own_news()).high)
-        if news is _News.PAUSE and supervision.current is not None:
+    def _share_request(self, label: str) -> _Request:
+        """Collective. The most urgent request of any rank, in one check. A failed save raises."""
+        request = _Request(self._group.check(label, self._own_request()).high)
+        if request is _Request.RESIZE and supervision.current is not None:
             supervision.current.report_pause()
-        if news is not _News.TROUBLE:
-            return news
+        if request is not _Request.SAVE_FAILED:
+            return request
         self.wait()
         self._comm.together("checking the checkpoints' folder", self.require_directory)
-        return _News.NOTHING  # It has passed. A signal will be seen at the next call.
+        return _Request.NOTHING  # It has passed. A signal will be seen at the next call.
 
-    def _own_news(self) -> _News:
+    def _own_request(self) -> _Request:
         save, store = self._pending.save, None if self._closed else self._store
         if store is not None:
             store.lock.history.begin()
         if (save is not None and save.problem) or (store is not None and store.lock.was_lost):
-            return _News.TROUBLE
+            return _Request.SAVE_FAILED
         if stop_signals.received():
-            return _News.SIGNAL
+            return _Request.SIGNAL
         if supervision.current is not None and supervision.current.wants_pause:
-            return _News.PAUSE
+            return _Request.RESIZE
         # Only rank 0 has a timer, since the ranks' clocks would not agree.
         if self._timer is None or (save is not None and save.is_writing):
-            return _News.NOTHING
-        return _News.SAVE_IS_DUE if self._timer.is_due() else _News.NOTHING
+            return _Request.NOTHING
+        return _Request.SAVE_IS_DUE if self._timer.is_due() else _Request.NOTHING
 
     def _save(
         self, step: int, metric: float | None, objects: dict[str, Any], *, is_automatic: bool
@@ -247,7 +247,7 @@ class Checkpointer:
         began = time.monotonic()
         comm.on_rank_0("checking the checkpoints' folder", self._ready_to_write)
         wait_for_all()
-        found = contents.collect(comm, objects, mends=not is_automatic)
+        found = contents.collect(comm, objects, fix_rounding=not is_automatic)
         self._health.meet(objects, is_as_built=False)
         self._reset_timer()
         save = self._pending.save = Save(

@@ -29,8 +29,8 @@ def state_of(name: str, target: Any) -> Any:
     return target.state_dict()
 
 
-def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> Contents:
-    """Collective. If it `mends`, weights that differ between the ranks by rounding are changed."""
+def collect(comm: Communicator, objects: Mapping[str, Any], *, fix_rounding: bool) -> Contents:
+    """Collective. With `fix_rounding`, weights that differ only by rounding become rank 0's."""
     group, shared, own = group_of(comm), Encoder(), Encoder()
     states = {}
     for name, each in objects.items():
@@ -49,7 +49,7 @@ def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> C
     if problem := next(filter(None, group.allgather_object(problem, "saving objects")), None):
         raise TypeError(problem)
 
-    comparison = differences.compare_tensors(comm, shared.pieces, mends=mends)
+    comparison = differences.compare_tensors(comm, shared.pieces, fix_rounding=fix_rounding)
     common, unlike_rank_0, _ = comparison
     kinds = comm.broadcast_object(frozen.untrained_kinds(objects, states, shared))
     new_names = {name: differences.own_name(comm.rank, name) for name in unlike_rank_0}

@@ -39,10 +39,12 @@ class Comparison(NamedTuple):
     rounded: set[str]  # These differ, but only by rounding.
 
 
-def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece], *, mends: bool) -> Comparison:
+def compare_tensors(
+    comm: Communicator, pieces: Mapping[str, Piece], *, fix_rounding: bool
+) -> Comparison:
     """Collective. It raises MismatchError if a wrapped optimizer's weights have drifted apart.
 
-    If it `mends`, those that differ only by rounding become rank 0's.
+    With `fix_rounding`, those that differ only by rounding become rank 0's.
     """
     if comm.size == 1:
         return Comparison(list(pieces), set(), set())
@@ -66,11 +68,11 @@ def compare_tensors(comm: Communicator, pieces: Mapping[str, Piece], *, mends: b
         return name in common
 
     replicas, rounded = group_of(comm).shared(Replicas), set[str]()
-    if mends:
+    if fix_rounding:
         replicas.compare(is_common)
         mine |= digests({name: pieces[name].values for name in suspects})
     else:
-        rounded = {names[memory_of(each)] for each in replicas.compare_without_mending(is_common)}
+        rounded = {names[memory_of(each)] for each in replicas.compare_without_fixing(is_common)}
     unlike_rank_0 = {name for name in mine if mine[name] != rank_0s.get(name)}
     return Comparison(alike_everywhere(), unlike_rank_0, rounded)
 

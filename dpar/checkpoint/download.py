@@ -5,17 +5,15 @@ after that. A side stream takes the copy to pinned memory, and only the writer's
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from dpar.checkpoint.layout import Layout
 from dpar.util.current_gpu import has_finished, on_stream, sparing_captures
 
-_ALIGNMENT = 16  # The widest dtype's.
 
-
-class Downloader:
+class DeviceToHostCopier:
     """Keeps its pinned memory, because pinning is slow."""
 
     def __init__(self, device: torch.device) -> None:
@@ -27,21 +25,14 @@ class Downloader:
 
     def start(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous copies on the host. They have their values from `is_done` to the next call."""
-        sizes = (each.nbytes + -each.nbytes % _ALIGNMENT for each in tensors)
-        *starts, end = accumulate(sizes, initial=0)
-
-        def rooms_in(flat: Tensor) -> list[Tensor]:
-            return [
-                flat[start : start + each.nbytes].view(each.dtype).view(each.shape)
-                for start, each in zip(starts, tensors, strict=True)
-            ]
-
+        layout = Layout([(each.dtype, each.shape) for each in tensors])
+        end = layout.nbytes
         with torch.cuda.device(self.device):
             if len(self._pinned) < end:
                 self._pinned = torch.empty(end, dtype=torch.uint8, device="cpu", pin_memory=True)
-            stream, copies = torch.cuda.current_stream(), rooms_in(self._pinned)
+            stream, copies = torch.cuda.current_stream(), layout.views_of(self._pinned)
             snapshot = self._room_on_device(end)
-            rooms = copies if snapshot is None else rooms_in(snapshot)
+            rooms = copies if snapshot is None else layout.views_of(snapshot)
             for room, each in zip(rooms, tensors, strict=True):
                 room.copy_(each, non_blocking=True)
             if snapshot is not None:

@@ -6,6 +6,7 @@ running until that attempt ends well. So the next one finds out if it was killed
 
 import json
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class History:
         self.clock, self._opened_at = clock, clock()
         self._earlier_s, self.failures = 0.0, 0
         self.save_cost_s: float | None = None
-        self.has_failed = False  # This attempt has.
+        self._has_failed = False  # This attempt has.
         self._is_running = False
         self._writing = threading.Lock()
 
@@ -56,15 +57,21 @@ class History:
         """A rise counts half at first, since an attempt's first save also pays for new memory."""
         self.save_cost_s = min(cost_s, (cost_s + (self.save_cost_s or cost_s)) / 2)
 
+    def note_error(self, error: BaseException | None) -> None:
+        """This attempt ends with `error`. Ctrl-C and a planned exit are not failures."""
+        is_planned = isinstance(error, SystemExit) and error.code in (None, 0, os.EX_TEMPFAIL)
+        if not (error is None or is_planned or isinstance(error, KeyboardInterrupt)):
+            self._has_failed = True
+
     def write(self, *, is_ending: bool = False) -> None:
-        """Call it every few seconds, since an attempt that is killed has no last word."""
+        """Call it every few seconds, since an attempt that is killed cannot write at its end."""
         with self._writing, suppress(OSError):
             if not self._is_running:
                 return
             self._is_running = not is_ending
             record = {
                 "running_s": self.running_s,
-                "failures": self.failures + (is_ending and self.has_failed),
+                "failures": self.failures + (is_ending and self._has_failed),
                 "save_cost_s": self.save_cost_s,
                 "is_running": self._is_running,
             }

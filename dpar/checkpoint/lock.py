@@ -123,7 +123,7 @@ class FolderLock:
 
     def _at_exit(self) -> None:
         # Python sets this when it prints an exception that nothing has caught.
-        self.history.has_failed |= isinstance(getattr(sys, "last_value", None), Exception)
+        self.history.note_error(getattr(sys, "last_value", None))
         self._give_up()
 
     def _give_up(self) -> None:

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dpar.checkpoint.download import Downloader
+from dpar.checkpoint.download import DeviceToHostCopier
+from dpar.checkpoint.layout import Forms, Layout
 from dpar.communicator import Communicator
 
 # The most that goes into one file, or one message.
 PART_BYTES = 64 << 20
-_ALIGNMENT = 64
-
-Forms = Sequence[tuple[torch.dtype, Sequence[int]]]
 
 
 class Piece(NamedTuple):
@@ -96,32 +94,29 @@ class Window:
         self.most_bytes = most_bytes
         self._memory = np.empty(0, np.uint8)  # Unlike torch, NumPy asks for huge pages.
         self.in_use = self._memory
-        self._downloader: Downloader | None = None
+        self._copier: DeviceToHostCopier | None = None
 
     def start_copy(self, parts: Sequence[Part]) -> list[Part]:
         """As `copy`, but what lies on a GPU has arrived only once `is_done`."""
         tensors = [piece.values for piece in chain(*parts)]
-        if self._downloader is None and (gpus := [each.device for each in tensors if each.is_cuda]):
-            self._downloader = Downloader(gpus[0])
-        if (downloader := self._downloader) is None:
+        if self._copier is None and (gpus := [each.device for each in tensors if each.is_cuda]):
+            self._copier = DeviceToHostCopier(gpus[0])
+        if (copier := self._copier) is None:
             return self.copy(parts)
 
-        def is_downloaded(values: Tensor) -> bool:
-            return type(values) is Tensor and values.device == downloader.device
+        def is_on_gpu(values: Tensor) -> bool:
+            return type(values) is Tensor and values.device == copier.device
 
-        others = chain(*self.copy([[p for p in chain(*parts) if not is_downloaded(p.values)]]))
-        rooms = iter(downloader.start(list(filter(is_downloaded, tensors))))
+        others = chain(*self.copy([[p for p in chain(*parts) if not is_on_gpu(p.values)]]))
+        rooms = iter(copier.start(list(filter(is_on_gpu, tensors))))
         return [
-            [
-                p._replace(values=next(rooms)) if is_downloaded(p.values) else next(others)
-                for p in part
-            ]
+            [p._replace(values=next(rooms)) if is_on_gpu(p.values) else next(others) for p in part]
             for part in parts
         ]
 
     def is_done(self) -> bool:
         """Whether the copies of `start_copy` have their values. Any thread may ask."""
-        return self._downloader is None or self._downloader.is_done()
+        return self._copier is None or self._copier.is_done()
 
     def copy(self, parts: Sequence[Part]) -> list[Part]:
         """Contiguous copies, which last until the next call."""
@@ -129,17 +124,11 @@ class Window:
         return [[p._replace(values=next(rooms).copy_(p.values)) for p in part] for part in parts]
 
     def allocate(self, forms: Forms) -> list[Tensor]:
-        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
-        padded = (size + _ALIGNMENT - size % _ALIGNMENT for size in sizes)
-        *starts, end = accumulate(padded, initial=0)
-        if len(self._memory) < end:
-            self._memory = np.empty(end, np.uint8)
-        self.in_use = self._memory[:end]
-        flat = torch.from_numpy(self.in_use)
-        return [
-            flat[start : start + size].view(dtype).view(shape)
-            for start, size, (dtype, shape) in zip(starts, sizes, forms, strict=True)
-        ]
+        layout = Layout(forms)
+        if len(self._memory) < layout.nbytes:
+            self._memory = np.empty(layout.nbytes, np.uint8)
+        self.in_use = self._memory[: layout.nbytes]
+        return layout.views_of(torch.from_numpy(self.in_use))
 
 
 def broadcast(part: Part, comm: Communicator, root: int, window: Window) -> Part:

@@ -61,11 +61,8 @@ class Replicas:
         if self._group.check("counting updates", self._group.shared(StepLabel).steps).differ:
             return
         weights, untrained, caches = {}, {}, set()
-        for number, check in list(self.checks.items()):
-            suffix, unchecked = (
-                f" of optimizer {number + 1}" if number else "",
-                check.take_unchecked(),
-            )
+        for suffix, check in self._with_suffixes():
+            unchecked = check.take_unchecked()
             for name, each in check.trained().items():
                 verdict = is_common(each)
                 if verdict is False or (verdict is None and each in unchecked):
@@ -75,17 +72,16 @@ class Replicas:
             for name, each in rest.shared.items():
                 if each in unchecked and not is_common(each):
                     untrained[name + suffix] = each
-        _require_same(self._group, weights, mends=True)
+        _require_same(self._group, weights, fix_rounding=True)
         _require_same_untrained(self._group, untrained, caches)
 
-    def compare_without_mending(self, is_common: Callable[[Tensor], bool | None]) -> list[Tensor]:
+    def compare_without_fixing(self, is_common: Callable[[Tensor], bool | None]) -> list[Tensor]:
         """For a save at a step that no other run repeats, which must leave no trace. Collective.
 
         It raises if trained weights have drifted, and returns what differs only by rounding.
         """
         group, trained, others = self._group, dict[str, Tensor](), dict[str, Tensor]()
-        for number, check in list(self.checks.items()):
-            suffix = f" of optimizer {number + 1}" if number else ""
+        for suffix, check in self._with_suffixes():
             trained |= {name + suffix: each for name, each in check.trained().items()}
             others |= {name + suffix: each for name, each in check.untrained().shared.items()}
         suspects = {n: each for n, each in (others | trained).items() if is_common(each) is False}
@@ -96,6 +92,11 @@ class Replicas:
             elif name in trained:
                 raise _drifted(group, sides)
         return rounded
+
+    def _with_suffixes(self) -> list[tuple[str, "DriftCheck"]]:
+        """Each check, after what tells its tensors' names from another optimizer's."""
+        checks = list(self.checks.items())
+        return [(f" of optimizer {n + 1}" if n else "", check) for n, check in checks]
 
 
 class Untrained(NamedTuple):
@@ -143,7 +144,7 @@ class DriftCheck:
             is_hooked = any(len(hooks_after_gradient(each)) > 1 for each in trained)
             is_suspect = is_hooked or all(each.grad is None for each in trained)
             if self._group.check("looking for updates in hooks", is_suspect).high:
-                self.check_weights(mends=True)
+                self.check_weights(fix_rounding=True)
 
     def before_update(self) -> bool:
         """Compare all if this step is checked. Returns whether to ask for a check of the next."""
@@ -151,7 +152,7 @@ class DriftCheck:
             return False
         new_writes = self._new_writes()
         if self._optimizer.is_being_checked:
-            self.check_weights(mends=True)
+            self.check_weights(fix_rounding=True)
             self._check_gradients()
             self._awaited_writes.difference_update(enumerate(self._writes))
             return False
@@ -169,7 +170,7 @@ class DriftCheck:
             any_written, any_new = zip(*group.allgather_object((written, is_new)), strict=True)
             names = set().union(*any_written)
             weights = {name: each for name, each in self.trained().items() if name in names}
-            _require_same(group, weights, mends=True)
+            _require_same(group, weights, fix_rounding=True)
             if any(any_new):
                 self._check_gradients()
         return bool(self._awaited_writes) and self._step < self._awaited_until
@@ -223,7 +224,7 @@ class DriftCheck:
         }
 
     @torch.compiler.disable
-    def check_weights(self, *, mends: bool = False) -> None:
+    def check_weights(self, *, fix_rounding: bool = False) -> None:
         """Raise if a parameter differs, or a buffer that is not meant to. Collective."""
         group, trained, rest = self._group, self.trained(), self.untrained()
         self._has_unchecked_steps = False
@@ -232,7 +233,7 @@ class DriftCheck:
         self._storages = weakref.WeakSet(filter(None, map(_storage_of, tensors)))
         if self._model and (model := self._model()) is not None:
             self._tables = _tables_to_watch(model, set(trained.values()))
-        _require_same(group, trained, mends=mends)
+        _require_same(group, trained, fix_rounding=fix_rounding)
         _require_same_untrained(group, rest.shared, rest.caches)
         if self._has_warned_of_batch_norm:
             return
@@ -288,12 +289,12 @@ def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     )
 
 
-def _require_same(group: Group, weights: dict[str, Tensor], *, mends: bool) -> None:
+def _require_same(group: Group, weights: dict[str, Tensor], *, fix_rounding: bool) -> None:
     """The checks that run unasked mend a difference that is only rounding."""
     found = differing(group, "the weights", weights)
     if not found:
         return
-    if not (mends and all(_mend_rounding(group, name, weights[name]) for name in found)):
+    if not (fix_rounding and all(_fix_rounding(group, name, weights[name]) for name in found)):
         raise _drifted(group, next(iter(found.values())))
     if group.rank == 0:
         warn(
@@ -329,7 +330,7 @@ def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: se
             # Each rank's cache may be made for its own input, such as its longest sequence.
             if tensors[name] not in caches:
                 drifted.append(name)
-        elif drifted or not _mend_rounding(group, name, tensors[name]):
+        elif drifted or not _fix_rounding(group, name, tensors[name]):
             drifted.append(name)
     if drifted:
         own_data = (
@@ -351,7 +352,7 @@ def _require_same_untrained(group: Group, tensors: dict[str, Tensor], caches: se
 
 
 @torch.no_grad()
-def _mend_rounding(group: Group, name: str, mine: Tensor) -> bool:
+def _fix_rounding(group: Group, name: str, mine: Tensor) -> bool:
     """Take rank 0's, unless a rank is further from it than a few roundings would put it."""
     if (first := _rank_0s_if_near(group, name, mine)) is not None:
         mine.copy_(first)

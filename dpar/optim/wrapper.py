@@ -144,7 +144,7 @@ class Wrapper:
         self._count_step()
         self._reducer.begin_step(self._state)
         if is_due:
-            self._drift.check_weights(mends=True)
+            self._drift.check_weights(fix_rounding=True)
 
     @property
     def is_checking_drift(self) -> bool:

@@ -65,7 +65,7 @@ def test_attempts_that_are_killed_or_raise_count_as_failures(run):
         history = run.attempt()
         history.note_save(0.125)
         run.now += 100
-        history.has_failed = ending == "raised"
+        history.note_error({"stopped": SystemExit(75), "raised": ValueError()}.get(ending))
         history.write(is_ending=ending != "killed")
         run.now += 5000  # In the scheduler's queue.
     history = run.attempt()

@@ -25,7 +25,7 @@ import dpar
 from dpar import InputError, JobError, MismatchError
 from dpar.checkpoint import format, pieces
 from dpar.checkpoint.digests import digests
-from dpar.checkpoint.download import Downloader
+from dpar.checkpoint.download import DeviceToHostCopier
 from dpar.checkpoint.interval import SaveTimer
 from dpar.checkpoint.pieces import Window
 from dpar.util import stop_signals
@@ -591,7 +591,7 @@ def marking(comm, folder, *, is_due=True, **options):
 @suite.case(each=["with a snapshot", "out of memory"], **oracle.FEW)
 def a_save_has_the_values_of_its_mark(comm, memory):
     """On a GPU the writes before and after are queued, and the copy runs beside them."""
-    is_full = mock.patch.object(Downloader, "_room_on_device", return_value=None)
+    is_full = mock.patch.object(DeviceToHostCopier, "_room_on_device", return_value=None)
     with (
         shared_folder(comm) as folder,
         marking(comm, folder) as checkpointer,
@@ -603,7 +603,9 @@ def a_save_has_the_values_of_its_mark(comm, memory):
             for each in (model["x"].data, *own.values()):
                 each.fill_(step)
             own["odd"] += comm.rank
-            with mock.patch.object(Downloader, "is_done", return_value=False):  # Holds the writer.
+            with mock.patch.object(
+                DeviceToHostCopier, "is_done", return_value=False
+            ):  # Holds the writer.
                 checkpointer.mark(step, {"own": own}, model=model)
                 for each in (model["x"].data, *own.values()):
                     each.fill_(-1)
@@ -625,7 +627,7 @@ def the_host_waits_only_for_the_digests_of_a_mark_that_saves(comm):
             checkpointer.restore(model=model)
             now = counts.current
             before = now.operations, now.host_synchronisations
-            with mock.patch.object(Downloader, "is_done", lambda _: may_write.wait(60)):
+            with mock.patch.object(DeviceToHostCopier, "is_done", lambda _: may_write.wait(60)):
                 checkpointer.mark(1, model=model)
                 work = now.operations - before[0], now.host_synchronisations - before[1]
                 torch.cuda.synchronize()
@@ -642,19 +644,23 @@ def the_host_waits_only_for_the_digests_of_a_mark_that_saves(comm):
 
 @suite.case(ranks=[1], only=[])
 def the_writer_leaves_a_capture_alone(comm):
-    is_capturing, has_asked, is_done = threading.Event(), threading.Event(), Downloader.is_done
+    is_capturing, has_asked, is_done = (
+        threading.Event(),
+        threading.Event(),
+        DeviceToHostCopier.is_done,
+    )
 
-    def ask_during_the_capture(downloader):
+    def ask_during_the_capture(copier):
         is_capturing.wait(60)
         try:
-            return is_done(downloader)
+            return is_done(copier)
         finally:
             has_asked.set()
 
     x, graph = torch.ones(4, device=comm.device), torch.cuda.CUDAGraph()
     with (
         shared_folder(comm) as folder,
-        mock.patch.object(Downloader, "is_done", ask_during_the_capture),
+        mock.patch.object(DeviceToHostCopier, "is_done", ask_during_the_capture),
         marking(comm, folder) as checkpointer,
     ):
         checkpointer.mark(1, values={"x": x})
