@@ -79,7 +79,7 @@ class Checkpointer:
             time.sleep(_LOCK_POLL_S)
         self._holds_another_run = bool(store and store.checkpoints())
         self._pending = Pending()
-        self._health = Health()
+        self._health = Health(self._group)
         self._timer = None if store is None else SaveTimer(store.lock.history)
         self._has_marked = self._has_asked_about_stop = self._closed = self.is_save_due = False
         self._unread_request: _Request | None = None  # The last mark's, for `stop_requested`.
@@ -131,7 +131,7 @@ class Checkpointer:
         best: bool = False,
         **objects: Any,
     ) -> int | None:
-        """Load the newest healthy checkpoint, or the best, into the objects and return its step.
+        """Load the newest finite checkpoint, or the best, into the objects and return its step.
 
         With no such checkpoint, change nothing and return None. Dicts are updated in place.
         `check` sees all the saved states by name before any is loaded, and may raise InputError.
@@ -139,13 +139,13 @@ class Checkpointer:
         self._finish_saving("restoring a checkpoint")
         objects = _present(objects)
         wait_for_all()
-        self._health.meet(objects, is_as_built=True)
+        self._health.register(objects)
         reader = open_checkpoint(self._comm, self._store, objects, best=best)
         if reader is None:
             return None
         restoring.restore(self._comm, reader, check, objects, self._from_rank_0)
         if reader.is_finite:
-            self._health.accept(objects)
+            self._health.allow_current_values(objects)
         self._holds_another_run = False
         if not best:
             self._reset_timer()
@@ -248,7 +248,7 @@ class Checkpointer:
         comm.on_rank_0("checking the checkpoints' folder", self._ready_to_write)
         wait_for_all()
         found = contents.collect(comm, objects, fix_rounding=not is_automatic)
-        self._health.meet(objects, is_as_built=False)
+        self._health.begin_save(objects, found.by_name)
         self._reset_timer()
         save = self._pending.save = Save(
             comm.rank,

@@ -18,6 +18,7 @@ class Contents(NamedTuple):
     own: list[Piece]  # Those that no other rank can write.
     common: list[Piece]  # Every rank has these, and the rest below, with the same values.
     frozen: dict[str, Part]  # By name: files that are likely to stay as they are.
+    by_name: Mapping[str, Piece]  # All of this rank's tensors, apart from sharded state.
 
 
 def state_of(name: str, target: Any) -> Any:
@@ -64,4 +65,5 @@ def collect(comm: Communicator, objects: Mapping[str, Any], *, fix_rounding: boo
     for name, piece in shared.pieces.items():
         if name in stored_here:
             mine.append(piece._replace(name=new_names.get(name, name)))
-    return Contents(state, mine, *frozen.split((shared.pieces[name] for name in common), kinds))
+    changing, unchanging = frozen.split((shared.pieces[name] for name in common), kinds)
+    return Contents(state, mine, changing, unchanging, shared.pieces)

@@ -1,68 +1,98 @@
 """Finds the tensors of a checkpoint that training has made NaN or infinite.
 
-In a module or an optimizer, both count. A dict also holds the program's records, such as a best
-loss so far, so there only NaN counts, and not in a single number. Other objects are not judged.
-What an object held when it was given to `restore` is there by design, as a mask is.
+Both count in a module's parameters and in an optimizer's state. Only NaN counts in a buffer, which
+may be a mask. In other objects, only the memory of a parameter counts.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpar.checkpoint.differences import shared_name
-from dpar.checkpoint.pieces import Part
-from dpar.nn.fingerprints import has_values
-from dpar.util.finite import NonFinite, non_finite_by_name, non_finite_in
+from dpar.checkpoint.encoding import memory_of
+from dpar.checkpoint.pieces import Part, Piece
+from dpar.comm.group import Group
+from dpar.optim.optimizer import WrappedOptimizers
+from dpar.util.complex import as_real
+from dpar.util.finite import AllowedValues
 
 
 class Health:
-    """Knows what each object may hold. `spoiled` runs on the writer's thread."""
+    """Knows what each tensor may hold. `non_finite_names` runs on the writer's thread."""
 
-    def __init__(self) -> None:
-        self._is_dict: dict[str, bool] = {}  # By the name of each object that is judged.
-        self._by_design: dict[str, NonFinite] = {}  # By the name of a tensor.
+    def __init__(self, group: Group) -> None:
+        self._optimizers, self._allowed = group.shared(WrappedOptimizers).alive, AllowedValues()
+        # Of the latest save. Each stored name leads to its parameter's or buffer's own name.
+        self._parameters: dict[str, str] = {}
+        self._buffers: dict[str, str] = {}
+        self._state_prefixes: tuple[str, ...] = ()
 
-    def meet(self, objects: Mapping[str, Any], *, is_as_built: bool) -> None:
-        """Take note of those that are new. If they may have been trained, no NaN is by design."""
-        self.accept({n: o for n, o in objects.items() if n not in self._is_dict}, nans=is_as_built)
+    def register(self, objects: Mapping[str, Any]) -> None:
+        """Before a restore. What a tensor holds when it is first seen is there by design."""
+        parameters, buffers = _tensors_of_modules(objects)
+        self._allowed.allow(self._new(self._trained() | parameters | buffers))
 
-    def accept(self, objects: Mapping[str, Any], *, nans: bool = True) -> None:
-        """What they hold now is there by design."""
-        for name, each in objects.items():
-            if isinstance(each, nn.Module | Optimizer | dict):
-                self._is_dict[name] = isinstance(each, dict)
-            # An optimizer is built with no state, and a sharded one's `state_dict` would gather.
-            if not isinstance(each, nn.Module | dict):
-                continue
-            state = each if isinstance(each, dict) else each.state_dict()
-            for path, found in non_finite_by_name(dict(_leaves(state, name))).items():
-                new = found if nans else found._replace(nans=0)
-                self._by_design[path] = new.joined(self._by_design.get(path, new))
+    def allow_current_values(self, objects: Mapping[str, Any]) -> None:
+        """After these objects were loaded from a finite checkpoint."""
+        parameters, buffers = _tensors_of_modules(objects)
+        self._allowed.allow(parameters | buffers)
 
-    def spoiled(self, part: Part) -> Iterator[str]:
-        """The names of those among these pieces that are worse than by design."""
+    def begin_save(self, objects: Mapping[str, Any], pieces: Mapping[str, Piece]) -> None:
+        """Choose which of these objects' pieces to judge."""
+        parameters, buffers = _tensors_of_modules(objects)
+        parameters = self._trained() | parameters
+        # One that no restore has seen may have been trained, so no NaN in it is by design.
+        self._allowed.allow(self._new(parameters), nans=False)
+        modules = tuple(f"{n}/" for n, each in objects.items() if isinstance(each, nn.Module))
+        in_modules = {name: each for name, each in pieces.items() if name.startswith(modules)}
+        self._parameters, self._buffers = _match(pieces, parameters), _match(in_modules, buffers)
+        self._state_prefixes = tuple(
+            f"{name}/state/" for name, each in objects.items() if isinstance(each, Optimizer)
+        )
+
+    def non_finite_names(self, part: Part) -> Iterator[str]:
+        """Of those among these pieces that hold more than is allowed."""
         for piece in part:
-            path = shared_name(piece.name)
-            owner = next((name for name in self._is_dict if path.startswith(f"{name}/")), None)
-            if owner is None or (self._is_dict[owner] and not piece.values.ndim):
-                continue
-            found = non_finite_in(piece.values)
-            if self._is_dict[owner]:
-                found = NonFinite(found.nans)
-            if found.exceeds(self._by_design.get(path, NonFinite())):
-                yield path
+            name = shared_name(piece.name)
+            is_trained = name in self._parameters or name.startswith(self._state_prefixes)
+            if is_trained or name in self._buffers:
+                source = (self._parameters if is_trained else self._buffers).get(name, name)
+                if self._allowed.is_exceeded(source, piece.values, infinities=is_trained):
+                    yield name
+
+    def _trained(self) -> dict[str, Tensor]:
+        """The wrapped optimizers' parameters, which have no names of their own."""
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return {f"parameter {id(each)}": each for group in groups for each in group["params"]}
+
+    def _new(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: each for name, each in tensors.items() if name not in self._allowed}
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors and arrays, with the names that a checkpoint gives them."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}/{key}")
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "fc":
-        yield path, torch.from_numpy(np.array(value))
-    elif isinstance(value, Tensor) and has_values(value):
-        yield path, value
+def _tensors_of_modules(objects: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the buffers, each named after its object."""
+    parameters, buffers = dict[str, Tensor](), dict[str, Tensor]()
+    for name, each in objects.items():
+        if isinstance(each, nn.Module):
+            parameters |= {f"{name}/{key}": value for key, value in each.named_parameters()}
+            buffers |= {f"{name}/{key}": value for key, value in each.named_buffers()}
+    return parameters, buffers
+
+
+def _match(pieces: Mapping[str, Piece], tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each piece that has the name or the memory of one of `tensors`, that one's name."""
+    owners = {
+        memory: name
+        for name, each in tensors.items()
+        if memory_of(each) and (memory := memory_of(as_real(each.detach())))
+    }
+    matches = {}
+    for name, piece in pieces.items():
+        whole = name.rpartition("/")[0]  # A sparse tensor is stored as a list.
+        if name in tensors or whole in tensors:
+            matches[name] = name if name in tensors else whole
+        elif (memory := memory_of(piece.values)) in owners:
+            matches[name] = owners[memory]
+    return matches

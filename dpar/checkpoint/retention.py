@@ -25,11 +25,11 @@ def in_order_of_preference(entries: Sequence[Entry], *, best: bool) -> list[Entr
 
 
 def to_keep(entries: Sequence[Entry], keep: int) -> set[Entry]:
-    """Of `entries`, which are oldest first. Only a healthy requested one pushes out another."""
+    """Of `entries`, which are oldest first. Only a finite requested one pushes out another."""
     requested = [each for each in entries if not each.is_automatic]
-    healthy = [each for each in requested if each.is_finite]
-    kept = {*requested[-keep:], *healthy[-keep:]}
-    for group in (healthy, [each for each in entries if each.is_finite]):
+    finite = [each for each in requested if each.is_finite]
+    kept = {*requested[-keep:], *finite[-keep:]}
+    for group in (finite, [each for each in entries if each.is_finite]):
         kept.update(in_order_of_preference(group, best=True)[:1])
     for each in in_order_of_preference(entries, best=False)[: min(keep, _AUTOMATIC_KEPT)]:
         if not each.is_automatic:  # No job would resume from those before it.

@@ -184,7 +184,7 @@ class Save:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _complete_own_files(self) -> None:
-        checksums, spoiled = {}, set[str]()
+        checksums, non_finite = {}, set[str]()
         while not self._window.is_done():
             if self._abandoned.wait(_POLL_S):
                 raise OSError("the GPU has not finished its copy")
@@ -193,14 +193,18 @@ class Save:
                 self._write(name, part := self._copies.pop(name))
             else:
                 part = format.read_part(self._folder / name)
-            spoiled.update(self._health.spoiled(part))
+            non_finite.update(self._health.non_finite_names(part))
             del part  # The kernel keeps a file in its cache while it is mapped.
             checksums[name] = format.checksum(self._folder / name)
             if name not in self._frozen:  # The next save will want those in the kernel's cache.
                 files.start_sync(self._folder / name)
         for name in self._names:
             files.sync(self._folder / name)
-        receipt = {"checksums": checksums, "spoiled": list(spoiled), "cpu_s": time.thread_time()}
+        receipt = {
+            "checksums": checksums,
+            "non_finite": list(non_finite),
+            "cpu_s": time.thread_time(),
+        }
         self._note(self._rank, "writing").write_text(json.dumps(receipt))
         self._note(self._rank, "writing").rename(self._note(self._rank, "receipt"))
 
@@ -213,18 +217,18 @@ class Save:
             pause_s = min(1.1 * pause_s, _LONGEST_POLL_S)
         if self.problem is not None:
             return
-        spoiled, cpu_s = set[str](), 0.0
+        non_finite, cpu_s = set[str](), 0.0
         for rank in self._writers:
             if not (path := self._note(rank, "receipt")).exists():
                 raise OSError(f"rank {rank} could not write its files")
             receipt = json.loads(path.read_bytes())
             path.unlink()
             self._outline.checksums.update(receipt["checksums"])
-            spoiled.update(receipt["spoiled"])
+            non_finite.update(receipt["non_finite"])
             cpu_s = max(cpu_s, receipt["cpu_s"])
-        store.report_spoiled(self.step, sorted(spoiled))
-        if not (spoiled and self._is_automatic):
-            format.write_outline(self._folder, self._outline._replace(is_finite=not spoiled))
+        store.warn_non_finite(self.step, sorted(non_finite))
+        if not (non_finite and self._is_automatic):
+            format.write_outline(self._folder, self._outline._replace(is_finite=not non_finite))
             store.add(self._folder, self.step)
         # Where the CPU trains, the slowest writer's time is taken from every rank's steps.
         taken_s = max(cpu_s, time.thread_time()) if self._shares_cpu else 0

@@ -33,7 +33,7 @@ class Store:
         # Why the folder could not be taken, and what it held then. It can still be read.
         self._unwritable: tuple[OSError, list[Path]] | None = None
         self._damaged: list[Path] = []  # To be renamed once the folder has been taken.
-        self._has_reported_spoiled = False  # Since the last healthy checkpoint.
+        self._has_warned = False  # Since the last finite checkpoint.
 
     def try_to_open(self) -> bool:
         """False while the lock's holder is being watched. Call it again until it is True."""
@@ -107,14 +107,16 @@ class Store:
                 with suppress(OSError):  # Renamed first, so that none is ever seen half deleted.
                     shutil.rmtree(old.folder.rename(self.lock.scratch_path()))
 
-    def report_spoiled(self, step: int, names: list[str]) -> None:
-        """Call it for each save, with its tensors that are not finite. It speaks once in a row."""
-        if names and not self._has_reported_spoiled:
+    def warn_non_finite(self, step: int, names: list[str]) -> None:
+        """Call it for each save. After a warning, there is no other until a save is finite."""
+        if names and not self._has_warned:
             say(
                 f"warning: at step {step}, values are not finite in {listing(names)}. While that "
-                "lasts, automatic saves are dropped, and no other save displaces a healthy one."
+                "lasts, automatic saves are dropped, and no other save displaces a finite one. If "
+                "they are meant, put them in the module before restore(), or keep them in a "
+                "buffer with persistent=False or in a dict of their own."
             )
-        self._has_reported_spoiled = bool(names)
+        self._has_warned = bool(names)
 
     def failure(self, step: int, reason: str) -> JobError:
         """The error for a save that failed."""

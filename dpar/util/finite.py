@@ -1,7 +1,7 @@
 """Tells the NaNs and infinities that training has made from those that a tensor has by design."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +16,37 @@ class NonFinite(NamedTuple):
     has_inf: bool = False
     has_negative_inf: bool = False
 
-    def exceeds(self, allowed: "NonFinite") -> bool:
-        """Whether it has more NaNs, or a new kind of infinity."""
-        return any(mine > theirs for mine, theirs in zip(self, allowed, strict=True))
 
-    def joined(self, other: "NonFinite") -> "NonFinite":
-        """The least that neither exceeds."""
-        return NonFinite(
-            max(self.nans, other.nans),
-            self.has_inf or other.has_inf,
-            self.has_negative_inf or other.has_negative_inf,
-        )
+class AllowedValues:
+    """The values that are not finite which each named tensor may hold. By default, none."""
+
+    def __init__(self) -> None:
+        self._allowed: dict[str, NonFinite] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._allowed
+
+    def allow(self, tensors: Mapping[str, Tensor], *, nans: bool = True) -> None:
+        """Also allow what they hold now, or without `nans`, only their infinities."""
+        for name, each in tensors.items():
+            old, new = self._allowed.get(name, NonFinite()), non_finite_in(each)
+            self._allowed[name] = NonFinite(
+                max(old.nans, new.nans if nans else 0),
+                old.has_inf or new.has_inf,
+                old.has_negative_inf or new.has_negative_inf,
+            )
+
+    def is_exceeded(self, name: str, tensor: Tensor, *, infinities: bool = True) -> bool:
+        """Whether it has more NaNs than allowed, or with `infinities`, a new kind of infinity."""
+        found, allowed = non_finite_in(tensor), self._allowed.get(name, NonFinite())
+        found = found if infinities else NonFinite(found.nans)
+        return any(mine > most for mine, most in zip(found, allowed, strict=True))
 
 
 def non_finite_in(tensor: Tensor) -> NonFinite:
     """It waits for the tensor's device."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return NonFinite()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()
     values = as_real(tensor.detach())
@@ -39,13 +55,3 @@ def non_finite_in(tensor: Tensor) -> NonFinite:
         return NonFinite()
     infinities = bool(values.isposinf().any()), bool(values.isneginf().any())
     return NonFinite(int(values.isnan().sum()), *infinities)
-
-
-def non_finite_by_name(state: Mapping[str, Any]) -> dict[str, NonFinite]:
-    """For each tensor in `state` that has any."""
-    return {
-        name: found
-        for name, each in state.items()
-        if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)
-        if any(found := non_finite_in(each))
-    }

@@ -80,7 +80,7 @@ def test_any_change_to_a_frozen_weight_is_saved(tmp_path, comm, value):
     save(tmp_path, comm, [2, 3], model=model)
     assert weights_stored(tmp_path) == pytest.approx(4, abs=0.1)
     shutil.copytree(tmp_path / "000003-step-3", tmp_path / "alone/000003-step-3")
-    assert_restores(tmp_path / "alone", comm, model)  # A NaN gives way to any healthy checkpoint.
+    assert_restores(tmp_path / "alone", comm, model)  # A NaN gives way to any finite checkpoint.
     for newer in tmp_path.glob("*-step-[23]"):
         shutil.rmtree(newer)
     assert_restores(tmp_path, comm, before)

@@ -123,15 +123,15 @@ def test_automatic_saves_push_out_only_each_other(tmp_path, comm):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("restores", [True, False])
-@pytest.mark.parametrize("healthy", ["save", "mark"])
+@pytest.mark.parametrize("finite", ["save", "mark"])
 def test_a_state_that_is_not_finite_displaces_nothing(
-    tmp_path, comm, capfd, value, restores, healthy
+    tmp_path, comm, capfd, value, restores, finite
 ):
     model = nn.Linear(2, 2)
     with dpar.Checkpointer(tmp_path, comm, keep=1) as checkpointer:
         if restores:
             checkpointer.restore(model=model)
-        getattr(checkpointer, healthy)(1, metric=2, model=model)
+        getattr(checkpointer, finite)(1, metric=2, model=model)
         checkpointer.wait()
         model.bias.data[0] = value
         mark(checkpointer, 2, 3, model=model)
@@ -152,8 +152,9 @@ def test_a_state_that_is_not_finite_displaces_nothing(
 def test_nor_does_it_become_the_first_checkpoint(tmp_path, comm, capfd, as_dict):
     model = nn.Linear(2, 2)
     model.bias.data[0] = torch.nan
+    optimizer = dpar.create_multi_node_optimizer(torch.optim.SGD(model.parameters()), comm)
     with dpar.Checkpointer(tmp_path, comm) as checkpointer:
-        mark(checkpointer, 1, 2, model=model.state_dict() if as_dict else model)
+        mark(checkpointer, 1, 2, model=model.state_dict() if as_dict else model, sgd=optimizer)
     assert not steps_in(tmp_path) and capfd.readouterr().err.count("not finite") == 1
 
 
@@ -175,6 +176,39 @@ def test_what_is_not_finite_by_design_is_saved(tmp_path, comm, capfd, restores):
         records["best of each"] = torch.full((2,), torch.inf)
         mark(checkpointer, 2, model=model, records=records)
     assert steps_in(tmp_path) == [1, 2] and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "place", ["parameter", "complex", "wrapped", "state", "buffer", "param_groups", "log"]
+)
+def test_only_what_training_updates_is_judged(tmp_path, comm, place, value):
+    model, wrapped, log = nn.Linear(2, 2), nn.Linear(2, 2), {"norms": torch.zeros(2)}
+    model.register_buffer("mask", torch.zeros(2))
+    model.phase = nn.Parameter(torch.zeros(2, dtype=torch.complex64))
+    wrapped.weight.data[0] = -torch.inf  # By design.
+    optimizer = torch.optim.SGD([{"params": wrapped.parameters(), "limit": torch.zeros(2)}])
+    dpar.create_multi_node_optimizer(optimizer, comm)
+    optimizer.state[wrapped.bias]["momentum_buffer"] = torch.zeros(2)
+    trainer = SimpleNamespace(state_dict=lambda: {"net": wrapped.state_dict()})
+    objects = {"model": model, "trainer": trainer, "optimizer": optimizer, "log": log}
+    tensors = {
+        "parameter": model.bias.data,
+        "complex": model.phase.data,
+        "wrapped": wrapped.bias.data,
+        "state": optimizer.state[wrapped.bias]["momentum_buffer"],
+        "buffer": model.mask,
+        "param_groups": optimizer.param_groups[0]["limit"],
+        "log": log["norms"],
+    }
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.restore(**objects)
+        mark(checkpointer, 1, metric=1, **objects)
+        tensors[place][0] = value
+        checkpointer.restore(best=True, model={})  # This changes neither kinds nor what is allowed.
+        mark(checkpointer, 2, **objects)
+    is_kept = place in ("param_groups", "log") or (place, value) == ("buffer", torch.inf)
+    assert steps_in(tmp_path) == ([1, 2] if is_kept else [1])
 
 
 @pytest.mark.parametrize("number", SIGNALS)

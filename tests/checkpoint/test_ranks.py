@@ -733,6 +733,19 @@ def a_nan_in_one_ranks_shard_displaces_nothing(comm, window_mib):
         ]
 
 
+@suite.case(ranks=[1, 2], only=["shm"])
+def a_nan_in_the_gradient_in_flight_is_saved(comm):
+    model = nn.Linear(2, 2, device=comm.device)
+    optimizer = torch.optim.SGD(model.parameters())
+    dpar.create_multi_node_optimizer(optimizer, comm, double_buffering=True, drift_every_steps=0)
+    with shared_folder(comm) as folder, marking(comm, folder) as checkpointer:
+        model(torch.full((2,), torch.nan, device=comm.device)).sum().backward()
+        optimizer.step()
+        checkpointer.mark(1, model=model, optimizer=optimizer)
+        assert checkpointer.restore(optimizer=(saved := {})) == 1
+        assert saved["dpar_stale_gradients"][0].isnan().all()
+
+
 @suite.case(**oracle.FEW)
 def one_ranks_signal_makes_every_rank_save_and_exit(comm):
     with (
