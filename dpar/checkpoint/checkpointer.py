@@ -148,7 +148,7 @@ class Checkpointer:
             self._health.allow_current_values(objects)
         self._holds_another_run = False
         if not best:
-            self._reset_timer()
+            self.is_save_due = False
         self._comm.set_step(reader.step + 1)
         return reader.step
 
@@ -249,7 +249,9 @@ class Checkpointer:
         wait_for_all()
         found = contents.collect(comm, objects, fix_rounding=not is_automatic)
         self._health.begin_save(objects, found.by_name)
-        self._reset_timer()
+        self.is_save_due = False
+        if self._timer is not None:
+            self._timer.reset()
         save = self._pending.save = Save(
             comm.rank,
             self._store,
@@ -259,11 +261,6 @@ class Checkpointer:
             is_automatic=is_automatic,
         )
         save.start(comm, found, self._window, began)
-
-    def _reset_timer(self) -> None:
-        self.is_save_due = False
-        if self._timer is not None:
-            self._timer.reset()
 
     def _ready_to_write(self) -> None:
         self.require_directory()

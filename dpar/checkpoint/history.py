@@ -24,9 +24,12 @@ class History:
 
     def __init__(self, workspace: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._path, self._draft = workspace.parent / FILE, workspace / FILE
-        self.clock, self._opened_at = clock, clock()
+        self._clock = clock
+        self._opened_at = self._began_at = clock()
         self._earlier_s, self.failures = 0.0, 0
         self.save_cost_s: float | None = None
+        self.saved_at_s = 0.0  # The running time at which the last save began.
+        self.previous_attempt_s = math.inf
         self._has_failed = False  # This attempt has.
         self._is_running = False
         self._writing = threading.Lock()
@@ -34,7 +37,12 @@ class History:
     @property
     def running_s(self) -> float:
         """Of all attempts, with this one."""
-        return self._earlier_s + self.clock() - self._opened_at
+        return self._earlier_s + self._clock() - self._opened_at
+
+    @property
+    def attempt_s(self) -> float:
+        """Since this attempt's first safe point."""
+        return self._clock() - self._began_at
 
     def begin(self) -> None:
         """Count this job as an attempt. One that only reads checkpoints never does."""
@@ -46,16 +54,24 @@ class History:
                     "running_s": float(running_s),
                     "failures": int(failures),
                     "save_cost_s": None | float() as cost_s,
+                    "saved_at_s": float(saved_at_s),
+                    "attempt_s": float(attempt_s),
                     "is_running": bool(was_cut_short),
-                } if all(0 <= each < math.inf for each in (running_s, failures, cost_s or 0)):
+                } if all(
+                    0 <= each < math.inf
+                    for each in (running_s, failures, cost_s or 0, saved_at_s, attempt_s)
+                ):
                     self._earlier_s, self.failures = running_s, failures + was_cut_short
                     self.save_cost_s = self.save_cost_s or cost_s
-        self._is_running = True
+                    # This attempt may have saved before its first safe point.
+                    self.saved_at_s += running_s if self.saved_at_s else saved_at_s
+                    self.previous_attempt_s = attempt_s
+        self._is_running, self._began_at = True, self._clock()
         self.write()
 
     def note_save(self, cost_s: float) -> None:
-        """A rise counts half at first, since an attempt's first save also pays for new memory."""
-        self.save_cost_s = min(cost_s, (cost_s + (self.save_cost_s or cost_s)) / 2)
+        """Rises and falls count alike, so over many saves the estimates add up to the costs."""
+        self.save_cost_s = (cost_s + (self.save_cost_s or cost_s)) / 2
 
     def note_error(self, error: BaseException | None) -> None:
         """This attempt ends with `error`. Ctrl-C and a planned exit are not failures."""
@@ -73,6 +89,8 @@ class History:
                 "running_s": self.running_s,
                 "failures": self.failures + (is_ending and self._has_failed),
                 "save_cost_s": self.save_cost_s,
+                "saved_at_s": self.saved_at_s,
+                "attempt_s": self.attempt_s,
                 "is_running": self._is_running,
             }
             self._draft.write_text(json.dumps(record) + "\n")

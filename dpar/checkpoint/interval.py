@@ -19,19 +19,21 @@ def interval_s(cost_s: float, between_failures_s: float) -> float:
 
 
 class SaveTimer:
-    """Applies the rule to a run's `history`, by its clock."""
+    """Applies the rule to a run's `history`, in the running time of all its attempts."""
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self.reset()
 
     def reset(self) -> None:
-        """A checkpoint has the present state."""
-        self._saved_at = self._history.clock()
+        """Call it when a save begins."""
+        self._history.saved_at_s = self._history.running_s
 
     def is_due(self) -> bool:
         history, between_failures_s = self._history, ASSUMED_BETWEEN_FAILURES_S
         if history.failures:
             between_failures_s = history.running_s / history.failures
-        cost_s = history.save_cost_s or ASSUMED_COST_S
-        return history.clock() - self._saved_at >= interval_s(cost_s, between_failures_s)
+        every_s = interval_s(history.save_cost_s or ASSUMED_COST_S, between_failures_s)
+        # Just after a restore there is little to save. But if attempts are shorter than the
+        # interval, waiting for all of it would never save.
+        has_progress = history.attempt_s >= min(every_s, history.previous_attempt_s / 2)
+        return has_progress and history.running_s - history.saved_at_s >= every_s

@@ -22,6 +22,7 @@ class Run:
 
     def seconds_until_due(self, history):
         timer, began = SaveTimer(history), self.now
+        timer.reset()
         while not timer.is_due():
             self.now += 0.125
         return self.now - began
@@ -52,12 +53,43 @@ def test_a_new_run_assumes_a_cost_until_it_has_measured_one(run):
     assert run.seconds_until_due(history) == 180
 
 
-def test_the_cost_follows_a_fall_at_once_and_a_rise_by_halves(run):
-    history, costs = run.attempt(), []
-    for each in (8, 1, 5, 5):
+@pytest.mark.parametrize("costs", [[1, 3], [1, 1, 1, 10], [10, 10, 10, 1]])
+def test_saves_take_three_percent_however_their_cost_varies(run, costs):
+    history, total_s = run.attempt(), 0
+    for each in costs * 1000:
         history.note_save(each)
-        costs.append(history.save_cost_s)
-    assert costs == [8, 1, 3, 4]
+        total_s += interval_s(history.save_cost_s, 1)
+    assert 1000 * sum(costs) / total_s == pytest.approx(0.03, rel=1e-3)
+
+
+def saves_in_killed_attempts(run, lengths_s, cost_s):
+    """For each attempt, the seconds into it at which it saved."""
+    saves = []
+    for length_s in lengths_s:
+        history = run.attempt()
+        timer = SaveTimer(history)
+        saves.append([])
+        while history.attempt_s < length_s:
+            if timer.is_due():
+                timer.reset()
+                history.note_save(cost_s)
+                saves[-1].append(history.attempt_s)
+            run.now += 0.125
+        history.write()
+    return saves
+
+
+@pytest.mark.parametrize("first_s", [6, 3600])
+def test_attempts_shorter_than_the_interval_still_save_their_work(run, first_s):
+    saves = saves_in_killed_attempts(run, [first_s] + [6] * 100, cost_s=0.3)[1:]
+    times = [at for attempt in saves for at in attempt]
+    assert len(times) >= 30 and min(times) >= 3
+    assert 0.3 * (len(times) - 1) <= 0.03 * 600
+
+
+def test_a_long_attempt_waits_a_whole_interval_after_its_restore(run):
+    saves = saves_in_killed_attempts(run, [59] * 6, cost_s=0.3)
+    assert [attempt[0] for attempt in saves[1:]] == [10] * 5
 
 
 def test_attempts_that_are_killed_or_raise_count_as_failures(run):
@@ -82,8 +114,9 @@ def test_a_job_that_only_reads_leaves_the_history_alone(run):
     assert run.file.read_text() == before
 
 
-GOOD = {"running_s": 5.0, "failures": 2, "save_cost_s": 1.0, "is_running": True}
-BAD = {"running_s": float("nan"), "failures": -1, "save_cost_s": "1", "is_running": None}
+TIMES = "running_s", "save_cost_s", "saved_at_s", "attempt_s"
+GOOD = dict.fromkeys(TIMES, 5.0) | {"failures": 2, "is_running": True}
+BAD = dict(zip(GOOD, [float("nan"), "1", -1.0, float("inf"), -1, None], strict=True))
 
 
 @pytest.mark.parametrize(
