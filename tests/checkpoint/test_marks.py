@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import signal
 import threading
@@ -243,6 +244,26 @@ def test_a_mark_takes_no_signal_from_the_program_or_on_another_thread(tmp_path, 
     with dpar.Checkpointer(tmp_path / "main", comm) as checkpointer:
         checkpointer.mark(1)
     assert signal.getsignal(signal.SIGTERM) is own and callable(signal.getsignal(signal.SIGUSR1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_forked_child_outlives_sigusr1_and_can_be_terminated(tmp_path, comm, timer, asks):
+    timer.is_due, fork = False, multiprocessing.get_context("fork")
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        checkpointer.mark(1)
+        if asks:
+            checkpointer.stop_requested()
+    signalled = fork.Process(target=signal.raise_signal, args=[signal.SIGUSR1])
+    terminated = fork.Process(target=time.sleep, args=[30])
+    signalled.start()
+    terminated.start()
+    terminated.terminate()
+    signalled.join()
+    terminated.join()
+    assert (signalled.exitcode, terminated.exitcode) == (0, -signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
+    assert stop_signals.received() == signal.SIGTERM
 
 
 def test_a_launcher_with_more_hosts_ends_the_job_at_the_next_mark(tmp_path, comm, timer):
