@@ -1,6 +1,7 @@
 """What failures cost, and being ready for them, under dpar.run and under torchrun with DDP.
 
-Each job trains for one period, and then has a rank killed at the start of each further one.
+Each job trains for one period, and then has a rank killed about once a period. The gaps vary, so
+that the kills do not keep step with the saves.
 """
 
 import argparse
@@ -59,6 +60,17 @@ def measure(
         yield {"job": name, **_figures(steps, times)}
 
 
+def _gaps_s(kills: int, period_s: float) -> list[float]:
+    """The time after each kill: 55 to 65 s for a period of 60, and the same for every job.
+
+    The gaps that are measured, from the second on, come in pairs whose mean is the period.
+    """
+    random = np.random.default_rng(0)
+    drawn = random.uniform(-1 / 12, 1 / 12, (kills - 1) // 2)
+    measured = random.permutation([*drawn, *-drawn, *[0.0] * ((kills - 1) % 2)])
+    return [period_s * (1 + float(each)) for each in (0, *measured)]
+
+
 def _command(name: str, ranks: int, kills: int, period_s: float) -> list[str]:
     restarts = ["--max-restarts", str(kills)]
     if name == "torchrun":
@@ -101,11 +113,11 @@ def _run(
             time.sleep(0.5)
         time.sleep(period_s if kills else 2 * period_s)
         times = []
-        for kill in range(kills):
+        for kill, gap_s in enumerate(_gaps_s(kills, period_s) if kills else ()):
             pid = next(each.pid for each in reversed(steps()) if each.rank == kill % ranks)
             os.kill(pid, signal.SIGKILL)
             times.append(time.monotonic())
-            time.sleep(period_s)
+            time.sleep(gap_s)
         return steps(), [*times, time.monotonic()]
     finally:
         job.terminate()
@@ -144,7 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.kills", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all)")
     parser.add_argument("--ranks", type=int, default=2, help="(default: 2)")
-    parser.add_argument("--kills", type=int, default=4, help="2 or more (default: 4)")
+    parser.add_argument("--kills", type=int, default=7, help="2 or more (default: 7)")
     parser.add_argument("--period", type=float, default=_PERIOD_S, help="in seconds (default: 60)")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
