@@ -14,6 +14,7 @@ from dpar.checkpoint.differences import shared_name
 from dpar.checkpoint.encoding import memory_of
 from dpar.checkpoint.pieces import Part, Piece
 from dpar.comm.group import Group
+from dpar.nn.fingerprints import has_values
 from dpar.optim.optimizer import WrappedOptimizers
 from dpar.util.complex import as_real
 from dpar.util.finite import AllowedValues
@@ -37,7 +38,9 @@ class Health:
     def allow_current_values(self, objects: Mapping[str, Any]) -> None:
         """After these objects were loaded from a finite checkpoint."""
         parameters, buffers = _tensors_of_modules(objects)
-        self._allowed.allow(parameters | buffers)
+        self._allowed.allow(
+            {n: each for n, each in (parameters | buffers).items() if has_values(each)}
+        )
 
     def begin_save(self, objects: Mapping[str, Any], pieces: Mapping[str, Piece]) -> None:
         """Choose which of these objects' pieces to judge."""
@@ -68,7 +71,9 @@ class Health:
         return {f"parameter {id(each)}": each for group in groups for each in group["params"]}
 
     def _new(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: each for name, each in tensors.items() if name not in self._allowed}
+        return {
+            n: each for n, each in tensors.items() if n not in self._allowed and has_values(each)
+        }
 
 
 def _tensors_of_modules(objects: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

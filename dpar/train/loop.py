@@ -158,7 +158,8 @@ class _Loop:
             elif self._checkpointer.is_save_due and config.checkpoint.every_steps is None:
                 self._catch_up()
                 self._state.save_automatically()
-                if self._checkpointer.stop_requested():  # The save's own check has the answer.
+                # This reads what the mark found, so it needs no check between the ranks.
+                if self._checkpointer.stop_requested():
                     raise _StopRequestedError
         self._end_epoch()
 

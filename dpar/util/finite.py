@@ -45,7 +45,7 @@ class AllowedValues:
 
 def non_finite_in(tensor: Tensor) -> NonFinite:
     """It waits for the tensor's device."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if nn.parameter.is_lazy(tensor):
         return NonFinite()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()

@@ -56,6 +56,15 @@ def automatic_saves_change_no_bit_and_neither_does_resuming_from_one(comm, setti
         assert_same_bits(run.output, unbroken.output)
 
 
+@suite.case(**two_ranks, gpu=False)
+def a_nan_in_flight_does_not_pass_over_the_best_weights(comm):
+    overrides = ["double_buffering=true", "data.poisoned=[25]", "data.validation=24"]
+    overrides += ["loader.shuffle=false", "epochs=4", "early_stopping.patience_epochs=9"]
+    with folder(comm) as run:
+        run.train(*overrides)
+        assert "The best weights, of step 4," in run.printed and "not finite in" not in run.printed
+
+
 @suite.case(**two_ranks)
 def with_every_steps_there_are_no_automatic_saves(comm):
     with folder(comm) as run, mock.patch.object(SaveTimer, "is_due", return_value=True):
