@@ -18,6 +18,7 @@ class Contents(NamedTuple):
     own: list[Piece]  # Those that no other rank can write.
     common: list[Piece]  # Every rank has these, and the rest below, with the same values.
     frozen: dict[str, Part]  # By name: files that are likely to stay as they are.
+    by_name: Mapping[str, Piece]  # All of this rank's tensors, apart from sharded state.
 
 
 def state_of(name: str, target: Any) -> Any:
@@ -29,8 +30,8 @@ def state_of(name: str, target: Any) -> Any:
     return target.state_dict()
 
 
-def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> Contents:
-    """Collective. If it `mends`, weights that differ between the ranks by rounding are changed."""
+def collect(comm: Communicator, objects: Mapping[str, Any], *, fix_rounding: bool) -> Contents:
+    """Collective. With `fix_rounding`, weights that differ only by rounding become rank 0's."""
     group, shared, own = group_of(comm), Encoder(), Encoder()
     states = {}
     for name, each in objects.items():
@@ -49,7 +50,7 @@ def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> C
     if problem := next(filter(None, group.allgather_object(problem, "saving objects")), None):
         raise TypeError(problem)
 
-    comparison = differences.compare_tensors(comm, shared.pieces, mends=mends)
+    comparison = differences.compare_tensors(comm, shared.pieces, fix_rounding=fix_rounding)
     common, unlike_rank_0, _ = comparison
     kinds = comm.broadcast_object(frozen.untrained_kinds(objects, states, shared))
     new_names = {name: differences.own_name(comm.rank, name) for name in unlike_rank_0}
@@ -64,4 +65,5 @@ def collect(comm: Communicator, objects: Mapping[str, Any], *, mends: bool) -> C
     for name, piece in shared.pieces.items():
         if name in stored_here:
             mine.append(piece._replace(name=new_names.get(name, name)))
-    return Contents(state, mine, *frozen.split((shared.pieces[name] for name in common), kinds))
+    changing, unchanging = frozen.split((shared.pieces[name] for name in common), kinds)
+    return Contents(state, mine, changing, unchanging, shared.pieces)
