@@ -373,7 +373,7 @@ class Communicator:
 
     def set_step(self, step: int) -> None:
         """Name the running step in fault reports. Wrapped optimizers count on from it."""
-        self._group.journal.step = step
+        self._group.status_record.step = step
 
     @property
     def communication_s(self) -> float:
@@ -410,7 +410,7 @@ class Communicator:
         other = "any rank" if peer is None else f"rank {peer}"
         label = f"send of {form} to {other}" if sends else f"recv of {form} from {other}"
         label += f" with tag {tag}" if tag else ""
-        group.journal.record(group.waiter.sequence, label, label.encode())
+        group.status_record.record(group.waiter.sequence, label, label.encode())
         transfer = Transfer(group, staged, peer, FIRST_USER_TAG + tag, label, sends=sends)
         if not sends:
             transfer.on_arrival(partial(copy_back, array, staged))

@@ -7,7 +7,7 @@ from dpar.comm.cores import container_quota, my_cores
 from dpar.comm.devices import visible_gpus
 from dpar.communicator import on_communicator
 from dpar.kernels.self_check import check_kernels
-from dpar.util.launcher import detect_launch
+from dpar.util.launch_detection import detect_launch
 
 __all__ = [
     "assign_gpus",

@@ -24,8 +24,8 @@ from dpar.comm.gpu import Gpu
 from dpar.comm.schedule import Schedule
 from dpar.errors import InputError, JobError, MismatchError, RetryableError
 from dpar.monitor.client import monitor_client
-from dpar.monitor.journal import Journal
 from dpar.monitor.membership import membership
+from dpar.monitor.record import StatusRecord
 from dpar.monitor.report import SAME_ORDER
 from dpar.monitor.waiter import Waiter
 from dpar.util.text import sides
@@ -114,7 +114,7 @@ class Group:
         if mpi is None:
             self.hosts, self.local_ranks = [socket.gethostname()], [0]
             self._names = [f"rank 0 on {self.hosts[0]}"]
-            self.journal = Journal(self._names[0], monitor_client().lifeline.record)
+            self.status_record = StatusRecord(self._names[0], monitor_client().connection.record)
             self.waiter = Waiter("", [0], timeout_s)
         else:
             self._connect(mpi, timeout_s)
@@ -125,12 +125,15 @@ class Group:
         from dpar.comm.backends.mpi import MpiBackend
         from dpar.comm.backends.shm import ShmBackend
 
-        self.journal, self.waiter = membership().journal, membership().watch(mpi, timeout_s)
+        self.status_record, self.waiter = (
+            membership().status_record,
+            membership().watch(mpi, timeout_s),
+        )
         self.on_close(lambda: monitor_client().waiters.pop(self.waiter.key, None))
         self.on_close(mpi.Free)
         self.waiter.end_checks, self.waiter.unchecked = self.end_checks, self.schedule.unchecked
         with self.waiter.blocking():
-            everyone = mpi.allgather((self.journal.name, socket.gethostname()))
+            everyone = mpi.allgather((self.status_record.name, socket.gethostname()))
             self._names, self.hosts = map(list, zip(*everyone, strict=True))
             local = split_by_host(mpi)
             self.local_ranks = local.allgather(self.rank)
@@ -144,7 +147,9 @@ class Group:
     def watch_progress(self, limit_s: float | None) -> None:
         """Report a standstill while this group is open. See `progress_timeout` for `limit_s`."""
         self.progress_timeout_s = limit_s
-        self.on_close(monitor_client().watch_progress(self.journal, self.waiter.timeout_s, limit_s))
+        self.on_close(
+            monitor_client().watch_progress(self.status_record, self.waiter.timeout_s, limit_s)
+        )
 
     def set_logical_ranks(self, count: int | None) -> None:
         """See `create_communicator`."""
@@ -244,7 +249,7 @@ class Group:
         digest += len(self.schedule.unchecked) << 32
         waiter.collective = collective
         waiter.sequence += 1
-        self.journal.record(waiter.sequence, collective, encoded)
+        self.status_record.record(waiter.sequence, collective, encoded)
 
         early = self._early_buckets
         started = early.started if early else 0
@@ -285,7 +290,7 @@ class Group:
                 schedule.latest, schedule.is_learning, waiter = call, False, self.waiter
                 waiter.sequence += 1
                 waiter.collective = schedule.unchecked[waiter.sequence] = label
-                self.journal.record(waiter.sequence, label, _encode(label)[0])
+                self.status_record.record(waiter.sequence, label, _encode(label)[0])
             else:
                 ready = self.begin(label, early.count_ready() if early else 0).high
                 if self.nccl is not None:
@@ -327,7 +332,7 @@ class Group:
         self, collective: str, claims: Sequence[Claim], few_values: dict[tuple[int, str], int]
     ) -> None:
         """Returns if the ranks differ only in ways that need not end the job."""
-        mine = collective, len(self.schedule.unchecked), self.journal.hint, claims, few_values
+        mine = collective, len(self.schedule.unchecked), self.status_record.hint, claims, few_values
         calls, unchecked, hints, all_claims, all_values = zip(
             *self._allgather_unchecked(mine), strict=True
         )

@@ -17,9 +17,9 @@ from dpar.comm.group import Group
 from dpar.comm.messages import MEETING_TAG, NEW_GROUP_TAG, Transfer
 from dpar.errors import InputError, JobError, MismatchError
 from dpar.monitor.client import monitor_client
-from dpar.monitor.lifeline import Lifeline
+from dpar.monitor.connection import MonitorConnection
 from dpar.monitor.membership import membership
-from dpar.util import launcher
+from dpar.util import launch_detection
 from dpar.util.mpi_library import missing_library, unlink_shared_files
 from dpar.util.text import listing
 
@@ -43,11 +43,11 @@ def connect(mpi_comm: "MPI.Intracomm | None", timeout_s: float, *, shared_memory
         _spare_world.waiter.timeout_s = timeout_s
         (_open_worlds[0] if _open_worlds else _spare_world).check("create_communicator")
     _refuse_workers()
-    monitor_client(partial(Lifeline, is_alone=mpi_comm is not None and mpi_comm.size == 1))
+    monitor_client(partial(MonitorConnection, is_alone=mpi_comm is not None and mpi_comm.size == 1))
     with membership().joining(timeout_s):
         mpi = _start_mpi() if mpi_comm is None else mpi_comm
         if mpi is not None:
-            launcher.mark_as_rank()
+            launch_detection.mark_as_rank()
         if mpi is None or mpi.size == 1:
             return Group(None, timeout_s, shared_memory=shared_memory)
         group = _new_group(mpi.Dup, timeout_s, shared_memory)
@@ -223,7 +223,7 @@ def _from_this_host(group: Group, value: Result) -> list[Result]:
 
 def _refuse_workers() -> None:
     is_worker = multiprocessing.current_process().name != "MainProcess"
-    if is_worker and (_is_in_a_job() or launcher.was_started_by_a_rank()):
+    if is_worker and (_is_in_a_job() or launch_detection.was_started_by_a_rank()):
         raise JobError(
             "create_communicator() was called in a worker process. "
             "Call it under `if __name__ == '__main__':`, which spawned workers skip."
@@ -231,15 +231,17 @@ def _refuse_workers() -> None:
 
 
 def _is_in_a_job() -> bool:
-    return launcher.detect_launch() is not None or launcher.mpi_is_running()
+    return launch_detection.detect_launch() is not None or launch_detection.mpi_is_running()
 
 
 def _start_mpi() -> "MPI.Intracomm | None":
     """COMM_WORLD, or None for a lone process, which then needs no MPI library."""
     if _is_in_a_job():
-        return _load_mpi(launcher.detect_launch())
+        return _load_mpi(launch_detection.detect_launch())
     # dpar.run sets torchrun's variables too, and its ranks' children inherit them.
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not launcher.was_started_by_a_rank()
+    under_torchrun = (
+        "TORCHELASTIC_RUN_ID" in os.environ and not launch_detection.was_started_by_a_rank()
+    )
     if under_torchrun and os.environ.get("WORLD_SIZE", "1") != "1":
         raise JobError(
             "torchrun started this process, so every rank would train alone. "
@@ -248,11 +250,11 @@ def _start_mpi() -> "MPI.Intracomm | None":
     return None
 
 
-def _load_mpi(launch: launcher.Launch | None) -> "MPI.Intracomm":
+def _load_mpi(launch: launch_detection.Launch | None) -> "MPI.Intracomm":
     # Once UCX gives up on a silent link, MPICH crashes at the next send, before the monitor has
     # named the lost host.
     os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")
-    if launcher.has_own_user_namespace():
+    if launch_detection.has_own_user_namespace():
         # Such ranks cannot read each other's memory. MPICH does not notice, and sums wrongly.
         os.environ.setdefault("MPIR_CVAR_CH4_CMA_ENABLE", "0")
         os.environ.setdefault("UCX_POSIX_USE_PROC_LINK", "n")

@@ -134,19 +134,19 @@ class Pass(Iterator[Any]):
         samples = self._reader.own_samples(place.batch, self._sharing)
         if self._gives_steps:  # The loop is told of borrowed samples, and deals with them.
             self._loan.hand_over(None, is_borrowed=False, has_samples=False)
-            self._group.journal.hint = ""
+            self._group.status_record.hint = ""
             return list(zip(step, samples, strict=True))
         [batch], has_samples, borrows = step, samples[0] > 0, self._sharing.borrows
         is_borrowed = borrows and not has_samples
         self._loan.hand_over(
             batch if borrows else None, is_borrowed=is_borrowed, has_samples=has_samples
         )
-        self._group.journal.hint = "" if has_samples or borrows else _EMPTY
+        self._group.status_record.hint = "" if has_samples or borrows else _EMPTY
         return batch
 
     def _end_epoch(self, state: PassState) -> None:
         self._label.forget_batch(self._description)
-        self._group.journal.hint = ""
+        self._group.status_record.hint = ""
         self._tracker.end_epoch(state)
         self.close()
 

@@ -143,7 +143,7 @@ class Trace(DispatchMode):
     def _host_counters(self) -> tuple[object, ...]:
         numpy_state: Any = np.random.get_state(legacy=False)["state"]
         words = [np.asarray(each).tolist() for each in numpy_state.values()]
-        other_collectives = self._group.journal.collectives - self._group.waiter.sequence
+        other_collectives = self._group.status_record.collectives - self._group.waiter.sequence
         return random.getstate(), words, other_collectives
 
     def _line(self) -> str:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dpar.util.launcher import peer_of
+from dpar.util.launch_detection import peer_of
 
 ADDRESS_VARIABLE = "DPAR_RUN_ADDRESS"  # The user's: where other hosts reach the coordinator.
 LOOPBACK = "127.0.0.1"

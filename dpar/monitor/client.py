@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from dpar.monitor.journal import Journal
-from dpar.monitor.lifeline import Lifeline, trigger
+from dpar.monitor.connection import MonitorConnection, trigger
+from dpar.monitor.record import StatusRecord
 from dpar.monitor.status import PendingWait, Status
 from dpar.monitor.waiter import Waiter
 from dpar.util import stacks
@@ -35,7 +35,7 @@ _client: "MonitorClient | None" = None
 class _Watched:
     """An open communicator."""
 
-    journal: Journal
+    status_record: StatusRecord
     timeout_s: float
     progress_timeout_s: float | None
 
@@ -43,11 +43,11 @@ class _Watched:
 class MonitorClient:
     """There is one for each process: `monitor_client()`."""
 
-    def __init__(self, lifeline: Lifeline) -> None:
-        self.lifeline, self.tell = lifeline, lifeline.channel.send
-        self.journal = Journal(f"a rank on {socket.gethostname()}", lifeline.record)
+    def __init__(self, connection: MonitorConnection) -> None:
+        self.connection, self.tell = connection, connection.channel.send
+        self.status_record = StatusRecord(f"a rank on {socket.gethostname()}", connection.record)
         self.waiters: dict[str, Waiter] = {}
-        self._fixed = Status(self.journal.name)  # What only `update` changes.
+        self._base_status = Status(self.status_record.name)  # What only `update` changes.
         # Weak, since a communicator of one rank is often dropped without being closed.
         self._watched: weakref.WeakValueDictionary[object, _Watched] = weakref.WeakValueDictionary()
         self._failure = ""
@@ -62,7 +62,7 @@ class MonitorClient:
 
     def update(self, **changes: Any) -> None:
         """Tell of a change now, since the rank may block with the GIL before the next poll."""
-        self._fixed = self._fixed._replace(**changes)
+        self._base_status = self._base_status._replace(**changes)
         self.tell("status", self._status([]))
 
     @contextmanager
@@ -75,11 +75,11 @@ class MonitorClient:
             self.update(start_timeout_s=math.inf)
 
     def watch_progress(
-        self, journal: Journal, timeout_s: float, progress_timeout_s: float | None
+        self, status_record: StatusRecord, timeout_s: float, progress_timeout_s: float | None
     ) -> Callable[[], None]:
         """Watch a communicator until the result is called or dropped."""
         key, before = object(), self._limits()
-        watched = self._watched[key] = _Watched(journal, timeout_s, progress_timeout_s)
+        watched = self._watched[key] = _Watched(status_record, timeout_s, progress_timeout_s)
         if self._limits() != before:
             self.update()
         return partial(self._unwatch, key, watched)
@@ -115,20 +115,23 @@ class MonitorClient:
 
     def _status(self, waits: list[PendingWait], *, is_still: bool = False) -> Status:
         # With one rank, each communicator counts its own steps.
-        alone = self._newest_first() if self._fixed.size == 1 else []
-        journal, (timeout_s, limit_s) = alone[0].journal if alone else self.journal, self._limits()
+        alone = self._newest_first() if self._base_status.size == 1 else []
+        status_record, (timeout_s, limit_s) = (
+            alone[0].status_record if alone else self.status_record,
+            self._limits(),
+        )
         stack, is_in_a_debugger = stacks.look_at_threads()
         waiters = list(self.waiters.values())
-        return self._fixed._replace(
-            name=self.journal.name,
-            step=journal.step,
-            where=journal.where(),
-            recent=tuple(journal.recent),
+        return self._base_status._replace(
+            name=self.status_record.name,
+            step=status_record.step,
+            where=status_record.where(),
+            recent=tuple(status_record.recent),
             stack=stack,
             is_in_a_debugger=is_in_a_debugger,
             calls={each.key: each.calls(with_unchecked=is_still) for each in waiters},
             waits=waits,
-            timeout_s=min(timeout_s, self._fixed.timeout_s),
+            timeout_s=min(timeout_s, self._base_status.timeout_s),
             progress_timeout_s=limit_s,
         )
 
@@ -138,47 +141,52 @@ class MonitorClient:
             try:
                 waits += waiter.pending()
             except RuntimeError as error:
-                name, where = self.journal.name, self.journal.where()
+                name, where = self.status_record.name, self.status_record.where()
                 self._report_failure(f"{name} had a GPU or NCCL error {where}: {error}", 1, "GPU")
-        before, self._collectives_at_poll = self._collectives_at_poll, self.journal.collectives
+        before, self._collectives_at_poll = (
+            self._collectives_at_poll,
+            self.status_record.collectives,
+        )
         self.tell("status", self._status(waits, is_still=before == self._collectives_at_poll))
 
     def _report_failure(self, text: str, code: int, cause: str) -> None:
         self._failure = self._failure or text
-        self.tell("failed", code, cause, self.journal.step)
+        self.tell("failed", code, cause, self.status_record.step)
 
     def _serve(self) -> None:
-        is_wrapped, code = self.lifeline.invitation is not None, None
+        is_wrapped, code = self.connection.invitation is not None, None
         while True:
-            word, *arguments = message = self.lifeline.channel.next()
+            word, *arguments = message = self.connection.channel.next()
             match message:
                 case ["poll"]:
                     self._answer_poll()
-                case ["end", code, is_speaker]:
-                    if is_speaker and self._failure:
+                case ["end", code, is_reporting]:
+                    if is_reporting and self._failure:
                         say_without_blocking(self._failure)
                     if is_wrapped:
                         os._exit(code)
                 case ["abort", code]:
                     self._abort(code)
                 case ["closed" | "lost"]:
-                    if code is None and self.lifeline.record.is_finished and not is_wrapped:
+                    if code is None and self.connection.record.is_finished and not is_wrapped:
                         return  # Nobody waits for this process.
                     if code is None:
-                        say_without_blocking(f"the monitor of {self.journal.name} was killed.")
+                        say_without_blocking(
+                            f"the monitor of {self.status_record.name} was killed."
+                        )
                     self._abort(code or 1)
             if word in on_order:
                 on_order[word](*arguments)
 
     def _abort(self, code: int) -> NoReturn:
-        mpi = sys.modules["mpi4py.MPI"] if self._fixed.size > 1 else None
-        if mpi and not (self.lifeline.invitation or mpi.Is_finalized()):
+        mpi = sys.modules["mpi4py.MPI"] if self._base_status.size > 1 else None
+        if mpi and not (self.connection.invitation or mpi.Is_finalized()):
             signal.alarm(5)  # MPI_Abort itself can block on a dead link.
             mpi.COMM_WORLD.Abort(code)
         os._exit(code)  # An orderly exit would wait for the blocked threads.
 
 
-def monitor_client(connect: Callable[[], Lifeline] = Lifeline) -> MonitorClient:
+def monitor_client(connect: Callable[[], MonitorConnection] = MonitorConnection) -> MonitorClient:
     """This process's client. The first call makes it, with the connection that `connect` gives."""
     global _client
     _client = _client or MonitorClient(connect())
@@ -189,7 +197,7 @@ def _disown_in_a_fork() -> None:
     """A loader's worker that kept the socket open would hide its parent's death."""
     global _client
     if _client is not None:
-        _client.lifeline.channel.socket.close()
+        _client.connection.channel.socket.close()
         _client.tell, _client = lambda *_, **__: None, None
 
 

@@ -25,7 +25,7 @@ _RUN_ME_AGAIN = 75
 
 
 @dataclass
-class _Rank:
+class _KnownRank:
     status: Status
     heard_at: float
     resumed_at: float
@@ -49,7 +49,7 @@ class Coordinator:
         hold_s: float = 0,
     ) -> None:
         self._order, self._say, self._clock = order, say, clock
-        self.ranks: dict[str, _Rank] = {}  # The living ones, by key.
+        self.ranks: dict[str, _KnownRank] = {}  # The living ones, by key.
         self.exits: list[Exit] = []  # Of those that have ended in good order.
         self.verdict: Verdict | None = None
         self._failures: list[Verdict] = []
@@ -69,7 +69,7 @@ class Coordinator:
                 if Activity.ADVANCING in activities.values():
                     self._advance()
             case ["failed", key, code, cause, step]:
-                self._hold(Verdict(code, "", cause, step, speaker=key))
+                self._hold(Verdict(code, "", cause, step, reporting_rank=key))
             case ["exit", key, fields]:
                 rank, ending = self.ranks.pop(key, None), Exit(*fields)
                 if ending.is_orderly:
@@ -100,7 +100,7 @@ class Coordinator:
             self.verdict = verdict
             if verdict.text:
                 self._say(verdict.text)
-            self._order("end", verdict.code, verdict.speaker)
+            self._order("end", verdict.code, verdict.reporting_rank)
 
     @property
     def all_have_finished(self) -> bool:
@@ -119,7 +119,7 @@ class Coordinator:
 
     def _note(self, key: str, status: Status) -> None:
         now = self._clock()
-        rank = self.ranks.setdefault(key, _Rank(status, now, -math.inf))
+        rank = self.ranks.setdefault(key, _KnownRank(status, now, -math.inf))
         if now - rank.heard_at > self._poll_s + _SUSPENDED_S:
             rank.resumed_at = now
         is_starting = status.start_timeout_s < math.inf
@@ -173,10 +173,10 @@ class Coordinator:
             if gone_s > status.timeout_s:  # A rank may well go on alone, to evaluate or export.
                 self._warn_once("left", lambda: report.left_warning(status))  # noqa: B023
         if self._still_s:
-            yield from self._standstill(has_warned=bool(left))
+            yield from self._no_progress(has_warned=bool(left))
 
     def _faults_in(
-        self, rank: _Rank, wait: PendingWait, subject: Hashable, left: dict[int, _Rank]
+        self, rank: _KnownRank, wait: PendingWait, subject: Hashable, left: dict[int, _KnownRank]
     ) -> Iterator[Verdict]:
         status = rank.status
         waited_s = min(wait.waited_s, rank.heard_at - max(rank.resumed_at, self._debugged_at))
@@ -202,23 +202,23 @@ class Coordinator:
                 subject, lambda: report.wait_warning(status, wait, self._statuses(status, wait))
             )
 
-    def _standstill(self, *, has_warned: bool) -> Iterator[Verdict]:
+    def _no_progress(self, *, has_warned: bool) -> Iterator[Verdict]:
         running = [each.status for each in self.ranks.values() if each.left_at == math.inf]
         limit_s = max(each.progress_timeout_s for each in running)
         warning_s = min(max(each.timeout_s for each in running), limit_s / 2)
         still_s = self._clock() - self._advanced_at
 
         def explain() -> str:
-            return report.standstill(still_s, self._statuses(running[0]))
+            return report.no_progress(still_s, self._statuses(running[0]))
 
         if self._still_s >= limit_s:
             silent = (key for key, each in self.ranks.items() if not self._answers(each))
-            text = f"{explain()}\n{report.outlook(limit_s, has_ended=True)}"
-            yield Verdict(1, text, "a stall", running[0].step, speaker=next(silent, None))
+            text = f"{explain()}\n{report.timeout_notice(limit_s, has_ended=True)}"
+            yield Verdict(1, text, "a stall", running[0].step, reporting_rank=next(silent, None))
         if self._still_s >= warning_s and not has_warned:
-            self._warn_once("no progress", lambda: f"{explain()}\n{report.outlook(limit_s)}")
+            self._warn_once("no progress", lambda: f"{explain()}\n{report.timeout_notice(limit_s)}")
 
-    def _answers(self, rank: _Rank) -> bool:
+    def _answers(self, rank: _KnownRank) -> bool:
         return self._clock() - rank.heard_at < self._poll_s + _ANSWER_S
 
     def _statuses(self, asking: Status, wait: PendingWait | None = None) -> report.Statuses:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpar.errors import JobError
-from dpar.util import launcher
+from dpar.util import launch_detection
 from dpar.util.processes import ancestors, stat_of
 from dpar.util.text import say
 
@@ -33,18 +33,18 @@ def main(hydra: str, rank: str, message: str) -> None:
         if (stat := stat_of(int(rank))) is None or stat.state == "Z":
             if message and code != _USAGE_ERROR:
                 say(message)
-            time.sleep(launcher.FORWARD_S)
-            launcher.abort_hydra(int(hydra), code)
+            time.sleep(launch_detection.FORWARD_S)
+            launch_detection.abort_hydra(int(hydra), code)
             return
 
 
 def _pass_on_exit_code(importer: int) -> None:
-    if os.getpid() != importer or launcher.mpi_is_running():
+    if os.getpid() != importer or launch_detection.mpi_is_running():
         return
-    hydra, rank = launcher.hydra_socket(), _process_that_hydra_started()
+    hydra, rank = launch_detection.hydra_socket(), _process_that_hydra_started()
     if hydra is None or rank is None:
         return
-    from dpar.monitor.lifeline import start_helper
+    from dpar.monitor.connection import start_helper
 
     explained = isinstance(getattr(sys, "last_value", None), JobError)
     name = f"rank {os.environ.get('PMI_RANK')} on {socket.gethostname()}"

@@ -17,20 +17,20 @@ from contextlib import suppress
 from dpar.monitor.activity import ActivityMeter
 from dpar.monitor.channel import Channel, Invitation, Message
 from dpar.monitor.coordinator import Coordinator
-from dpar.monitor.journal import StatusRecord
+from dpar.monitor.record import SharedRecord
 from dpar.monitor.server import ControlServer
 from dpar.monitor.status import Activity, Exit
-from dpar.util.launcher import FORWARD_S, JOB_SIGNALS, abort_hydra
+from dpar.util.launch_detection import FORWARD_S, JOB_SIGNALS, abort_hydra
 from dpar.util.processes import raise_file_limit, stat_of
 from dpar.util.text import say_without_blocking
 
 _EXIT_S = 2
 
 
-class _Rank:
+class _LocalRank:
     """One of this host's ranks."""
 
-    def __init__(self, record: StatusRecord) -> None:
+    def __init__(self, record: SharedRecord) -> None:
         self.key, self.record = secrets.token_hex(8), record
         self.meter: ActivityMeter | None = None
         # Writing to these signals the rank. Unlike a process id, they cannot come to mean another.
@@ -64,7 +64,7 @@ class Monitor:
         self._server.listen(listener)
         self._key = secrets.token_hex(8)
         self._coordinator = Coordinator(self._obey)
-        self._ranks: dict[Channel, _Rank] = {}
+        self._ranks: dict[Channel, _LocalRank] = {}
         self._gone: list[Channel] = []  # A rank's wrapper waits for as long as its own is open.
         self._upstream: Channel | None = None
         self._leader = math.inf  # The lowest rank that has asked other hosts to report here.
@@ -106,7 +106,7 @@ class Monitor:
                 self._obey(*message)
 
     def _join(self, channel: Channel, invitation: Invitation | None) -> None:
-        self._ranks[channel] = _Rank(StatusRecord(channel.descriptors.pop(0)))
+        self._ranks[channel] = _LocalRank(SharedRecord(channel.descriptors.pop(0)))
         if channel.descriptors:
             self._hydra = channel.descriptors.pop()
         if invitation is not None and not self._is_supervised:
@@ -168,12 +168,12 @@ class Monitor:
                 channel.send(word, *arguments)
             rank.missed_polls += word == "poll"
 
-    def _end_ranks(self, code: int, speaker: str | None) -> None:
+    def _end_ranks(self, code: int, reporting_rank: str | None) -> None:
         for channel, rank in self._ranks.items():
-            channel.send("end", code, rank.key == speaker)
-            if rank.key == speaker and rank.missed_polls > 1:
-                _pull(rank.show_stacks)
-        if speaker is not None or not self._is_supervised:
+            channel.send("end", code, rank.key == reporting_rank)
+            if rank.key == reporting_rank and rank.missed_polls > 1:
+                _send_signal(rank.show_stacks)
+        if reporting_rank is not None or not self._is_supervised:
             time.sleep(FORWARD_S)
         # Only an abort gives the launcher the code. One for each host is enough.
         if code and self._hydra is not None:
@@ -185,10 +185,10 @@ class Monitor:
             while self._ranks and time.monotonic() < deadline:
                 self._serve()
             for rank in self._ranks.values():
-                _pull(rank.kill)
+                _send_signal(rank.kill)
 
 
-def _pull(trigger: int) -> None:
+def _send_signal(trigger: int) -> None:
     with suppress(OSError):
         os.write(trigger, b"!")
 

@@ -15,7 +15,7 @@ from dpar.errors import InputError, JobError, MismatchError
 from dpar.monitor import channel
 from dpar.monitor.client import monitor_client
 from dpar.monitor.waiter import Waiter, wait_until
-from dpar.util.launcher import detect_launch
+from dpar.util.launch_detection import detect_launch
 from dpar.util.text import say
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ class Membership:
 
     def __init__(self) -> None:
         self.client, self.pid = monitor_client(), os.getpid()
-        self.journal = self.client.journal
+        self.status_record = self.client.status_record
         self.before_finalize: list[Callable[[], None]] = []
         # Communicators on which to meet at the end, each with its ranks. No other has more ranks.
-        self._widest: list[tuple[MPI.Intracomm, set[int]]] = []
+        self._exit_barriers: list[tuple[MPI.Intracomm, set[int]]] = []
         self._start_error: BaseException | None = None
         self._exit_code, self._collectives_at_exit = 0, 0
         self._timeout_s = 0.0  # The latest communicator's.
@@ -47,15 +47,17 @@ class Membership:
         try:
             with self.client.starting(timeout_s):
                 yield
-                if not self._widest:
-                    self.journal.name = f"rank 0 on {socket.gethostname()}"
+                if not self._exit_barriers:
+                    self.status_record.name = f"rank 0 on {socket.gethostname()}"
                     self.client.update(size=1)
-                    self.client.lifeline.record.is_finished = True
+                    self.client.connection.record.is_finished = True
         except JobError as error:
             self._start_error = error
             self._catch_exceptions()
-            if not (self._widest or self.client.lifeline.invitation):  # The program may catch it.
-                self.client.lifeline.record.is_finished = True
+            if not (
+                self._exit_barriers or self.client.connection.invitation
+            ):  # The program may catch it.
+                self.client.connection.record.is_finished = True
             raise
 
     def watch(self, comm: "MPI.Intracomm", timeout_s: float) -> Waiter:
@@ -66,16 +68,16 @@ class Membership:
         members = mine.Translate_ranks(None, world)
         world.Free()
         mine.Free()
-        if not self._widest:
-            self.journal.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
+        if not self._exit_barriers:
+            self.status_record.name = f"rank {MPI.COMM_WORLD.rank} on {socket.gethostname()}"
             self.client.update(rank=MPI.COMM_WORLD.rank, size=MPI.COMM_WORLD.size)
-            self.client.lifeline.record.is_finished = False
+            self.client.connection.record.is_finished = False
             self._catch_exceptions()
             atexit.register(self._leave)
             # MPI deletes COMM_SELF's attributes first, should the program call MPI.Finalize().
             MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), True)
-        if not any(ranks.issuperset(members) for _, ranks in self._widest):
-            self._widest.append((MPI.Intracomm(comm.Dup()), set(members)))
+        if not any(ranks.issuperset(members) for _, ranks in self._exit_barriers):
+            self._exit_barriers.append((MPI.Intracomm(comm.Dup()), set(members)))
             self._link_monitors(comm, members[0], timeout_s)
         is_world = len(members) == MPI.COMM_WORLD.size
         waiter = Waiter(comm.bcast(secrets.token_hex(8)), members, timeout_s, is_world=is_world)
@@ -85,11 +87,11 @@ class Membership:
     def expect_exit(self, exit: SystemExit) -> None:
         """Note the code that the process is exiting with. It is void if a collective follows."""
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-        self._exit_code, self._collectives_at_exit = code, self.journal.collectives
+        self._exit_code, self._collectives_at_exit = code, self.status_record.collectives
 
     def _link_monitors(self, comm: "MPI.Intracomm", leader: int, timeout_s: float) -> None:
         """Have the monitors of all the ranks report to that of the first."""
-        own = self.client.lifeline.coordinator_id
+        own = self.client.connection.coordinator_id
         coordinators, hosts = zip(*comm.allgather((own, socket.gethostname())), strict=True)
         if len(set(coordinators)) == 1:
             return
@@ -121,18 +123,18 @@ class Membership:
 
     def _is_in_a_job(self) -> bool:
         """False in a fork of the rank, and once the rank has left."""
-        return os.getpid() == self.pid and bool(self._widest) and not self._has_left
+        return os.getpid() == self.pid and bool(self._exit_barriers) and not self._has_left
 
     def _fail(self, error: BaseException) -> NoReturn:
         with suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
-        heading = f"{self.journal.name} failed {self.journal.where()}"
+        heading = f"{self.status_record.name} failed {self.status_record.where()}"
         if isinstance(error, InputError | JobError) and not isinstance(error, MismatchError):
             text = str(error) if error.on_every_rank else f"{heading}:\n{error}"
         else:  # For a mismatch, the traceback shows which call it was.
             text = f"{heading}:\n{''.join(traceback.format_exception(error))}"
-            if self.journal.hint and not isinstance(error, MismatchError):
-                text += self.journal.hint
+            if self.status_record.hint and not isinstance(error, MismatchError):
+                text += self.status_record.hint
         is_final = isinstance(error, InputError) and not isinstance(error, JobError)
         origin = [(at.f_code.co_filename, n) for at, n in traceback.walk_tb(error.__traceback__)]
         self.client.fail(text, 2 if is_final else 1, f"{type(error).__name__} at {origin[-1:]}")
@@ -144,9 +146,9 @@ class Membership:
             self._fail(error)
         waiters = list(self.client.waiters.values())
         wait_until(lambda: all(each.device_is_idle() for each in waiters))
-        code = self._exit_code if self._collectives_at_exit == self.journal.collectives else 0
+        code = self._exit_code if self._collectives_at_exit == self.status_record.collectives else 0
         self.client.update(exit_code=code, timeout_s=self._timeout_s)
-        requests = [comm.Ibarrier() for comm, _ in self._widest]
+        requests = [comm.Ibarrier() for comm, _ in self._exit_barriers]
         wait_until(lambda: requests[0].Testall(requests))
         try:
             self._run_end_checks(waiters)
@@ -154,14 +156,14 @@ class Membership:
             self._fail(failure)
         self._has_left = True
         self.client.stop_watching()
-        self.client.lifeline.record.is_finished = True
+        self.client.connection.record.is_finished = True
         for close in list(self.before_finalize):
             close()
 
     def _run_end_checks(self, waiters: list[Waiter]) -> None:
         """Once all the ranks have left, let each open communicator run some last collectives."""
         mine, others = {each.key: each.sequence for each in waiters}, []
-        for comm, _ in self._widest:
+        for comm, _ in self._exit_barriers:
             others += comm.allgather(mine)
         for waiter in waiters:
             # Ranks that were interrupted at different calls cannot run another together.

@@ -92,7 +92,7 @@ def disagreements(waiting: Status, wait: PendingWait, statuses: Statuses) -> Ite
 def wait_warning(waiting: Status, wait: PendingWait, statuses: Statuses) -> str:
     """For a wait that has gone on for long."""
     return (
-        f"waited {wait.waited_s:.0f} s in {_place(waiting, wait)}. {_hold_up(wait, statuses)} "
+        f"waited {wait.waited_s:.0f} s in {_place(waiting, wait)}. {_stall_cause(wait, statuses)} "
         f"The job ends after {wait.timeout_s:g} s."
     )
 
@@ -107,7 +107,7 @@ def timeout(waiting: Status, wait: PendingWait, statuses: Statuses) -> Verdict:
     shown = (_late(wait, statuses) or list(answers.values()))[:_STACKS_SHOWN]
     lines = [
         f"timed out after {wait.timeout_s:g} s in {_place(waiting, wait)}. "
-        + _hold_up(wait, statuses),
+        + _stall_cause(wait, statuses),
         f"Recent collectives:\n{sides(histories)}",
         *(f"Python stack of {each.name}:\n{indent(each.stack, '  ')}" for each in shown),
         "If the wait was expected, raise the timeout.",
@@ -115,7 +115,7 @@ def timeout(waiting: Status, wait: PendingWait, statuses: Statuses) -> Verdict:
     return Verdict(1, "\n".join(lines), "a stall", waiting.step)
 
 
-def standstill(still_s: float, statuses: Statuses) -> str:
+def no_progress(still_s: float, statuses: Statuses) -> str:
     """For a job in which no rank advances. Ranks with the same stack share an entry."""
     lines = [f"no progress for {still_s:.0f} s, and no rank is waiting for another."]
     lines += _no_answer(statuses)
@@ -130,8 +130,8 @@ def standstill(still_s: float, statuses: Statuses) -> str:
     return "\n".join(lines)
 
 
-def outlook(limit_s: float, *, has_ended: bool = False) -> str:
-    """What follows a `standstill`."""
+def timeout_notice(limit_s: float, *, has_ended: bool = False) -> str:
+    """What follows `no_progress`."""
     if limit_s == math.inf:
         return "The job goes on, since it has no progress timeout."
     advice = (
@@ -155,7 +155,7 @@ def _late(wait: PendingWait, statuses: Statuses) -> list[Status]:
     return [each for each in answers if each.sequence_in(wait.communicator, 0) < sequence]
 
 
-def _hold_up(wait: PendingWait, statuses: Statuses) -> str:
+def _stall_cause(wait: PendingWait, statuses: Statuses) -> str:
     late = _late(wait, statuses)
     verb = "Waiting for" if wait.sequence is None else "Stalled before reaching it:"
     causes = [f"{verb} {listing([each.name for each in late])}."] if late else []

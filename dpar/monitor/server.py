@@ -27,7 +27,9 @@ class ControlServer:
         self.monitors: dict[Channel, str] = {}  # Those that report here, with their hosts.
         # epoll lists sockets in the order in which they became ready, so the first death is first.
         self._selector = selectors.EpollSelector()
-        self._strangers: dict[Channel, tuple[str, float]] = {}  # The secret owed, and since when.
+        self._unauthenticated: dict[
+            Channel, tuple[str, float]
+        ] = {}  # The secret owed, and since when.
 
     def listen(self, listener: socket.socket, invitation: Invitation | None = None) -> None:
         """Without an `invitation`, it is a Unix socket for this user's processes."""
@@ -48,7 +50,7 @@ class ControlServer:
                 yield from self._read(key.data)
             else:
                 self._accept(key.fileobj, key.data)
-        for channel, (_, since) in list(self._strangers.items()):
+        for channel, (_, since) in list(self._unauthenticated.items()):
             if time.monotonic() - since > CONNECT_S or len(channel.partial) > _LONGEST_GREETING:
                 self._turn_away(channel)
 
@@ -61,14 +63,14 @@ class ControlServer:
         self.add(channel := Channel(connection))
         if invitation is not None:
             notice_silence(connection, invitation.host_timeout_s)
-            self._strangers[channel] = invitation.secret, time.monotonic()
+            self._unauthenticated[channel] = invitation.secret, time.monotonic()
         elif not is_this_users(connection):
             self._turn_away(channel)
 
     def _read(self, channel: Channel) -> Iterator[tuple[Channel | None, Message]]:
         messages = channel.read()
-        if messages and channel in self._strangers:
-            (secret, _), greeting = self._strangers.pop(channel), messages.pop(0)
+        if messages and channel in self._unauthenticated:
+            (secret, _), greeting = self._unauthenticated.pop(channel), messages.pop(0)
             match greeting:
                 case [given, *rest] if secrets.compare_digest(ascii(given), ascii(secret)):
                     messages.insert(0, rest)
@@ -91,6 +93,6 @@ class ControlServer:
                     yield None if channel in self.monitors else channel, message
 
     def _turn_away(self, channel: Channel) -> None:
-        self._strangers.pop(channel, None)
+        self._unauthenticated.pop(channel, None)
         self._selector.unregister(channel.socket)
         channel.socket.close()

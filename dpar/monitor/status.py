@@ -70,4 +70,4 @@ class Verdict(NamedTuple):
     text: str = ""
     cause: str = ""  # The same for a failure that repeats. Empty if it is no fault of the job's.
     step: int = 0
-    speaker: str | None = None  # The key of a rank that prints its own traceback or stacks.
+    reporting_rank: str | None = None  # The key of a rank that prints its own traceback or stacks.

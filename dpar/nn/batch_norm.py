@@ -14,7 +14,7 @@ from dpar.communicator import Communicator, group_of
 from dpar.errors import JobError
 from dpar.nn.batch_norm_function import Layers, global_batch_norm
 from dpar.nn.logical.ranks import NO_BATCH_NORM
-from dpar.util import launcher
+from dpar.util import launch_detection
 from dpar.util.torch_private import BatchNorm
 
 
@@ -74,7 +74,7 @@ class MultiNodeBatchNormalization(BatchNorm):
         if not self.training:
             return None
         if self._comm is None:
-            if launcher.mpi_is_running():
+            if launch_detection.mpi_is_running():
                 raise JobError(
                     f"batch norm {self._name} was loaded from a pickle, which holds no "
                     "communicator. Call dpar.convert_batchnorm(model, comm) before training."

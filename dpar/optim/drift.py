@@ -305,7 +305,7 @@ def _require_same(group: Group, weights: dict[str, Tensor], *, fix_rounding: boo
 
 
 def _drifted(group: Group, sides: list[str]) -> Exception:
-    finished = max(group.journal.step - 1, 0)
+    finished = max(group.status_record.step - 1, 0)
     return group.mismatch(
         "the weights, which have drifted apart",
         sides,

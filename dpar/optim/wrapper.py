@@ -232,7 +232,7 @@ class Wrapper:
         self._streams.separate()
         self._drift.after_step()
         self._label.steps += 1
-        self._group.journal.step = (self._group.journal.step or 1) + 1
+        self._group.status_record.step = (self._group.status_record.step or 1) + 1
 
     def _update(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self._sharding is None:

@@ -26,7 +26,7 @@ def main() -> None:
         )
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a socket would be "stdin".
         os.set_inheritable(descriptor, True)
-    sys.exit(launch(options, sys.argv[1:], None if options.ranks else slurm.Step(options)))
+    sys.exit(launch(options, sys.argv[1:], None if options.ranks else slurm.JobStep(options)))
 
 
 if __name__ == "__main__":

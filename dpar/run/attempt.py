@@ -16,30 +16,34 @@ from dpar.monitor.channel import Channel, Message
 from dpar.monitor.coordinator import Coordinator
 from dpar.monitor.server import ControlServer
 from dpar.monitor.status import Verdict
-from dpar.run.mpiexec import Starter
+from dpar.run.mpiexec import MpiLauncher
 from dpar.run.stopping import STOP_SIGNALS, Stop
 
 _POLL_S = 0.02
 _EXIT_S = 5  # For the monitors to end their ranks.
-_LAST_WORDS_S = 0.5  # An exit, even mpiexec's, may be heard of before its cause.
+_CAUSE_S = 0.5  # An exit, even mpiexec's, may be heard of before its cause.
 
 
 class Attempt:
-    """Watches the ranks of `starter`, which has just begun. `signals` are the launcher's."""
+    """Watches the ranks of `mpi_launcher`, which has just begun. `signals` are the launcher's."""
 
     def __init__(
-        self, server: ControlServer, signals: deque[int], starter: Starter, options: Namespace
+        self,
+        server: ControlServer,
+        signals: deque[int],
+        mpi_launcher: MpiLauncher,
+        options: Namespace,
     ) -> None:
         self._server, self._order, self._signals = server, server.order, signals
-        self._starter, self._options = starter, options
-        self._coordinator = Coordinator(server.order, hold_s=_LAST_WORDS_S)
+        self._mpi_launcher, self._options = mpi_launcher, options
+        self._coordinator = Coordinator(server.order, hold_s=_CAUSE_S)
         self._stop: Stop | None = None
         self.has_begun = False  # MPI is up, so the scripts are running.
         self.is_paused = False
 
     def run(self, wants_pause: Callable[[], bool]) -> Verdict:
         """Once `wants_pause()`, the ranks are asked to save and stop."""
-        coordinator, starter, has_asked = self._coordinator, self._starter, False
+        coordinator, mpi_launcher, has_asked = self._coordinator, self._mpi_launcher, False
 
         def is_over() -> bool:
             nonlocal has_asked
@@ -48,29 +52,31 @@ class Attempt:
             if coordinator.verdict or coordinator.all_have_finished:
                 return True
             # Slurm may kill the stubs at SIGTERM, and the ranks then still save.
-            return self._stop.is_over() if self._stop else starter.has_ended()
+            return self._stop.is_over() if self._stop else mpi_launcher.has_ended()
 
         self._serve_until(is_over)
-        if starter.has_ended() and coordinator.ranks:
-            self._serve_until(lambda: coordinator.verdict, _LAST_WORDS_S)
+        if mpi_launcher.has_ended() and coordinator.ranks:
+            self._serve_until(lambda: coordinator.verdict, _CAUSE_S)
         is_orderly = coordinator.all_have_finished and not coordinator.verdict
         verdict = self._verdict()
-        starter.note_descendants()
+        mpi_launcher.note_descendants()
         coordinator.end(Verdict(0) if is_orderly else Verdict(1, verdict.text))
         self._server.attempt += 1
         # The next attempt needs the memory, the GPUs and the locks that the ranks hold.
         self._serve_until(lambda: not self._server.monitors, _EXIT_S)
         self._server.monitors.clear()
         # A slow reader may have yet to take the last of the ranks' output.
-        self._serve_until(lambda: not is_orderly or self._stop or starter.has_ended())
-        threading.Thread(target=starter.end).start()  # The next attempt need not wait for that.
+        self._serve_until(lambda: not is_orderly or self._stop or mpi_launcher.has_ended())
+        threading.Thread(
+            target=mpi_launcher.end
+        ).start()  # The next attempt need not wait for that.
         return verdict
 
     @property
     def has_crashed(self) -> bool:
         """Whether the ranks have failed, rather than exited or been stopped."""
         verdict = self._coordinator.verdict
-        return verdict is not None and bool(verdict.text or verdict.speaker)
+        return verdict is not None and bool(verdict.text or verdict.reporting_rank)
 
     def _verdict(self) -> Verdict:
         coordinator, stop = self._coordinator, self._stop
@@ -83,9 +89,9 @@ class Attempt:
         if stop and stop.is_over():
             return Verdict(128 + stop.number)
         if coordinator.ranks:
-            return Verdict(1, f"{self._starter.name} has ended, and with it the ranks.")
+            return Verdict(1, f"{self._mpi_launcher.name} has ended, and with it the ranks.")
         code = max((each.code or 0 for each in coordinator.exits), default=None)
-        code = self._starter.code if code is None else code
+        code = self._mpi_launcher.code if code is None else code
         step = max((each.step for each in coordinator.exits), default=0)
         return Verdict(code, "", f"exit code {code}", step)
 

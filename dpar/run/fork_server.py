@@ -18,9 +18,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from dpar.monitor.channel import Channel, Invitation, is_this_users, try_to_listen
-from dpar.monitor.lifeline import Lifeline
+from dpar.monitor.connection import MonitorConnection
 from dpar.run.arguments import parse
-from dpar.util.launcher import JOB_SIGNALS
+from dpar.util.launch_detection import JOB_SIGNALS
 
 DISMISSAL = signal.SIGURG  # It ends a server, and other processes ignore it.
 _PR_SET_PDEATHSIG = 1
@@ -99,12 +99,12 @@ def _wrap(
     from dpar.run.rank import run_script
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    lifeline = Lifeline(invitation)
+    connection = MonitorConnection(invitation)
     stub.send("started")
     if not (pid := os.fork()):
         stub.socket.close()
         _start_afresh()
-        run_script(options, lifeline)
+        run_script(options, connection)
 
     def follow_stub() -> None:
         with suppress(ProcessLookupError):
@@ -118,13 +118,13 @@ def _wrap(
     ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert ending is not None
     status = ending.si_status << 8 if ending.si_code == os.CLD_EXITED else ending.si_status
-    lifeline.record.note_wait_status(status)
-    if status or not lifeline.record.is_finished:  # Its loader's workers, say, go with it.
+    connection.record.note_wait_status(status)
+    if status or not connection.record.is_finished:  # Its loader's workers, say, go with it.
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
-    lifeline.channel.socket.shutdown(socket.SHUT_WR)
+    connection.channel.socket.shutdown(socket.SHUT_WR)
     # The stub exits with this process, and mpiexec may then kill ranks that are still saving.
-    while lifeline.channel.next()[0] not in ("closed", "lost"):
+    while connection.channel.next()[0] not in ("closed", "lost"):
         pass
     os._exit(0)
 

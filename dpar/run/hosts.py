@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dpar import JobError
 from dpar.run.arguments import Host, fill
-from dpar.run.mpiexec import Starter, mpiexec
+from dpar.run.mpiexec import MpiLauncher, mpiexec
 from dpar.util.text import listing, say
 
 _BETWEEN_PROBES_S = 2
@@ -18,7 +18,7 @@ class Hosts:
     def __init__(self, options: Namespace) -> None:
         self._options = options
         self._silent: dict[str, float] = {}  # With when to try each again: 0 until its first try.
-        self._probes: dict[str, tuple[Starter, float]] = {}  # With when each began.
+        self._probes: dict[str, tuple[MpiLauncher, float]] = {}  # With when each began.
         self._taken = options.ranks
 
     def take(self) -> tuple[int, list[Host]]:

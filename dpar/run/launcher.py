@@ -21,7 +21,7 @@ from dpar.monitor.status import Verdict
 from dpar.run import fork_server, slurm, stub
 from dpar.run.attempt import Attempt
 from dpar.run.hosts import Hosts
-from dpar.run.mpiexec import Starter, mpiexec
+from dpar.run.mpiexec import MpiLauncher, mpiexec
 from dpar.run.stopping import STACK_SIGNALS, STOP_SIGNALS
 from dpar.util.processes import raise_file_limit
 from dpar.util.text import say
@@ -30,7 +30,7 @@ _BAD_INPUT = 2
 _START_UP_S = 60
 
 
-def launch(options: Namespace, words: Sequence[str], step: slurm.Step | None) -> int:
+def launch(options: Namespace, words: Sequence[str], step: slurm.JobStep | None) -> int:
     """Run the job that the command line `words` describes, and return its exit code."""
     with closing(_Launcher(options, words, step)) as launcher:
         try:
@@ -41,7 +41,9 @@ def launch(options: Namespace, words: Sequence[str], step: slurm.Step | None) ->
 
 
 class _Launcher:
-    def __init__(self, options: Namespace, words: Sequence[str], step: slurm.Step | None) -> None:
+    def __init__(
+        self, options: Namespace, words: Sequence[str], step: slurm.JobStep | None
+    ) -> None:
         self._options, self._step = options, step
         server_name = step.name if step else secrets.token_hex(16)
         place = "slurm" if step else "remote" if options.hosts else "here"
@@ -110,10 +112,10 @@ class _Launcher:
         invitation = self._invitation._replace(attempt=self._server.attempt)
         variables = {**os.environ, stub.VARIABLE: json.dumps(invitation)}
         if self._step:
-            starter = Starter([*self._step.command(), *self._program], variables)
+            mpi_launcher = MpiLauncher([*self._step.command(), *self._program], variables)
         else:
-            starter = mpiexec(*self._hosts.take(), self._program, variables)
-        return Attempt(self._server, self._signals, starter, self._options)
+            mpi_launcher = mpiexec(*self._hosts.take(), self._program, variables)
+        return Attempt(self._server, self._signals, mpi_launcher, self._options)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signals.append(signal.SIGTERM if number == signal.SIGHUP else number)

@@ -30,7 +30,7 @@ _NOT_PASSED_ON = re.compile(r"(OMPI|PRTE|PMIX|SLURM|SSH)_.*|HOSTNAME|DISPLAY|TMP
 _FOR_PYTHON = re.compile(r"PATH|HOME|LANG|LC_|LD_|PYTHON|DPAR_")
 
 
-class Starter:
+class MpiLauncher:
     """A running mpiexec or srun."""
 
     def __init__(
@@ -82,7 +82,7 @@ def mpiexec(
     variables: Mapping[str, str] = os.environ,
     *,
     quiet: bool = False,
-) -> Starter:
+) -> MpiLauncher:
     """Start `program` on each rank, bound to no core."""
     vendor, version, path = _installation()
     places = [f"{host.name}:{host.slots}" for host in hosts or [Host("localhost", ranks)]]
@@ -105,9 +105,9 @@ def mpiexec(
         words += ["-machinefile", host_file.name, *([] if hosts else ["-launcher", "fork"])]
         if address := os.environ.get(ADDRESS_VARIABLE):
             words += ["-localhost", address]
-    starter = Starter([*words, "-n", str(ranks), *program], variables, quiet=quiet)
-    starter.host_file = host_file
-    return starter
+    mpi_launcher = MpiLauncher([*words, "-n", str(ranks), *program], variables, quiet=quiet)
+    mpi_launcher.host_file = host_file
+    return mpi_launcher
 
 
 @cache

@@ -21,7 +21,7 @@ from dpar.adapters.job import job, rendezvous_variables
 from dpar.host import container_quota, my_cores
 from dpar.monitor.channel import LOOPBACK, Invitation
 from dpar.monitor.client import monitor_client, on_order
-from dpar.monitor.lifeline import Lifeline
+from dpar.monitor.connection import MonitorConnection
 from dpar.run.script import run_to_the_end
 from dpar.run.signals import Signals
 from dpar.util import supervision
@@ -32,11 +32,11 @@ from dpar.util.text import say
 _OWN_FRAMES = ("<frozen runpy>", runpy.__file__, os.path.dirname(__file__) + os.sep)
 
 
-def run_script(options: Namespace, lifeline: Lifeline | None = None) -> NoReturn:
+def run_script(options: Namespace, connection: MonitorConnection | None = None) -> NoReturn:
     """MPI starts first, so that dpar reports whatever the script does, even on its first line."""
-    signals, invitation = Signals(), lifeline.invitation if lifeline else None
-    if lifeline and invitation:
-        report_pause = partial(monitor_client(lambda: lifeline).tell, "paused")
+    signals, invitation = Signals(), connection.invitation if connection else None
+    if connection and invitation:
+        report_pause = partial(monitor_client(lambda: connection).tell, "paused")
         attempt = supervision.Supervision(invitation.run, invitation.attempt, report_pause)
         supervision.current, on_order["pause"] = attempt, attempt.ask_for_pause
     # Once MPI has started CUDA, the script's own CUDA_VISIBLE_DEVICES would be ignored.

@@ -20,7 +20,7 @@ from dpar.run.stopping import STACK_SIGNALS, STOP_SIGNALS
 from dpar.util.stacks import look_at_threads
 from dpar.util.text import say_without_blocking
 
-_KNOCK = signal.SIGRTMAX - 1
+_DELIVERY = signal.SIGRTMAX - 1
 _START_UP_S = 60
 # DDP calls this after each wait for a group that is written in Python, so a signal often lands
 # there. torch would turn a KeyboardInterrupt or SystemExit from it into a RuntimeError.
@@ -38,7 +38,7 @@ class Signals:
         self._due: deque[int] = deque()
         self._early: set[int] = set()  # The script may be about to set a handler for these.
         self._pid, self._starts_until = os.getpid(), time.monotonic() + _START_UP_S
-        signal.signal(_KNOCK, self._on_knock)
+        signal.signal(_DELIVERY, self._deliver)
         # A Python handler would wait for a blocked main thread, and displace Lightning's.
         self._wants_stacks, self._writing = socket.socketpair()
         for number in STACK_SIGNALS:
@@ -71,7 +71,7 @@ class Signals:
                 monitor_client().tell("stopping", "gone")
             elif callable(signal.getsignal(number)):
                 self._due.append(number)
-                self._knock()
+                self._interrupt_main_thread()
             elif is_stop:  # Dying of it would end the job under the ranks that do save.
                 self.is_unhandled = True
                 monitor_client().tell("stopping", "unhandled")
@@ -88,20 +88,20 @@ class Signals:
             self._wants_stacks.recv(1 << 20, socket.MSG_DONTWAIT)
             _print_stacks()
 
-    def _knock(self) -> None:
-        signal.pthread_kill(threading.main_thread().ident or 0, _KNOCK)
+    def _interrupt_main_thread(self) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, _DELIVERY)
 
-    def _on_knock(self, _: int, frame: FrameType | None) -> None:
+    def _deliver(self, _: int, frame: FrameType | None) -> None:
         """Raise the signals on the main thread, when their handlers' exceptions get through."""
         if any(
             each.f_code.co_name == _SWALLOWING_FUNCTION for each, _ in traceback.walk_stack(frame)
         ):
-            threading.Timer(0.001, self._knock).start()
+            threading.Timer(0.001, self._interrupt_main_thread).start()
             return
         while self._due:
             signal.raise_signal(self._due.popleft())
 
 
 def _print_stacks() -> None:
-    name, (stack, _) = monitor_client().journal.name, look_at_threads()
+    name, (stack, _) = monitor_client().status_record.name, look_at_threads()
     say_without_blocking(f"Python stack of {name}:\n{indent(stack, '  ')}")

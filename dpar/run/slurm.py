@@ -24,7 +24,7 @@ def is_a_task() -> bool:
     return "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
 
 
-class Step:
+class JobStep:
     """The step that the user's srun has started. Making it returns only in task 0."""
 
     def __init__(self, options: Namespace) -> None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from urllib.parse import unquote_to_bytes
 
 from dpar.monitor.channel import Channel, Invitation, connect_on_this_host
-from dpar.util.launcher import JOB_SIGNALS
+from dpar.util.launch_detection import JOB_SIGNALS
 from dpar.util.text import say
 
 VARIABLE = "DPAR_RUN_CONTROL"  # Holds the launcher's invitation.
@@ -37,10 +37,8 @@ def main() -> None:
         place = "out of reach"
     connect = partial(connect_on_this_host, name, None, 0.1)
     if place == "remote":
-        files, connect = (
-            [0, 1, 2, *files],
-            partial(connect_on_this_host, name, partial(_start_server, words)),
-        )
+        files = [0, 1, 2, *files]
+        connect = partial(connect_on_this_host, name, partial(_start_server, words))
     elif place == "slurm":  # The task has its own output, and variables such as CUDA's.
         name += f"-{variables['SLURM_LOCALID']}"
         connect = partial(connect_on_this_host, name, None, _OTHER_TASKS_START_S)

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from dpar.util import launcher
+from dpar.util import launch_detection
 from tests.launch.pods import ROOT
 
 TASK = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0", "SLURM_LOCALID": "3"}
@@ -19,7 +19,7 @@ HYDRA = {"PMI_SIZE": "2", "PMI_RANK": "1", "MPI_LOCALRANKID": "1"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 TERMINAL = {"SLURM_PTY_PORT": "35373"}
 
-PROGRAM = "from dpar.util.launcher import detect_launch as d; print(d() and d()[1:])"
+PROGRAM = "from dpar.util.launch_detection import detect_launch as d; print(d() and d()[1:])"
 PYTHON = shlex.join([sys.executable, "-c", PROGRAM]) + " > seen"
 
 
@@ -30,8 +30,8 @@ PYTHON = shlex.join([sys.executable, "-c", PROGRAM]) + " > seen"
 )
 def test_the_local_rank_comes_from_the_nearest_launcher(monkeypatch, variables, size, local_rank):
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(launcher, "ancestors", list)
-    assert launcher.detect_launch()[1:] == (size, local_rank)
+    monkeypatch.setattr(launch_detection, "ancestors", list)
+    assert launch_detection.detect_launch()[1:] == (size, local_rank)
 
 
 def under_slurmstepd(command, step="0"):

@@ -145,7 +145,7 @@ def wait_until(cluster, log, state, ready=0):
         cluster.run("squeue", "--noheader", "--states=all", "--format=%T") != f"{state}\n"
         or log.read_text().count("ready") != ready
     ):
-        assert time.monotonic() < deadline, log.read_text()
+        assert time.monotonic() < deadline, (state, cluster.run("squeue"), log.read_text())
         time.sleep(0.1)
 
 
@@ -159,6 +159,8 @@ def test_the_template_restarts_a_script_and_requeues_it(cluster, tmp_path):
     wait_until(cluster, log, "RUNNING", ready=4)
     cluster.run("scancel", "--signal=USR1", "1")
     wait_until(cluster, log, "PENDING", ready=4)
+    # Slurm would wait two minutes. Its nodes refuse a job in the second in which it was requeued.
+    time.sleep(2)
     cluster.run("scontrol", "update", "JobId=1", "StartTime=now")
     wait_until(cluster, log, "COMPLETED", ready=4)
     text = log.read_text()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dpar.util import launcher
+from dpar.util import launch_detection
 from tests.monitor.test_faults import both_mpis, the_message
 from tests.support import launch
 
@@ -107,12 +107,12 @@ def test_a_rank_may_start_a_job_of_its_own():
 
 def test_a_rank_of_an_inner_job_is_a_rank_even_if_its_launcher_cannot_be_seen(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PMI_SIZE": "2", "PMI_RANK": "0"})
-    launcher.mark_as_rank()
+    launch_detection.mark_as_rank()
     monkeypatch.setattr(os, "getpid", lambda: 1)  # As in a container.
-    monkeypatch.setattr(launcher, "ancestors", list)
-    assert launcher.detect_launch() is None
+    monkeypatch.setattr(launch_detection, "ancestors", list)
+    assert launch_detection.detect_launch() is None
     os.environ["PMI_RANK"] = "1"
-    assert launcher.detect_launch().size == 2
+    assert launch_detection.detect_launch().size == 2
 
 
 FAILS_EARLY = """

@@ -112,8 +112,8 @@ def test_hydra_gets_its_hosts_in_a_file_as_intels_needs(tmp_path, monkeypatch):
     )
     fake.chmod(0o755)
     monkeypatch.setattr(mpiexec, "_installation", lambda: ("Intel MPI", 2021, str(fake)))
-    starter = mpiexec.mpiexec(3, [Host("a", 2), Host("b", 1)], ["true"])
-    assert starter.code == 0 and (tmp_path / "seen").read_text() == "0\na:2\nb:1\n"
+    mpi_launcher = mpiexec.mpiexec(3, [Host("a", 2), Host("b", 1)], ["true"])
+    assert mpi_launcher.code == 0 and (tmp_path / "seen").read_text() == "0\na:2\nb:1\n"
 
 
 def test_a_long_line_is_labelled_once_and_never_held_whole(tmp_path, monkeypatch):

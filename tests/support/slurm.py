@@ -40,7 +40,7 @@ TaskPlugin=task/affinity
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=500
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=5
 # The nodes claim what is written here. Binding tasks fails if they claim more cores than exist.
 SlurmdParameters=config_overrides

@@ -92,4 +92,4 @@ class Parts:
     def _hint_at_loop(self, looks_unused: bool) -> None:
         """`for x, y in loader` unpacks the parts, and fails in ways that do not say so."""
         is_new = not self._group.shared(LogicalRanks).has_summed_gradients
-        self._group.journal.hint = LOOP_OVER_PARTS if looks_unused and is_new else ""
+        self._group.status_record.hint = LOOP_OVER_PARTS if looks_unused and is_new else ""

@@ -366,11 +366,14 @@ MISUSE = {
 def only_a_missing_inner_loop_gets_the_hint_to_add_one(comm):
     for count in (2, 6):
         with with_logical_ranks(comm, count) as ranks:
-            loader, journal = dpar.create_loader(Samples(), ranks, BATCH), group_of(ranks).journal
-            assert not any(journal.hint for _ in itertools.islice(next(iter(loader)), 1))
+            loader, status_record = (
+                dpar.create_loader(Samples(), ranks, BATCH),
+                group_of(ranks).status_record,
+            )
+            assert not any(status_record.hint for _ in itertools.islice(next(iter(loader)), 1))
             with pytest.raises(ValueError, match="values to unpack"):
                 _, _, _, _ = next(iter(loader))
-            assert "for parts in loader" in journal.hint
+            assert "for parts in loader" in status_record.hint
 
 
 @topic.case(ranks=[1, 2], only=["shm"], gpu=False)

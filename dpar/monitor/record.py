@@ -13,7 +13,7 @@ _IS_FINISHED, _WAIT_STATUS = 0, 1
 _BYTES = _PROGRESS.size + 8
 
 
-class StatusRecord:
+class SharedRecord:
     """A few bytes that a rank, its wrapper and its monitor share. Writing them makes no call."""
 
     def __init__(self, descriptor: int | None = None) -> None:
@@ -45,10 +45,10 @@ class StatusRecord:
         self._ending[_WAIT_STATUS] = status
 
 
-class Journal:
+class StatusRecord:
     """The step and the last few collectives of the rank called `name`, for fault reports."""
 
-    def __init__(self, name: str, record: StatusRecord) -> None:
+    def __init__(self, name: str, record: SharedRecord) -> None:
         self.name = name
         self.hint = ""  # Something unusual about this rank's latest batch, for a report.
         self.recent: deque[tuple[int, str]] = deque(maxlen=5)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from dpar.errors import JobError
 from dpar.monitor.channel import Invitation, connect_on_this_host
-from dpar.monitor.journal import StatusRecord
-from dpar.util import launcher
+from dpar.monitor.record import SharedRecord
+from dpar.util import launch_detection
 
 # From fcntl(2). Python has no names for them.
 _F_SETOWN_EX, _F_OWNER_TID, _F_OWNER_PID = 15, 0, 1
@@ -21,7 +21,7 @@ _F_SETOWN_EX, _F_OWNER_TID, _F_OWNER_PID = 15, 0, 1
 _triggers: list[io.FileIO] = []
 
 
-class Lifeline:
+class MonitorConnection:
     """A socket that closes when the rank dies, and the record that tells where it was.
 
     Attributes:
@@ -31,10 +31,18 @@ class Lifeline:
 
     def __init__(self, invitation: Invitation | None = None, *, is_alone: bool = False) -> None:
         """A rank that `is_alone` in its communicator does not share a monitor."""
-        self.invitation, self.record = invitation, StatusRecord()
-        hydra = launcher.hydra_socket() if invitation or launcher.detect_launch() else None
+        self.invitation, self.record = invitation, SharedRecord()
+        hydra = (
+            launch_detection.hydra_socket()
+            if invitation or launch_detection.detect_launch()
+            else None
+        )
         shared = [self.record.descriptor, *([] if hydra is None else [hydra])]
-        name = f"{invitation.run}-{invitation.attempt}" if invitation else launcher.local_job_name()
+        name = (
+            f"{invitation.run}-{invitation.attempt}"
+            if invitation
+            else launch_detection.local_job_name()
+        )
         name = secrets.token_hex(16) if is_alone or name is None else name
         for _ in range(3):  # It may have reached the monitor of a job that is just ending.
             if channel := connect_on_this_host(name, _start_monitor):
