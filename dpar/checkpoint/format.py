@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file
 from torch import Tensor
@@ -20,6 +21,7 @@ from dpar.util import files
 
 VERSION = 3
 _MANIFEST, _STATE, _CHECKSUMS = "manifest.json", "state.json", "SHA256SUMS"
+_QUICK_CHECKSUMS, _QUICK_DIGITS = "XXH128SUMS", 32
 _VERSION_1_TENSORS = "tensors.safetensors"
 _TENSOR_FILE = re.compile(r"[\w-]+\.safetensors")
 
@@ -81,17 +83,19 @@ def holds_exactly(path: Path, part: Part) -> bool:
     )
 
 
-def checksum(path: Path) -> str:
-    """As sha256sum prints it."""
+def checksum(path: Path, *, is_quick: bool = False) -> str:
+    """As sha256sum prints it, or else xxh128sum. SHA-256 takes nearly half of a save's CPU time."""
+    algorithm: Any = xxhash.xxh3_128 if is_quick else "sha256"
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def write_outline(folder: Path, outline: Outline) -> None:
     """Complete a folder whose files of tensors are on the disk, and return once all of it is."""
     step, metric, tensor_files = outline.step, outline.metric, sorted(outline.checksums)
-    # Version 3 adds only `differences`, which a reader of version 2 would pass over.
-    version = 3 if "differences" in outline.state else 2
+    quick = {name: each for name, each in outline.checksums.items() if len(each) == _QUICK_DIGITS}
+    # Version 3 adds only these and `differences`, which a reader of version 2 would get wrong.
+    version = 3 if quick or "differences" in outline.state else 2
     manifest = {"format_version": version, "step": step, "metric": metric, "files": tensor_files}
     # Any reader passes over keys that it does not know, so these need no new version.
     if outline.is_automatic:
@@ -100,9 +104,13 @@ def write_outline(folder: Path, outline: Outline) -> None:
         manifest["finite"] = False
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     (folder / _STATE).write_text(json.dumps(outline.state, allow_nan=False) + "\n")
-    sums = {name: checksum(folder / name) for name in (_MANIFEST, _STATE)} | outline.checksums
-    (folder / _CHECKSUMS).write_text("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
-    for name in (_MANIFEST, _STATE, _CHECKSUMS, "."):
+    texts = [_MANIFEST, _STATE]
+    if quick:
+        _write_checksums(folder / _QUICK_CHECKSUMS, quick)
+        texts.append(_QUICK_CHECKSUMS)
+    sums = {name: each for name, each in outline.checksums.items() if name not in quick}
+    _write_checksums(folder / _CHECKSUMS, sums | {name: checksum(folder / name) for name in texts})
+    for name in (*texts, _CHECKSUMS, "."):
         files.sync(folder / name)
 
 
@@ -155,8 +163,10 @@ def kind_of(manifest: dict[str, Any]) -> tuple[bool, bool]:
 
 def recorded_checksums(folder: Path) -> dict[str, str]:
     """By the file's name."""
-    lines = (folder / _CHECKSUMS).read_text(errors="replace").splitlines()
-    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+    recorded = _read_checksums(folder / _CHECKSUMS)
+    if _QUICK_CHECKSUMS in recorded:
+        recorded |= _read_checksums(folder / _QUICK_CHECKSUMS)
+    return recorded
 
 
 def verify_part(path: Path, expected_checksum: str) -> set[str]:
@@ -190,8 +200,17 @@ def _finding_damage() -> Iterator[None]:
         raise DamagedError(str(error)) from None
 
 
+def _write_checksums(path: Path, sums: dict[str, str]) -> None:
+    path.write_text("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    lines = path.read_text(errors="replace").splitlines()
+    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+
+
 def _require_checksum(path: Path, expected: str) -> None:
-    if checksum(path) != expected:
+    if checksum(path, is_quick=len(expected) == _QUICK_DIGITS) != expected:
         raise DamagedError(f"{path.name} does not match its checksum")
 
 

@@ -195,7 +195,9 @@ class Save:
                 part = format.read_part(self._folder / name)
             non_finite.update(self._health.non_finite_names(part))
             del part  # The kernel keeps a file in its cache while it is mapped.
-            checksums[name] = format.checksum(self._folder / name)
+            # Checkpoints of both kinds share a frozen file, and find it by its checksum.
+            is_quick = self._is_automatic and name not in self._frozen
+            checksums[name] = format.checksum(self._folder / name, is_quick=is_quick)
             if name not in self._frozen:  # The next save will want those in the kernel's cache.
                 files.start_sync(self._folder / name)
         for name in self._names:

@@ -116,10 +116,8 @@ class MonitorClient:
     def _status(self, waits: list[PendingWait], *, is_still: bool = False) -> Status:
         # With one rank, each communicator counts its own steps.
         alone = self._newest_first() if self._base_status.size == 1 else []
-        status_record, (timeout_s, limit_s) = (
-            alone[0].status_record if alone else self.status_record,
-            self._limits(),
-        )
+        status_record = alone[0].status_record if alone else self.status_record
+        timeout_s, limit_s = self._limits()
         stack, is_in_a_debugger = stacks.look_at_threads()
         waiters = list(self.waiters.values())
         return self._base_status._replace(
@@ -143,11 +141,9 @@ class MonitorClient:
             except RuntimeError as error:
                 name, where = self.status_record.name, self.status_record.where()
                 self._report_failure(f"{name} had a GPU or NCCL error {where}: {error}", 1, "GPU")
-        before, self._collectives_at_poll = (
-            self._collectives_at_poll,
-            self.status_record.collectives,
-        )
-        self.tell("status", self._status(waits, is_still=before == self._collectives_at_poll))
+        is_still = self._collectives_at_poll == self.status_record.collectives
+        self._collectives_at_poll = self.status_record.collectives
+        self.tell("status", self._status(waits, is_still=is_still))
 
     def _report_failure(self, text: str, code: int, cause: str) -> None:
         self._failure = self._failure or text

@@ -307,3 +307,17 @@ def test_a_program_that_never_closes_is_judged_at_exit(tmp_path, ending, failure
     launch.run(None, "-c", script, cwd=tmp_path)
     history = history_in(tmp_path)
     assert history["failures"] + history["is_running"] == failures
+
+
+@pytest.mark.parametrize("damaged", ["rank-0-0000.safetensors", "XXH128SUMS"])
+def test_damage_to_an_automatic_checkpoint_is_found(tmp_path, comm, damaged):
+    model = nn.Linear(2, 2)
+    with dpar.Checkpointer(tmp_path, comm) as checkpointer:
+        mark(checkpointer, 1, 2, model=model)
+        newest = tmp_path / "000002-step-2"
+        assert format.read_manifest(newest)["format_version"] == 3
+        assert checkpointer.restore(model=model) == 2
+        data = bytearray((newest / damaged).read_bytes())
+        data[-2] ^= 1
+        (newest / damaged).write_bytes(data)
+        assert checkpointer.restore(model=model) == 1
