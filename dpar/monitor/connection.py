@@ -76,6 +76,7 @@ def start_helper(module: str, *arguments: object, keep: int) -> "subprocess.Pope
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         pass_fds=[keep],
+        env={name: value for name, value in os.environ.items() if name != "PMI_FD"},  # No rank.
         start_new_session=True,
     )
 
