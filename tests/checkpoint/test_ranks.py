@@ -551,7 +551,8 @@ def damage_that_another_rank_finds_gives_way(comm):
         for step in (1, 2):
             checkpointer.save(step, values=holding(step))
         checkpointer.wait()
-        with mock.patch.object(format, "checksum", str if comm.rank else format.checksum):
+        checksum = mock.Mock(return_value="wrong") if comm.rank else format.checksum
+        with mock.patch.object(format, "checksum", checksum):
             assert checkpointer.restore(values={}) == 2  # Only the others' view is wrong.
         if comm.rank == 0:
             sorted(folder.glob("*-step-2/*.safetensors"))[1].unlink()
