@@ -51,13 +51,13 @@ class MonitorClient:
         # Weak, since a communicator of one rank is often dropped without being closed.
         self._watched: weakref.WeakValueDictionary[object, _Watched] = weakref.WeakValueDictionary()
         self._failure = ""
-        self._pid, self._collectives_at_poll = os.getpid(), 0
+        self._collectives_at_poll = 0
         thread = threading.Thread(target=self._serve, name="dpar-monitor", daemon=True)
         thread.start()
         # This handler needs no GIL, but the thread that runs it must not be the blocked one.
         faulthandler.register(_STACKS_SIGNAL, file=2)
         triggers = [trigger(_STACKS_SIGNAL, thread.native_id), trigger(signal.SIGKILL)]
-        self.tell("process", self._pid, descriptors=triggers)
+        self.tell("process", os.getpid(), descriptors=triggers)
         self.update()
 
     def update(self, **changes: Any) -> None:

@@ -1,6 +1,7 @@
 """Decides, from what it is told about the ranks, when to warn and when to end the job."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +22,6 @@ _FAILED_EXIT_S = 5  # For the others to exit with an error too.
 _SUSPENDED_S = 3  # A rank that answers after such a silence was suspended, which is no fault.
 # Computing for long is seldom a fault, but an endless loop or a wait for a hung GPU looks the same.
 _WORK_COUNTS = 0.1
-_RUN_ME_AGAIN = 75
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Coordinator:
                 yield report.start_up_timeout(rank.status)
         for rank in left.values() if len(left) < len(self.ranks) else ():
             status, gone_s = rank.status, now - rank.left_at
-            if status.exit_code not in (0, _RUN_ME_AGAIN) and gone_s > _FAILED_EXIT_S:
+            if status.exit_code not in (0, os.EX_TEMPFAIL) and gone_s > _FAILED_EXIT_S:
                 yield report.failed_exit(status)
             if gone_s > status.timeout_s:  # A rank may well go on alone, to evaluate or export.
                 self._warn_once("left", lambda: report.left_warning(status))  # noqa: B023

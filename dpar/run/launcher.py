@@ -132,7 +132,7 @@ def _repeats(now: Verdict, before: Verdict, longest_s: float) -> bool:
 
 
 def _output_is_closed() -> bool:
-    """mpiexec dies at its first write to such a pipe, so no restart can help."""
+    """Every attempt fails at its first write to such a pipe, so no restart can help."""
     poller = select.poll()
     for descriptor in (1, 2):
         poller.register(descriptor, select.POLLERR)

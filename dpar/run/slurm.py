@@ -13,6 +13,7 @@ import sys
 from argparse import Namespace
 
 from dpar.run import fork_server
+from dpar.util.launch_detection import SET_ONLY_BY_MPIEXEC
 
 # These describe one task, or would have the stubs' step ask for more than this one has.
 _NOT_PASSED_ON = re.compile(r"SLURM_(CPU_BIND|MEM_BIND|MEM_PER_|NTASKS_PER_|LABELIO).*")
@@ -20,7 +21,7 @@ _NOT_PASSED_ON = re.compile(r"SLURM_(CPU_BIND|MEM_BIND|MEM_PER_|NTASKS_PER_|LABE
 
 def is_a_task() -> bool:
     """Whether srun, and no mpiexec since, has started this process."""
-    by_mpiexec = os.environ.keys() & {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALRANKID"}
+    by_mpiexec = os.environ.keys() & SET_ONLY_BY_MPIEXEC
     return "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec
 
 

@@ -43,7 +43,7 @@ _IDENTITY = (
 )
 _MARK = "DPAR_TAKEN_RANK"
 # Slurm has no such variables, so they mean that an mpiexec is nearer to this process than srun is.
-_SET_ONLY_BY_MPIEXEC = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALRANKID")
+SET_ONLY_BY_MPIEXEC = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALRANKID")
 _SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
 _SHELL_OPTIONS_WITH_A_VALUE = ("--init-file", "--rcfile", "-o", "-O")
 
@@ -88,7 +88,7 @@ def _only_inherited_a_slurm_task() -> bool:
     """
     if "SLURM_STEP_NUM_TASKS" not in os.environ:
         return False
-    if any(name in os.environ for name in _SET_ONLY_BY_MPIEXEC):
+    if any(name in os.environ for name in SET_ONLY_BY_MPIEXEC):
         return False
     if _differ("PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
         return False  # Some other launcher has set it since.

@@ -1,4 +1,4 @@
-"""What a rank's own code knows of dpar.run. `current` is None unless that can restart the job."""
+"""What a rank's own code knows of dpar.run. `current` is None unless that started the rank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
